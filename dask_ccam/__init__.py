@@ -1,0 +1,68 @@
+"""Linear algebra on Dask that does not wait for slow, frozen or dying workers."""
+
+from __future__ import annotations
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from dask_ccam._config import register_defaults as _register_defaults
+
+if TYPE_CHECKING:
+    from distributed import Scheduler
+
+    from dask_ccam import testing
+    from dask_ccam._api.explain import explain
+    from dask_ccam._api.install import install, uninstall
+    from dask_ccam._api.matmul import matmul
+    from dask_ccam._api.report import report
+    from dask_ccam._api.rewrite import disable, enable, optimize
+    from dask_ccam._resident import CodedArray, encode, map_reduce, replicate
+
+__version__ = "0.1.0"
+__all__ = [
+    "CodedArray",
+    "disable",
+    "enable",
+    "encode",
+    "explain",
+    "install",
+    "map_reduce",
+    "matmul",
+    "optimize",
+    "replicate",
+    "report",
+    "testing",
+    "uninstall",
+]
+
+# Loaded on demand: every `dask` command and every worker imports this package, and needs little of it.
+_HOMES = {
+    "_api.explain": ("explain",),
+    "_api.install": ("install", "uninstall"),
+    "_api.matmul": ("matmul",),
+    "_api.report": ("report",),
+    "_api.rewrite": ("disable", "enable", "optimize"),
+    "_resident": ("CodedArray", "encode", "map_reduce", "replicate"),
+}
+
+_register_defaults()
+
+
+def __getattr__(name: str) -> Any:
+    if name == "testing":
+        return import_module(f"{__name__}.testing")
+    for home, names in _HOMES.items():
+        if name in names:
+            return getattr(import_module(f"{__name__}.{home}"), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted([*__all__, "__version__"])
+
+
+def dask_setup(scheduler: Scheduler) -> None:
+    """The hook that `dask scheduler --preload dask_ccam` calls."""
+    from dask_ccam._api.install import preload
+
+    preload(scheduler)

@@ -1,0 +1,1 @@
+"""The public functions, as they run on the client."""

@@ -1,0 +1,1 @@
+"""Clou: where and when. Worker profiles, placement, any-k finalization and rescue."""

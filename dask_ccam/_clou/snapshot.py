@@ -1,0 +1,89 @@
+"""The layout of `report().to_dict()`. Everything in it is JSON; times are Unix seconds."""
+
+from __future__ import annotations
+
+from typing import Literal, TypedDict
+
+WorkerState = Literal["healthy", "slow", "unresponsive"]
+SpanKind = Literal["plain", "parity", "decode", "cancelled", "rescued", "other"]
+
+
+class Latency(TypedDict):
+    """Seconds that a worker's recent tasks took; None before the first."""
+
+    count: int
+    median: float | None
+    p95: float | None
+    max: float | None
+
+
+class WorkerRow(TypedDict):
+    name: str
+    state: WorkerState
+    reason: str
+    speed: float  # against its peers, which have 1
+    silence: float  # seconds since it was last heard from
+    bandwidth: float | None  # bytes a second
+    latency: Latency
+    rescued_tasks: int  # taken over from it
+
+
+class Span(TypedDict):
+    worker: str  # address
+    task: str
+    kind: SpanKind
+    start: float
+    stop: float
+    running: bool
+
+
+class GroupRow(TypedDict):
+    name: str
+    k: int
+    n: int
+    arrived: int
+    decoded: int
+    started: float
+    reached_k: float | None
+    running: bool
+
+
+class ProductRow(TypedDict):
+    name: str
+    code: str
+    requested: int | str
+    redundancy: int  # chosen for its latest group
+    reason: str
+
+
+class ResidentRow(TypedDict):
+    name: str
+    kind: str  # "coded" or "replicated"
+    shape: list[int]
+    k: int
+    n: int
+    nbytes: int  # held by the cluster
+    spare: int  # workers that it can lose right now
+    state: str  # "encoding", "healthy", "repairing", "degraded" or "lost"
+
+
+class Event(TypedDict):
+    time: float
+    worker: str  # address
+    message: str
+
+
+class Snapshot(TypedDict):
+    time: float
+    decoded_blocks: int
+    recomputed_blocks: int
+    rescued_tasks: int
+    parity_blocks: int  # finished
+    useful_seconds: float  # of thread time
+    redundant_seconds: float  # on parities, decoding, second copies and cancelled tasks
+    workers: dict[str, WorkerRow]  # by address
+    products: list[ProductRow]  # these lists are bounded, oldest first
+    groups: list[GroupRow]
+    residents: list[ResidentRow]
+    timeline: list[Span]
+    events: list[Event]

@@ -1,0 +1,34 @@
+"""What a running task and the worker that runs it can tell each other. Off a cluster, nothing."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import Literal
+
+
+class Cancelled(Exception):
+    """Nobody needs the running task's result any more."""
+
+
+@dataclass
+class Watch:
+    cancelled: Callable[[], bool]
+    counts: Counter[str] = field(default_factory=Counter)
+
+
+watch: ContextVar[Watch | None] = ContextVar("dask_ccam_watch", default=None)
+
+
+def checkpoint() -> None:
+    """Give the thread back if the task has been cancelled. Call it between pieces of a long kernel."""
+    if (current := watch.get()) and current.cancelled():
+        raise Cancelled
+
+
+def count(total: Literal["decoded_blocks", "recomputed_blocks"], amount: int = 1) -> None:
+    """Add to one of `report()`'s totals, for decoding that the plugin did not start itself."""
+    if current := watch.get():
+        current.counts[total] += amount

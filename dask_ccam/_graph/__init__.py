@@ -1,0 +1,1 @@
+"""What to compute: products, their plans and their task graphs."""

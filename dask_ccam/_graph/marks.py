@@ -1,0 +1,89 @@
+"""How a task tells the scheduler plugin what it is.
+
+Keys get renamed and annotations dropped on the way to the scheduler, so the description travels
+inside the task, as its first argument.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import numpy as np
+from dask.typing import Key
+
+from dask_ccam._graph.task_spec import List, Task
+
+Redundancy = int | Literal["auto"]
+Role = Literal["panel", "sum", "encode", "parity", "decode", "gate"]
+
+
+@dataclass(frozen=True)
+class Terms:
+    """What the client settled for one product. It is sent with every task, so it stays small."""
+
+    token: str
+    dtype: np.dtype
+    code: str
+    redundancy: Redundancy  # 0 where the product cannot be coded
+    reason: str  # why it cannot be coded, or ""
+    rescue: bool
+    group_shape: tuple[int, int]  # block (..., i, j) is in group (..., i // rows, j // columns)
+
+
+@dataclass(frozen=True)
+class Mark:
+    """One task's part in a product.
+
+    A "panel" multiplies a run of inner chunks; its arguments are a `List` of left chunks and a `List`
+    of right chunks. A "sum" adds panels. A "gate" stands for a result that only the plugin can deliver.
+    """
+
+    terms: Terms
+    role: Role
+    block: tuple[int, ...] = ()  # (*stack, i, j)
+    shape: tuple[int, ...] = ()  # of the result
+    flops: float = 0.0
+    inner: int = 0  # the first inner chunk that it covers
+    final: bool = False  # its result is the whole block
+    transposed: bool = False  # a panel whose left chunks are to be transposed, as in x.T @ x
+
+
+def _run(mark: Mark, func: Callable[..., Any], *args: Any) -> Any:
+    return func(*args)
+
+
+class MarkedTask(Task):
+    """A task that carries a `Mark` and is never fused, so that the plugin finds it as it was built."""
+
+    __slots__ = ()
+
+    @property
+    def block_fusion(self) -> bool:
+        return True
+
+    @property
+    def mark(self) -> Mark:
+        return self.args[0]
+
+    @property
+    def arguments(self) -> tuple[Any, ...]:
+        return self.args[2:]
+
+    def operand_keys(self) -> tuple[list[Key], list[Key]]:
+        """A panel's left and right chunks, under the names that they have now."""
+        left, right = (arg for arg in self.arguments if isinstance(arg, List))
+        return [ref.key for ref in left.args], [ref.key for ref in right.args]
+
+
+def marked(key: Key, mark: Mark, func: Callable[..., Any], *args: Any) -> MarkedTask:
+    """The task `func(*args)`."""
+    return MarkedTask(key, _run, mark, func, *args)
+
+
+def find_marked(spec: object) -> MarkedTask | None:
+    """The marked task that `spec` is, or that `dask.delayed` has wrapped in an identity."""
+    while type(spec) is Task and len(spec.args) == 1 and getattr(spec.func, "__name__", "") == "_identity":
+        spec = spec.args[0]
+    return spec if isinstance(spec, MarkedTask) else None

@@ -1,0 +1,5 @@
+"""The one place that imports Dask's private task classes."""
+
+from dask._task_spec import Alias, DataNode, GraphNode, List, Task, TaskRef
+
+__all__ = ["Alias", "DataNode", "GraphNode", "List", "Task", "TaskRef"]

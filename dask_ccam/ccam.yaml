@@ -1,0 +1,6 @@
+ccam:
+  enabled: true     # false turns off the rewrite, coding and rescue
+  code: rkrp
+  redundancy: auto  # or the number of losses always survived
+  rescue: true      # run a second copy of work that a straggler holds up
+  strict: false     # raise when a product cannot be rewritten
