@@ -1,0 +1,28 @@
+"""Cut a product along its inner axis, so that a cancelled task soon gives its thread back."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from dask_ccam._events import checkpoint
+
+Pair = tuple[np.ndarray, np.ndarray]
+
+# BLAS itself goes through the inner axis in steps that divide this, so cutting there costs nothing.
+_BLAS_STEP = 768
+_MULTIPLICATIONS_PER_PIECE = 2**30
+
+
+def blas_depth(rows: int, columns: int) -> int:
+    """How much of the inner axis one BLAS call should cover."""
+    return _BLAS_STEP * max(1, _MULTIPLICATIONS_PER_PIECE // (rows * columns * _BLAS_STEP))
+
+
+def pieces(pairs: Sequence[Pair], depth: int) -> Iterator[Pair]:
+    """Views of at most `depth` inner elements, whose products add up to the same."""
+    for left, right in pairs:
+        for start in range(0, left.shape[1], depth):
+            checkpoint()
+            yield left[:, start : start + depth], right[start : start + depth]
