@@ -4,3 +4,5 @@ ccam:
   redundancy: auto  # or the number of losses always survived
   rescue: true      # run a second copy of work that a straggler holds up
   strict: false     # raise when a product cannot be rewritten
+  panel-size: 64 MiB  # of input chunks that one task multiplies, unless a single pair is larger
+  task-memory: null   # the most that one task may hold; plans shrink to fit, or are refused

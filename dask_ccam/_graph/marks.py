@@ -48,6 +48,7 @@ class Mark:
     inner: int = 0  # the first inner chunk that it covers
     final: bool = False  # its result is the whole block
     transposed: bool = False  # a panel whose left chunks are to be transposed, as in x.T @ x
+    transposed_right: bool = False  # likewise its right chunks, as in x @ x.T
 
 
 def _run(mark: Mark, func: Callable[..., Any], *args: Any) -> Any:

@@ -1,0 +1,91 @@
+"""Read and check the user's options, from arguments and from Dask's config."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from numbers import Integral
+from typing import Any
+
+import dask.config
+from dask.utils import parse_bytes
+
+from dask_ccam._codes import CODE_NAMES
+from dask_ccam._graph.marks import Redundancy
+from dask_ccam._graph.plan import Settings
+
+# Not in Dask's config, which workers started meanwhile would inherit.
+_losses: list[tuple[int, ...]] = []
+
+
+def read_code(code: str | None = None) -> str:
+    name, value = _argument_or_config("code", code)
+    if not isinstance(value, str) or value not in CODE_NAMES:
+        raise ValueError(f"{name} must be one of {', '.join(map(repr, CODE_NAMES))}, not {value!r}")
+    return value
+
+
+def read_redundancy(redundancy: Redundancy | None = None) -> Redundancy:
+    name, value = _argument_or_config("redundancy", redundancy)
+    if isinstance(value, str) and value == "auto":
+        return "auto"
+    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < 0:
+        raise ValueError(f'{name} must be "auto" or an integer of at least 0, not {value!r}')
+    return int(value)
+
+
+def read_flag(key: str) -> bool:
+    value = dask.config.get(f"ccam.{key}")
+    # Dask reads DASK_CCAM__ENABLED=false as a string, which would count as true.
+    if isinstance(value, str) and value.lower() in ("true", "false"):
+        return value.lower() == "true"
+    if value not in (True, False):
+        raise ValueError(f"ccam.{key} must be true or false, not {value!r}")
+    return bool(value)
+
+
+def read_settings(code: str | None = None, redundancy: Redundancy | None = None) -> Settings:
+    enabled = read_flag("enabled")
+    settings = Settings(
+        code=read_code(code),
+        redundancy=read_redundancy(redundancy),
+        rescue=read_flag("rescue") and enabled,
+        enabled=enabled,
+        panel_bytes=_read_bytes("panel-size"),
+        task_bytes=None if dask.config.get("ccam.task-memory") is None else _read_bytes("task-memory"),
+        lost=lost_blocks() if enabled else (),
+    )
+    if settings.lost and settings.redundancy == "auto":
+        raise ValueError(
+            'lose_blocks needs an explicit redundancy, as an argument or ccam.redundancy, not "auto"'
+        )
+    return settings
+
+
+def lost_blocks() -> tuple[int, ...]:
+    """The coded blocks that the innermost `testing.lose_blocks` withholds, in order."""
+    return _losses[-1] if _losses else ()
+
+
+@contextmanager
+def losing(indices: tuple[int, ...]) -> Iterator[None]:
+    _losses.append(indices)
+    try:
+        yield
+    finally:
+        _losses.pop()
+
+
+def _argument_or_config(key: str, argument: object) -> tuple[str, Any]:
+    return (f"ccam.{key}", dask.config.get(f"ccam.{key}")) if argument is None else (key, argument)
+
+
+def _read_bytes(key: str) -> int:
+    value = dask.config.get(f"ccam.{key}")
+    try:
+        size = parse_bytes(value)
+    except (AttributeError, OverflowError, TypeError, ValueError):
+        size = 0
+    if size <= 0:
+        raise ValueError(f'ccam.{key} must be a positive size such as "64 MiB", not {value!r}')
+    return size

@@ -1,0 +1,117 @@
+"""A contraction of two arrays over labelled axes, and its reduction to a matrix product."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Hashable
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+from dask.array.core import common_blockdim
+
+from dask_ccam._graph.folding import FoldLayer, UnfoldLayer
+from dask_ccam._graph.product import Chunks, Operand, Product
+
+Labels = tuple[Hashable, ...]
+
+
+@dataclass(frozen=True)
+class Factor:
+    operand: Operand
+    labels: Labels  # one for each axis, all different
+
+    def chunks_of(self, label: Hashable) -> tuple[int, ...]:
+        return self.operand.chunks[self.labels.index(label)]
+
+
+@dataclass(frozen=True)
+class Contraction:
+    """The sum, over the labels that `output` lacks, of `left * right`.
+
+    Both factors have every summed label, at the same length. The `stack` labels broadcast as the
+    leading axes of `np.matmul` do; they include every output label that both factors have.
+    """
+
+    left: Factor
+    right: Factor
+    output: Labels
+    stack: Labels
+    dtype: np.dtype
+
+    @cached_property
+    def chunks(self) -> Chunks:
+        """Of the result."""
+        return tuple(map(self._common_chunks, self.output))
+
+    @property
+    def folds(self) -> tuple[FoldLayer | None, FoldLayer | None]:
+        """What each operand passes through, unless the product can read it as it is."""
+        (_, left), (_, right) = self._sides
+        return left, right
+
+    @cached_property
+    def product(self) -> Product:
+        (transposed_left, left), (transposed_right, right) = self._sides
+        return Product(
+            self.left.operand if left is None else left.operand,
+            self.right.operand if right is None else right.operand,
+            self.dtype,
+            transposed_left,
+            transposed_right,
+        )
+
+    def unfold(self, product_name: str) -> UnfoldLayer | None:
+        """What the product passes through, unless it is the result already."""
+        merged = (*((label,) for label in self.stack), self._rows, self._columns)
+        groups = tuple(tuple(map(self.output.index, labels)) for labels in merged)
+        return None if _is_identity(groups) else UnfoldLayer(product_name, self.chunks, groups)
+
+    @property
+    def _inner(self) -> Labels:
+        return tuple(label for label in self.left.labels if label not in self.output)
+
+    @property
+    def _rows(self) -> Labels:
+        return tuple(label for label in self.output if label in self.left.labels and label not in self.stack)
+
+    @property
+    def _columns(self) -> Labels:
+        return tuple(label for label in self.output if label in self.right.labels and label not in self.stack)
+
+    def _common_chunks(self, label: Hashable) -> tuple[int, ...]:
+        sides = [factor.chunks_of(label) for factor in (self.left, self.right) if label in factor.labels]
+        if label in self.stack and sum(sides[0]) != sum(sides[-1]):
+            sides = [side for side in sides if sum(side) != 1]
+        if sides[0] == sides[-1] or any(math.isnan(sum(side)) for side in sides):
+            return sides[0]
+        return tuple(common_blockdim(set(sides))) or (0,)
+
+    def _aligned_chunks(self, factor: Factor) -> Chunks:
+        aligned = []
+        for label, own in zip(factor.labels, factor.operand.chunks):
+            common = self._common_chunks(label)
+            if label in self.stack and sum(own) == 1 != sum(common):
+                aligned.append((1,))
+            else:
+                aligned.append(own if math.isnan(sum(own) + sum(common)) else common)
+        return tuple(aligned)
+
+    @cached_property
+    def _sides(self) -> tuple[tuple[bool, FoldLayer | None], ...]:
+        return self._side(self.left, self._rows, self._inner), self._side(
+            self.right, self._inner, self._columns
+        )
+
+    def _side(self, factor: Factor, first: Labels, second: Labels) -> tuple[bool, FoldLayer | None]:
+        """Whether the product reads this operand transposed, and the fold that it needs."""
+        stack = [(label,) for label in self.stack if label in factor.labels]
+        groups = tuple(tuple(map(factor.labels.index, labels)) for labels in (*stack, first, second))
+        chunks = self._aligned_chunks(factor)
+        if chunks == factor.operand.chunks and (_is_identity(groups) or groups == ((1,), (0,))):
+            return not _is_identity(groups), None
+        return False, FoldLayer(factor.operand, chunks, groups)
+
+
+def _is_identity(groups: tuple[tuple[int, ...], ...]) -> bool:
+    return groups == tuple((axis,) for axis in range(len(groups)))

@@ -1,0 +1,149 @@
+"""The layer of one product: panels, the tree that sums them and, where asked for, the parities."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from dask.tokenize import tokenize
+from dask.typing import Key
+
+from dask_ccam._graph import chunk_functions
+from dask_ccam._graph.lazy_layer import LazyLayer, Tasks
+from dask_ccam._graph.marks import Mark, Terms, marked
+from dask_ccam._graph.plan import SUM_FAN_IN, BlockGroup, Plan
+from dask_ccam._graph.product import Block
+from dask_ccam._graph.task_spec import GraphNode, List, Task, TaskRef
+
+
+class ProductLayer(LazyLayer):
+    """`on_use` is called whenever the graph may be about to run, in the process that built it only."""
+
+    def __init__(self, plan: Plan, on_use: Callable[[], None] | None = None) -> None:
+        self.plan = plan
+        self.token = tokenize(plan.product, repr(plan.settings))
+        self.on_use = on_use
+        super().__init__(f"ccam-product-{self.token}", plan.product.grid)
+
+    def __getstate__(self) -> dict[str, Any]:
+        if self.on_use:
+            self.on_use()
+        return {**super().__getstate__(), "on_use": None}
+
+    @property
+    def terms(self) -> Terms:
+        plan, settings = self.plan, self.plan.settings
+        # Under lose_blocks the graph holds the parities, and the plugin is not to add its own.
+        redundancy, reason = (
+            (0, "its parities are in the graph") if plan.lost else (plan.redundancy, plan.reason)
+        )
+        return Terms(
+            self.token,
+            plan.product.dtype,
+            settings.code,
+            redundancy,
+            reason,
+            settings.rescue,
+            plan.group_shape,
+        )
+
+    def tasks_for(self, blocks: Iterable[Block]) -> Tasks:
+        if self.on_use:
+            self.on_use()
+        builder = _BlockBuilder(self.plan, self.terms)
+        tasks: Tasks = {}
+        for block in blocks:
+            if self.plan.mirrored and block[0] > block[1]:
+                key, block = (self.name, *block), block[::-1]
+                tasks[key] = Task(key, chunk_functions.mirror, TaskRef((self.name, *block)))
+            if (self.name, *block) not in tasks:
+                tasks.update(builder.tasks(block, (self.name, *block)))
+        return tasks
+
+
+class _BlockBuilder:
+    def __init__(self, plan: Plan, terms: Terms) -> None:
+        self.product = product = plan.product
+        self.terms = terms
+        self.marks = plan.settings.enabled
+        self.panels = plan.panels
+        self.depths = [sum(product.depths[inner] for inner in panel) for panel in self.panels]
+        kinds = {product.left.kind, product.right.kind}
+        dtypes = product.dtype, product.left.dtype, product.right.dtype
+        native = kinds <= {"numpy", "cupy", "sparse"} and all(dtype.kind in "biufc" for dtype in dtypes)
+        self.multiply = chunk_functions.multiply if native else chunk_functions.multiply_foreign
+        self.add = chunk_functions.add if native else chunk_functions.add_foreign
+        # A row of blocks shares its lists of left chunks, and a column its right ones.
+        self._operands: dict[tuple, list[List]] = {}
+
+    def tasks(self, block: Block, key: Key) -> Tasks:
+        """The panels in inner order, then the sums up to `key`."""
+        product = self.product
+        shape = product.block_shape(block)
+        level = self.panel_tasks(block, key)
+        tasks: Tasks = {task.key: task for task in level}
+        starts = [panel[0] for panel in self.panels]
+        height = 0
+        while len(level) > 1:
+            final = len(level) <= SUM_FAN_IN
+            height += 1
+            sums = []
+            for first in range(0, len(level), SUM_FAN_IN):
+                parts = level[first : first + SUM_FAN_IN]
+                if len(parts) == 1:
+                    sums.append(parts[0])
+                    continue
+                flops = float((len(parts) - 1) * math.prod(shape))
+                task = self._task(
+                    key if final else (f"ccam-sum-{self.terms.token}", *block, height, len(sums)),
+                    Mark(self.terms, "sum", block, shape, flops, starts[first], final),
+                    self.add,
+                    List(*(TaskRef(part.key) for part in parts)),
+                    product.partial_dtype,
+                    product.dtype if final else product.partial_dtype,
+                )
+                tasks[task.key] = task
+                sums.append(task)
+            level, starts = sums, starts[::SUM_FAN_IN]
+        return tasks
+
+    def panel_tasks(self, block: Block, key: Key) -> list[Any]:
+        product = self.product
+        shape = product.block_shape(block)
+        final = len(self.panels) == 1
+        transposed = product.transposed_left, product.transposed_right
+        lefts = self._lists(product.left_key, block, ("left", *block[:-1]))
+        rights = self._lists(product.right_key, block, ("right", *block[:-2], block[-1]))
+        return [
+            self._task(
+                key if final else (f"ccam-panel-{self.terms.token}", *block, index),
+                Mark(
+                    self.terms,
+                    "panel",
+                    block,
+                    shape,
+                    2.0 * math.prod(shape) * depth,
+                    panel[0],
+                    final,
+                    *transposed,
+                ),
+                self.multiply,
+                lefts[index],
+                rights[index],
+                product.dtype,
+                product.dtype if final else product.partial_dtype,
+                transposed,
+            )
+            for index, (panel, depth) in enumerate(zip(self.panels, self.depths))
+        ]
+
+    def _lists(self, key_of: Callable[[Block, int], tuple], block: Block, line: tuple) -> list[List]:
+        if line not in self._operands:
+            self._operands[line] = [
+                List(*(TaskRef(key_of(block, inner)) for inner in panel)) for panel in self.panels
+            ]
+        return self._operands[line]
+
+    def _task(self, key: Key, mark: Mark, func: Callable[..., Any], *args: Any) -> GraphNode:
+        return marked(key, mark, func, *args) if self.marks else Task(key, func, *args)
