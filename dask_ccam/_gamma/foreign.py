@@ -48,6 +48,8 @@ def foreign_product(left: Any, right: Any, dtype: np.dtype) -> Any:
 def _sparse_product(left: Any, right: Any, dtype: np.dtype) -> Any:
     if _is_pydata_sparse(left) and _is_pydata_sparse(right):
         return (left.astype(dtype) @ right.astype(dtype)).astype(dtype)
+    if _is_scipy_sparse(left) and _is_scipy_sparse(right):
+        return _for_scipy(left, dtype) @ _for_scipy(right, dtype)
     if left.ndim > 2 or right.ndim > 2:
         return _stacked_sparse_product(left, right, dtype)
     if left.ndim == 1 and is_sparse(left):

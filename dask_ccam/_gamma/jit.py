@@ -18,7 +18,7 @@ logger = logging.getLogger(__name__)
 
 # Loading a kernel from the disk cache costs about this much, so a process that does less work than
 # this without the kernel is better off never loading it.
-PATIENCE_SECONDS = 0.25
+PATIENCE_SECONDS = 0.5
 
 
 def _compile(func: Callable[..., Any], signature: Any) -> Callable[..., Any]:
@@ -45,12 +45,12 @@ def _cpu_features() -> str:
     return get_host_cpu_features()
 
 
-def _variant(arg: object) -> Hashable:
+def _variant(arg: Any) -> Hashable:
     """What numba's type for `arg` depends on; `numba.typeof` is too slow to ask on every call."""
     if isinstance(arg, np.ndarray):
         flags = arg.flags
         return arg.dtype, arg.ndim, flags.c_contiguous, flags.f_contiguous, flags.writeable, flags.aligned
-    return tuple(map(_variant, arg)) if isinstance(arg, tuple) else type(arg)
+    return tuple(map(_variant, arg)) if isinstance(arg, tuple) else id(type(arg))
 
 
 def lazy_kernel(func: Callable[..., Any]) -> Callable[..., Any]:

@@ -12,8 +12,7 @@ _STRIP = 2048  # elements of an output row that stay in the L1 cache while every
 _TILE_WIDTH = 512
 
 
-@intrinsic
-def _pointer(typing_context: Any, address: Any, like: Any) -> Any:
+def _type_pointer(typing_context: Any, address: Any, like: Any) -> Any:
     """`address` as a pointer to elements of the array `like`'s type."""
     pointer = types.CPointer(like.dtype)
 
@@ -21,6 +20,9 @@ def _pointer(typing_context: Any, address: Any, like: Any) -> Any:
         return builder.inttoptr(args[0], context.get_value_type(pointer))
 
     return pointer(address, like), generate
+
+
+_pointer: Any = intrinsic(_type_pointer)
 
 
 def mix(

@@ -56,7 +56,7 @@ def combine(
     device = next(filter(is_on_device, blocks), None)
     arithmetic = unsigned(working) if working.kind in "iu" else working
     factors = _factors(weights, arithmetic)
-    used = np.flatnonzero(factors)
+    used = np.flatnonzero(factors).tolist()
     cropped = [beside(blocks[i], device)[:height, :width] for i in used]
     mixture = _Mixture(
         np.empty(shape, arithmetic) if device is None else np.empty(shape, arithmetic, like=device),
@@ -118,7 +118,7 @@ def _scale(values: Any, length: int, dtype: np.dtype) -> np.ndarray:
 
 
 def _scale_table(
-    scales: Any, used: np.ndarray, lengths: Sequence[int], longest: int, dtype: np.dtype
+    scales: Any, used: list[int], lengths: Sequence[int], longest: int, dtype: np.dtype
 ) -> np.ndarray | None:
     if scales is None:
         return None
@@ -153,7 +153,7 @@ def _along_memory(mixture: _Mixture) -> tuple[_Mixture, bool]:
     return transposed, True
 
 
-def _factors_of(mixture: _Mixture) -> tuple[np.ndarray | None, ...]:
+def _factors_of(mixture: _Mixture) -> tuple[Any, ...]:
     return (
         mixture.weights,
         mixture.row_scales,

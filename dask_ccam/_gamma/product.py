@@ -85,7 +85,8 @@ def _add(total: Any, term: Any, dtype: np.dtype) -> Any:
     if type(total) is np.ndarray and type(term) is np.ndarray:
         return np.add(total, term, out=total, dtype=dtype, casting="unsafe")
     with np.errstate(over="ignore" if dtype.kind in "iu" else None):  # scalars warn where arrays wrap
-        return beside(total, term) + _cast(beside(term, total), dtype)
+        total = beside(total, term) + _cast(beside(term, total), dtype)
+    return np.asarray(total) if isinstance(total, np.matrix) else total  # from a sparse matrix plus an array
 
 
 def _dense_panel(pairs: Sequence[Pair], dtype: np.dtype) -> Any:
