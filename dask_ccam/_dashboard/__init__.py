@@ -20,7 +20,7 @@ logger = logging.getLogger(__name__)
 def attach(scheduler: Scheduler, snapshot: Callable[[], Snapshot]) -> Callable[[], None]:
     """Start serving, and return the function that stops it. Neither raises: a view is never worth a job."""
     undo: list[Callable[[], None]] = []
-    for part in ("json_route",):
+    for part in ("json_route", "metrics", "page"):
         try:
             if part != "page" or dask_bokeh_app(scheduler) is not None:  # or Bokeh is not even imported
                 undo.append(import_module(f"{__name__}.{part}").serve(scheduler, snapshot))

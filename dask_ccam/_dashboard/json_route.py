@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 from tornado.web import RequestHandler
 
+from dask_ccam._api.report import to_json_types
 from dask_ccam._dashboard.server import add_route
 
 if TYPE_CHECKING:
@@ -19,6 +20,6 @@ def serve(scheduler: Scheduler, snapshot: Callable[[], Snapshot]) -> Callable[[]
     class ReportHandler(RequestHandler):
         def get(self) -> None:
             self.set_header("Cache-Control", "no-store")
-            self.write(dict(snapshot()))
+            self.write(to_json_types(snapshot()))
 
     return add_route(scheduler, "/ccam/report.json", ReportHandler)
