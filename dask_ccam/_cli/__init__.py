@@ -2,7 +2,14 @@
 
 import click
 
+from dask_ccam._cli.demo import demo
+from dask_ccam._cli.report import report
+
 
 @click.group()
 def ccam() -> None:
     """Linear algebra that does not wait for stragglers."""
+
+
+ccam.add_command(demo)
+ccam.add_command(report)

@@ -1,0 +1,75 @@
+"""The demo's work, done with plain Dask and with dask_ccam from the same inputs."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import dask.array as da
+import numpy as np
+from distributed import Client, as_completed, futures_of, wait
+
+import dask_ccam
+
+WORKERS = 5  # four blocks and one parity
+STEPS = 12
+
+Advance = Callable[[float], None]  # takes the fraction that is done
+Job = Callable[[Advance], np.ndarray]
+
+
+@dataclass
+class Contest:
+    plain: Job
+    coded: Job
+    expected: np.ndarray
+
+
+def product(client: Client, size: int) -> Contest:
+    """One product of 2 x 2 blocks, from inputs in the workers' memory."""
+    half, random = -(-size // 2), da.random.default_rng(0)
+    a, b = client.persist(
+        [random.random((size, size), chunks=(half, size)), random.random((size, size), chunks=(size, half))]
+    )
+
+    def job(multiply: Callable[[da.Array, da.Array], da.Array]) -> Job:
+        def run(advance: Advance) -> np.ndarray:
+            result = client.persist(multiply(a, b))
+            futures = futures_of(result)
+            for done, _ in enumerate(as_completed(futures), 1):
+                advance(done / (len(futures) + 1))
+            return _fetch(client, result)
+
+        return run
+
+    expected = _fetch(client, a) @ _fetch(client, b)
+    return Contest(job(da.matmul), job(lambda a, b: dask_ccam.matmul(a, b, redundancy=1)), expected)
+
+
+def iteration(client: Client, size: int) -> Contest:
+    """Power iteration with a matrix that stays on the workers: as chunks, or encoded once."""
+    matrix = client.persist(da.random.default_rng(1).random((size, size), chunks=(-(-size // WORKERS), size)))
+    wait(matrix)
+    encoded = dask_ccam.encode(matrix, redundancy=1, client=client)
+
+    def job(operand: Any) -> Job:
+        def run(advance: Advance) -> np.ndarray:
+            vector = np.linspace(-1, 2, size)
+            for step in range(STEPS):
+                vector = operand @ vector
+                vector = vector if isinstance(vector, np.ndarray) else vector.compute(scheduler=client)
+                vector = vector / np.linalg.norm(vector)
+                advance((step + 1) / STEPS)
+            return vector
+
+        return run
+
+    return Contest(job(matrix), job(encoded), job(_fetch(client, matrix))(lambda done: None))
+
+
+def _fetch(client: Client, persisted: da.Array) -> np.ndarray:
+    futures = {future.key: future for future in futures_of(persisted)}
+    blocks = client.gather(futures, direct=True)
+    rows, columns = map(range, persisted.numblocks)
+    return np.block([[blocks[persisted.name, row, column] for column in columns] for row in rows])

@@ -1,0 +1,175 @@
+"""The demo from start to end: the cluster, the contests and the table."""
+
+from __future__ import annotations
+
+import itertools
+import logging
+import signal
+import time
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from importlib.util import find_spec
+from typing import NamedTuple
+
+import click
+import numpy as np
+from distributed import Client, LocalCluster
+
+import dask_ccam
+from dask_ccam import testing
+from dask_ccam._cli.demo import heat, jobs
+
+_SLOWDOWN = 10
+
+
+class _Result(NamedTuple):
+    title: str
+    plain_seconds: float
+    coded_seconds: float
+    decoded: int
+    rescued: int
+
+
+def run(fault: str, seconds: float, size: int, dashboard_address: str, keep: bool) -> None:
+    click.echo(f"Starting {jobs.WORKERS} worker processes on this machine...")
+    with (
+        _signals_interrupt(),
+        LocalCluster(
+            n_workers=jobs.WORKERS,
+            threads_per_worker=1,
+            host="127.0.0.1",
+            dashboard_address=dashboard_address,
+            memory_limit=None,
+            silence_logs=logging.CRITICAL,
+        ) as cluster,
+        Client(cluster) as client,
+    ):
+        dask_ccam.install(client)
+        click.echo(_link(client))
+        stage = _Stage(client, fault, seconds)
+        click.echo("Making the inputs and compiling the kernels...")
+        stage.warm_up()
+
+        shape, struck = f"{size} x {size}", f"one worker {stage.adjective}"
+        product = jobs.product(client, size)
+        results = [
+            stage.race(f"{shape} product, all well", product, None),
+            stage.race(f"{shape} product, {struck}", product, stage.fault(stage.busy_worker)),
+        ]
+        del product
+        iteration = jobs.iteration(client, size)
+        title = f"{jobs.STEPS} steps on resident data, {struck}"
+        results.append(stage.race(title, iteration, stage.fault(lambda: stage.worker(0))))
+        _summarize(results, seconds)
+        if keep:
+            click.echo(f"\n{_link(client)}\nScheduler: {client.scheduler.address}\nPress Ctrl-C to stop.")
+            stage.encore(iteration)
+
+
+class _Stage:
+    def __init__(self, client: Client, fault: str, seconds: float) -> None:
+        self._client, self._seconds = client, seconds
+        self._freezes = fault == "freeze"
+        self.adjective = "frozen" if self._freezes else f"{_SLOWDOWN}x slower"
+        workers = dask_ccam.report(client).to_dict()["workers"]
+        self._names = {address: row["name"] for address, row in workers.items()}
+
+    def worker(self, index: int) -> str:
+        return sorted(self._names, key=self._names.__getitem__)[index % len(self._names)]
+
+    def busy_worker(self) -> str | None:
+        """A worker that has been given a block of the product."""
+        tasks = self._client.processing()
+        return next((address for address in tasks if any("matmul" in str(k) for k in tasks[address])), None)
+
+    def fault(self, victim: Callable[[], str | None]) -> heat.Fault:
+        def describe(address: str) -> str:
+            return f"worker {self._names[address]} is {self.adjective}"
+
+        return heat.Fault(victim, self._strike, describe, self._seconds)
+
+    def _strike(self, address: str) -> AbstractContextManager[object]:
+        if self._freezes:
+            return testing.freeze(self._client, address)
+        return testing.slow(self._client, address, _SLOWDOWN)
+
+    def warm_up(self) -> None:
+        """Neither side should be timed importing modules or compiling."""
+        for contest in (jobs.product(self._client, 200), jobs.iteration(self._client, 200)):
+            contest.plain(lambda done: None)
+            contest.coded(lambda done: None)
+
+    def race(self, title: str, contest: jobs.Contest, fault: heat.Fault | None) -> _Result:
+        click.secho(f"\n{title}", bold=True)
+        plain_seconds = self._checked("plain Dask", contest.plain, contest.expected, fault)
+        before = dask_ccam.report(self._client).to_dict()
+        coded_seconds = self._checked("dask_ccam", contest.coded, contest.expected, fault)
+        after = dask_ccam.report(self._client).to_dict()
+        decoded, rescued = (after[total] - before[total] for total in ("decoded_blocks", "rescued_tasks"))
+        return _Result(title, plain_seconds, coded_seconds, decoded, rescued)
+
+    def _checked(self, label: str, job: jobs.Job, expected: np.ndarray, fault: heat.Fault | None) -> float:
+        self._settle()
+        answer, seconds = heat.run(label, job, fault)
+        heat.check(label, answer, expected)
+        return seconds
+
+    def _settle(self) -> None:
+        """Give the last victim time to recover, so that neither side knows whom to avoid."""
+        deadline = time.monotonic() + 5
+        while time.monotonic() < deadline:
+            workers = dask_ccam.report(self._client).to_dict()["workers"].values()
+            busy = any(self._client.run(lambda dask_worker: dask_worker.state.executing_count).values())
+            if not busy and all(row["state"] == "healthy" for row in workers):
+                return
+            time.sleep(0.1)
+
+    def encore(self, contest: jobs.Contest) -> None:
+        def iterate() -> None:
+            until = time.monotonic() + self._seconds
+            while time.monotonic() < until:
+                contest.coded(lambda done: time.sleep(0.2))
+
+        try:
+            for turn in itertools.count(1):
+                with self._strike(self.worker(turn)):
+                    click.echo(f"  worker {self._names[self.worker(turn)]} is {self.adjective}")
+                    iterate()
+                click.echo("  all well")
+                iterate()
+        except KeyboardInterrupt:
+            click.echo()
+
+
+def _summarize(results: list[_Result], seconds: float) -> None:
+    width = max(len(result.title) for result in results)
+    click.secho(f"\n{'':<{width}}  plain Dask  dask_ccam  decoded  rescued", bold=True)
+    for title, plain, coded, decoded, rescued in results:
+        click.echo(f"{title:<{width}}  {plain:8.1f} s  {coded:7.1f} s  {decoded:7}  {rescued:7}")
+    click.echo(f"\nEvery answer matches NumPy. Blocks decoded: {sum(result.decoded for result in results)}.")
+    click.echo(f"Each fault was ended after {seconds:g} s; a longer one would cost plain Dask more.")
+
+
+def _link(client: Client) -> str:
+    page = client.dashboard_link.removesuffix("/status") + "/ccam"
+    if find_spec("bokeh"):
+        return f"Dashboard: {page}"
+    return f"Report: {page}/report.json (install bokeh to get the dashboard)"
+
+
+@contextmanager
+def _signals_interrupt() -> Iterator[None]:
+    """Make every request to end unwind the stack, which resumes the workers; and do so only once."""
+    numbers = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGHUP") if hasattr(signal, name)]
+
+    def interrupt(*_: object) -> None:
+        for number in numbers:
+            signal.signal(number, lambda *_: None)
+        raise KeyboardInterrupt
+
+    previous = {number: signal.signal(number, interrupt) for number in numbers}
+    try:
+        yield
+    finally:
+        for number, handler in previous.items():
+            signal.signal(number, handler)
