@@ -153,4 +153,4 @@ def working_dtype(dtype: DTypeLike, inner: float = np.inf) -> np.dtype:
     dtype = np.dtype(dtype)
     if dtype.kind == "b":
         return np.dtype(np.int32 if inner < 2**31 else np.int64)
-    return np.dtype(np.float32) if dtype == np.float16 else dtype
+    return np.dtype(np.float32) if dtype.char == "e" else dtype.newbyteorder("=")

@@ -1,0 +1,166 @@
+"""Turn a stripe into n blocks, and any k of them back into the very same stripe.
+
+A coded block of floats is a linear mix of the pieces, so that a worker can multiply it. Unmixing
+rounds. Each coded block therefore also holds an exact parity of the pieces' residues, the few bits a
+value that undo the rounding. Repairs so never add up errors, however many there are.
+"""
+
+from __future__ import annotations
+
+import zlib
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from dask_ccam._codes import storage_ring as ring
+from dask_ccam._codes.errors import InaccurateDecode
+from dask_ccam._codes.storage_code import StripeCode, parity_dtype
+from dask_ccam._codes.storage_sketch import RowSketch, as_real, choose_exponents, scaled, sketch_rows
+from dask_ccam._events import checkpoint
+from dask_ccam._gamma.residue import pack_residue, unpack_residue
+
+_STRIP_SIZE = 2**14  # elements of each block that are mixed together, in the cache
+
+
+@dataclass(frozen=True)
+class Block:
+    """What one worker holds of a stripe. Only coded blocks of floats have more than `values`."""
+
+    index: int
+    values: np.ndarray
+    sketch: RowSketch | None = None
+    column_exponents: np.ndarray | None = None
+    residue: np.ndarray | None = None
+    checksums: tuple[int, ...] = ()
+
+    def __sizeof__(self) -> int:
+        parts = self.values, self.sketch, self.column_exponents, self.residue
+        return sum(part.nbytes for part in parts if part is not None)
+
+    def detached(self) -> Block:
+        """A copy that is aligned for BLAS, and keeps neither a stripe nor a network buffer alive."""
+        if self.sketch is None:
+            return replace(self, values=self.values.copy())
+        sketch = RowSketch(*(part.copy() for part in vars(self.sketch).values()))
+        columns, residue = np.array(self.column_exponents), np.array(self.residue)
+        return Block(self.index, self.values.copy(), sketch, columns, residue, self.checksums)
+
+
+def piece_rows(code: StripeCode, rows: int) -> list[slice]:
+    height = code.piece_height(rows)
+    return [slice(min(rows, j * height), min(rows, (j + 1) * height)) for j in range(code.k)]
+
+
+def encode_stripe(stripe: np.ndarray, code: StripeCode, indices: Sequence[int]) -> list[Block]:
+    """Those blocks of the stripe. Plain ones are views of it."""
+    stripe = np.ascontiguousarray(stripe)
+    pieces = [stripe[rows] for rows in piece_rows(code, len(stripe))]
+    blocks = {i: Block(i, pieces[j]) for i in indices if (j := code.piece_of(i)) is not None}
+    if coded := [i for i in indices if i not in blocks]:
+        if code.is_exact:
+            height, dtype = code.piece_height(len(stripe)), parity_dtype(code.dtype)
+            blocks |= {i: Block(i, ring.parity(pieces, i, code.n, height, dtype)) for i in coded}
+        else:
+            blocks |= {block.index: block for block in _encode_floats(stripe, code, coded)}
+    return [blocks[i] for i in indices]
+
+
+def restore_stripe(blocks: Sequence[Block], code: StripeCode, rows: int) -> np.ndarray:
+    """The stripe, bit for bit, from k of its stored blocks."""
+    basis = code.basis(block.index for block in blocks)
+    if basis is None:
+        raise ValueError(f"a stripe needs {code.k} different blocks")
+    by_index = {block.index: block for block in blocks}
+    chosen = [by_index[i] for i in basis]
+    pieces = {j: block.values for block in chosen if (j := code.piece_of(block.index)) is not None}
+    if len(pieces) < code.k and code.is_exact:
+        parities = {block.index: block.values for block in chosen[len(pieces) :]}
+        pieces |= ring.recover(pieces, parities, code.k, code.n)
+    elif len(pieces) < code.k:
+        pieces |= _restore_floats(chosen, pieces, code, rows)
+    return join_pieces(pieces, code, rows, code.dtype)
+
+
+def join_pieces(pieces: dict[int, np.ndarray], code: StripeCode, rows: int, dtype: np.dtype) -> np.ndarray:
+    cropped = [pieces[j][: span.stop - span.start] for j, span in enumerate(piece_rows(code, rows))]
+    return np.concatenate(cropped, dtype=dtype, casting="unsafe")
+
+
+def _encode_floats(stripe: np.ndarray, code: StripeCode, indices: list[int]) -> list[Block]:
+    row_exponents, column_exponents = choose_exponents(stripe)
+    spans, height = piece_rows(code, len(stripe)), code.piece_height(len(stripe))
+    stack = np.zeros((code.k * height, stripe.shape[1]), parity_dtype(code.dtype))
+    residues = []
+    for span in spans:
+        checkpoint()
+        stack[span] = scaled(
+            stripe[span].astype(stack.dtype, copy=False), row_exponents[span], column_exponents
+        )
+        residues.append(_residue(stripe[span], stack[span], code))
+    sketch = sketch_rows(stripe, stack[: len(stripe)], row_exponents)
+    checksums = tuple(zlib.crc32(stripe[span]) for span in spans)
+    mixes = _mix(code.generator[indices], np.split(stack, code.k), stack.dtype)
+    slices = ring.slice_count(code.k, code.n)
+    length = -(-max(map(len, residues)) // slices) * slices
+    words = np.dtype(np.uint64)
+    return [
+        Block(i, mix, sketch, column_exponents, ring.parity(residues, i, code.n, length, words), checksums)
+        for i, mix in zip(indices, mixes)
+    ]
+
+
+def _restore_floats(
+    basis: list[Block], known: dict[int, np.ndarray], code: StripeCode, rows: int
+) -> dict[int, np.ndarray]:
+    coded = basis[-1]
+    assert coded.sketch is not None and coded.column_exponents is not None
+    row_exponents, column_exponents = coded.sketch.exponents, coded.column_exponents
+    spans, dtype = piece_rows(code, rows), parity_dtype(code.dtype)
+    terms, residues, parities = [], {}, {}
+    for block in basis:
+        checkpoint()
+        if (j := code.piece_of(block.index)) is None:
+            assert block.residue is not None
+            terms.append(block.values)
+            (residues if block.index < code.k else parities)[block.index] = block.residue
+        else:
+            terms.append(scaled(block.values.astype(dtype), row_exponents[spans[j]], column_exponents))
+            residues[j] = _residue(block.values, terms[-1], code)
+    if parities:
+        residues |= ring.recover(residues, parities, code.k, code.n)
+
+    missing = [j for j in range(code.k) if j not in known]
+    weights = code.weights([block.index for block in basis])[missing]
+    # With no bit that decoding gets right, the residues hold everything.
+    weights *= 2.0**code.fraction_bits if code.fraction_bits else 0
+    real = np.finfo(code.dtype).dtype
+    columns = np.repeat(column_exponents.astype(np.int32), 2 if code.dtype.kind == "c" else 1)
+    restored = {}
+    for j, quanta in zip(missing, _mix(weights, terms, np.promote_types(dtype, np.float64))):
+        exponents = row_exponents[spans[j], None] + columns - code.fraction_bits
+        piece = unpack_residue(residues[j], as_real(quanta)[: len(exponents)], exponents, real)
+        if zlib.crc32(piece) != coded.checksums[j]:
+            raise InaccurateDecode("a rebuilt block differs from the one that was encoded")
+        restored[j] = piece.view(code.dtype)
+    return restored
+
+
+def _residue(piece: np.ndarray, scaled_piece: np.ndarray, code: StripeCode) -> np.ndarray:
+    quanta = np.multiply(as_real(scaled_piece), 2.0**code.fraction_bits, dtype=np.float64)
+    return pack_residue(as_real(piece), quanta)
+
+
+def _mix(weights: np.ndarray, terms: Sequence[np.ndarray], dtype: np.dtype) -> list[np.ndarray]:
+    """`weights @ terms`, summed in float64 and rounded once. Short terms are padded with zeros."""
+    flats = [as_real(term).reshape(-1) for term in terms]
+    mixes = [np.empty(max(term.shape for term in terms), dtype) for _ in weights]
+    outputs = [as_real(mix).reshape(-1) for mix in mixes]
+    for start in range(0, outputs[0].size, _STRIP_SIZE):
+        stop = min(outputs[0].size, start + _STRIP_SIZE)
+        strip = np.zeros((len(flats), stop - start))
+        for row, flat in zip(strip, flats):
+            row[: len(flat[start:stop])] = flat[start:stop]
+        for output, row in zip(outputs, weights @ strip):
+            output[start:stop] = row
+    return mixes
