@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 import numpy as np
-from numba import types, uintp
+from numba import intp, types, uintp
 from numba.extending import intrinsic
 
 _STRIP = 2048  # elements of an output row that stay in the L1 cache while every block is added to them
@@ -42,39 +42,55 @@ def mix(
     Indices are unsigned, since the test for a negative one keeps a loop from being vectorised.
     """
     cast = out.dtype.type
-    zero = cast(0)
+    zero, one = cast(0), cast(1)
     height, width = out.shape
+    scale_columns = column_scales.size > 0
+
+    def line(index: int, row: int) -> tuple[Any, Any, Any, int]:
+        source = _pointer(blocks[index, 0] + row * blocks[index, 3], like)
+        return source, row_scales[index, row] if row_scales.size else one, weights[index], index
+
+    def term(line: tuple[Any, Any, Any, int], offset: Any, column: Any) -> Any:
+        source, scale, weight, index = line
+        across = column_scales[index, column] if scale_columns else one
+        value = cast(cast(source[offset]) * scale * across * weight)
+        return value if (scale != zero) & (across != zero) else zero
+
     for row in range(height):
         for first in range(0, width, _STRIP):
-            start, end = uintp(first), uintp(min(first + _STRIP, width))
-            for column in range(start, end):
-                out[row, column] = zero
-            for index in range(len(blocks)):
-                scale = row_scales[index, row] if row_scales.size else cast(1)
-                if row >= blocks[index, 1] or scale == zero:
-                    continue
-                source = _pointer(blocks[index, 0] + row * blocks[index, 3], like)
-                stop, step, weight = min(end, uintp(blocks[index, 2])), blocks[index, 4], weights[index]
-                if step == 1 and not column_scales.size:
-                    for column in range(start, stop):
-                        out[row, column] += cast(source[column]) * scale * weight
-                elif step == 1:
-                    for column in range(start, stop):
-                        across = column_scales[index, column]
-                        term = cast(source[column]) * scale * across * weight
-                        out[row, column] += term if across != zero else zero
-                else:
-                    for column in range(start, stop):
-                        across = column_scales[index, column] if column_scales.size else cast(1)
-                        term = cast(source[np.intp(column) * step]) * scale * across * weight
-                        out[row, column] += term if across != zero else zero
+            last = min(first + _STRIP, width)
+            start, end = uintp(first), uintp(last)
+            for j in range(start, end):
+                out[row, j] = zero
+            index = 0
+            while index < len(blocks):
+                # Reading four blocks at once hides the memory's latency.
+                whole = 0
+                for i in range(index, min(index + 4, len(blocks))):
+                    whole += (row < blocks[i, 1]) & (last <= blocks[i, 2]) & (blocks[i, 4] == 1)
+                a = line(index, row)
+                if whole == 4:
+                    b, c, d = line(index + 1, row), line(index + 2, row), line(index + 3, row)
+                    for j in range(start, end):
+                        out[row, j] = (
+                            out[row, j] + term(a, j, j) + term(b, j, j) + term(c, j, j) + term(d, j, j)
+                        )
+                elif row < blocks[index, 1]:
+                    stop, step = min(end, uintp(blocks[index, 2])), blocks[index, 4]
+                    if step == 1:
+                        for j in range(start, stop):
+                            out[row, j] += term(a, j, j)
+                    else:
+                        for j in range(start, stop):
+                            out[row, j] += term(a, intp(j) * step, j)
+                index += 4 if whole == 4 else 1
             if out_column_scale.size:
-                for column in range(start, end):
-                    out[row, column] *= out_column_scale[column]
+                for j in range(start, end):
+                    out[row, j] *= out_column_scale[j]
             if out_row_scale.size:
                 scale = out_row_scale[row]
-                for column in range(start, end):
-                    out[row, column] *= scale
+                for j in range(start, end):
+                    out[row, j] *= scale
 
 
 def add_wrapping_product(out: np.ndarray, left: np.ndarray, right: np.ndarray) -> None:

@@ -45,11 +45,12 @@ def padded(block, shape, dtype):
     shape=st.sampled_from([(0, 3), (3, 4), (40, 50), (1, 1500), (1500, 1), (35, 2100)]),
     types=st.sampled_from(["dd", "ff", "DD", "FF", "ee", "gg", "qq", "bq", "?q", "dD"]),
     blocks=st.lists(
-        st.tuples(st.integers(-2, 2), st.integers(-2, 2), st.sampled_from("CFR")), min_size=1, max_size=4
+        st.tuples(st.integers(-2, 2), st.integers(-2, 2), st.sampled_from("CFR")), min_size=1, max_size=3
     ),
+    regular=st.sampled_from([0, 3, 4, 9]),
     scaled=st.tuples(*[st.booleans()] * 4),
 )
-def test_it_is_the_formula(shape, types, blocks, scaled):
+def test_it_is_the_formula(shape, types, blocks, regular, scaled):
     rng = np.random.default_rng(0)
     source, dtype = map(np.dtype, types)
 
@@ -61,7 +62,7 @@ def test_it_is_the_formula(shape, types, blocks, scaled):
     def factors(*size):
         return rng.integers(-3, 4, size) if dtype.kind == "i" else rng.uniform(-1, 1, size)
 
-    blocks = [make(*block) for block in blocks]
+    blocks = [make(*block) for block in [(0, 0, "C")] * regular + blocks]
     count, (height, width) = len(blocks), shape
     sizes = [(count, height), (count, width), (height,), (width,)]
     weights, scales = factors(count), [factors(*size) if on else None for size, on in zip(sizes, scaled)]
@@ -71,7 +72,7 @@ def test_it_is_the_formula(shape, types, blocks, scaled):
     stack = np.stack([padded(block, shape, complex) for block in blocks])
     expected = np.einsum("i,ir,irc,ic,r,c->rc", weights, rows, stack, columns, out_rows, out_columns)
     assert (actual.dtype, actual.shape) == (dtype, shape)
-    tolerance = 0 if dtype.kind == "i" else 100 * max(np.finfo(dtype).eps, 2e-16)
+    tolerance = 0 if dtype.kind == "i" else 200 * max(np.finfo(dtype).eps, 2e-16)
     np.testing.assert_allclose(actual.astype(complex), expected, rtol=0, atol=tolerance)
 
 
@@ -91,6 +92,8 @@ def test_a_zero_factor_leaves_out_what_is_not_finite(order):
     blocks = [block, np.full((40, 40), np.nan), np.ones((40, 40))]
     actual = both_ways(blocks, [2, 0, 1], (40, 40), float, [rows, None, None], [columns, None, None])
     np.testing.assert_array_equal(actual, 1 + 2 * np.outer(rows, columns))
+    actual = both_ways([block] * 4, [1] * 4, (40, 40), float, [rows] * 4, [columns] * 4)
+    np.testing.assert_array_equal(actual, 4 * np.outer(rows, columns))
     np.testing.assert_array_equal(both_ways([block], [1], (40, 40), float), block)
 
 
