@@ -30,10 +30,18 @@ class Parity:
         return object.__sizeof__(self) + sum(matrix.nbytes for matrix in self.matrices)
 
 
+def _oriented(scheme: Scheme, lefts: Sequence[Any], rights: Sequence[Any]) -> tuple[list[Any], list[Any]]:
+    flip_left, flip_right = scheme.transposed
+    return (
+        [transpose(chunk) if flip_left else chunk for chunk in lefts],
+        [transpose(chunk) if flip_right else chunk for chunk in rights],
+    )
+
+
 def _operands(scheme: Scheme, lefts: Sequence[Any], rights: Sequence[Any]) -> tuple[list[Any], list[Any]]:
     lefts = [cast(chunk, scheme.dtype, scheme.working) for chunk in lefts]
     rights = [cast(chunk, scheme.dtype, scheme.working) for chunk in rights]
-    return [transpose(chunk) for chunk in lefts] if scheme.transposed else lefts, rights
+    return _oriented(scheme, lefts, rights)
 
 
 def _stack(lefts: Sequence[Any], rights: Sequence[Any]) -> tuple[int, ...]:
@@ -55,8 +63,7 @@ def _matrices(scheme: Scheme, lefts: Sequence[Any], rights: Sequence[Any]) -> It
 def plain_product(scheme: Scheme, lefts: Sequence[Any], rights: Sequence[Any]) -> Any:
     """One row's chunks times one column's, in the working type."""
     if scheme.dtype == scheme.working:  # the kernel casts with less copying
-        lefts = [transpose(chunk) for chunk in lefts] if scheme.transposed else lefts
-        return panel_product(lefts, rights, scheme.dtype)
+        return panel_product(*_oriented(scheme, lefts, rights), scheme.dtype)
     return panel_product(*_operands(scheme, lefts, rights), scheme.working)
 
 

@@ -27,7 +27,7 @@ class Scheme:
     redundancy: int
     dtype: np.dtype
     inner: float = np.inf  # at least the length of the inner axis
-    transposed: bool = False  # the left chunks arrive untransposed
+    transposed: tuple[bool, bool] = (False, False)  # the left, or right, chunks are still to be transposed
 
     def __post_init__(self) -> None:
         if reason := refusal(self.name, *self.grid, self.redundancy, self.dtype):

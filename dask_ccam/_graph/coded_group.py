@@ -13,7 +13,7 @@ from dask_ccam._graph.marks import MarkedTask, Terms
 
 # A parity reads a chunk from every row and column. It takes a whole panel at once if that stays within
 # this size or the size of a plain panel's inputs, and otherwise a shorter run.
-RUN_BYTES = 2**28
+RUN_BYTES = 2**27
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,7 @@ class Group:
     heights: tuple[int, ...]
     widths: tuple[int, ...]
     runs: tuple[Run, ...]
-    transposed: bool
+    transposed: tuple[bool, bool]  # the left chunks, the right chunks
 
 
 def group_from_tasks(
@@ -63,7 +63,7 @@ def group_from_tasks(
         heights,
         widths,
         _runs(largest, sum(heights) + sum(widths)),
-        first.transposed,
+        (first.transposed, first.transposed_right),
     )
 
 

@@ -20,7 +20,7 @@ class Rig:
     """The product a @ b as one group. `data` holds its chunks, its plain blocks and what has been run."""
 
     def __init__(
-        self, a, b, heights, widths, inner=None, *, code="rkrp", redundancy=2, dtype=None, panel=1, gram=False
+        self, a, b, heights, widths, inner=None, *, code="rkrp", redundancy=2, dtype=None, panel=1, flip=""
     ):
         self.dtype = dtype = np.dtype(dtype or np.result_type(a.dtype, b.dtype))
         inner = inner or [a.shape[-1]]
@@ -44,15 +44,14 @@ class Rig:
             shape = (*stack, heights[r], widths[c])
             for k in range(0, len(inner), panel):
                 flops = 2.0 * np.prod(shape) * sum(inner[k : k + panel])
-                mark = Mark(terms, "panel", (r, c), shape, flops, k, transposed=gram)
+                mark = Mark(terms, "panel", (r, c), shape, flops, k, False, "a" in flip, "b" in flip)
                 operands = (List(*map(TaskRef, keys[k : k + panel])) for keys in (lefts, rights))
                 yield marked(("panel", r, c, k), mark, panel_product, *operands, dtype)
 
         rows, columns = range(len(heights)), range(len(widths))
         targets = [[("c", r, c) for c in columns] for r in rows]
         self.group = group_from_tasks(terms, targets, [[list(panels(r, c)) for c in columns] for r in rows])
-        if gram:
-            self.data.update({key: chunk.T for key, chunk in self.data.items() if key[0] == "a"})
+        self.data.update({key: chunk.T for key, chunk in self.data.items() if key[0] in flip})
         self.race = coded_race(self.group, redundancy, "0f")
 
     def get(self, key):

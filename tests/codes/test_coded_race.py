@@ -85,9 +85,10 @@ def test_inputs_are_cast_to_the_type_of_the_product(source, dtype):
 
 
 @pytest.mark.parametrize("code", ["rkrp", "replication"])
-def test_left_chunks_may_arrive_untransposed(code):
+@pytest.mark.parametrize("flip", ["a", "b", "ab"])
+def test_chunks_may_arrive_untransposed(code, flip):
     a, b = operands(7, 12, 6)
-    assert_decodes(Rig(a, b, [3, 4], [4, 2], [5, 7], gram=True, code=code), a, b, {0, 2})
+    assert_decodes(Rig(a, b, [3, 4], [4, 2], [5, 7], flip=flip, code=code), a, b, {0, 2})
 
 
 @pytest.mark.parametrize("dtype", ["?", "i4", "f8"])
