@@ -82,7 +82,7 @@ class _Rows:
         self.root.y_range.update(start=bottom, end=top, reset_start=bottom, reset_end=top)
 
     def hover(self, renderers: list[Any], *tooltips: tuple[str, str]) -> None:
-        self.root.add_tools(HoverTool(renderers=renderers, tooltips=list(tooltips), visible=False))
+        self.root.add_tools(HoverTool(renderers=renderers, tooltips=list(tooltips)))
 
     def mark_peers(self, at: float) -> Span:
         line = Span(location=at, dimension="height", line_color="#555555", line_dash="dotted")

@@ -37,7 +37,7 @@ def chromium_page(width=1500, height=820):
 def wait_for_row(page, label):
     """Wait until the plots, which are canvases, have a row with this label."""
     page.wait_for_function(
-        """label => [...(window.Bokeh?.documents[0]?.all_models ?? [])].some(
+        """label => [...(window.Bokeh?.documents[0]?._all_models.values() ?? [])].some(
             model => model.type == "ColumnDataSource" && model.get_column("label")?.includes(label))""",
         arg=label,
     )
