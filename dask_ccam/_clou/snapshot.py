@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from typing import Literal, TypedDict
 
 WorkerState = Literal["healthy", "slow", "unresponsive"]
@@ -87,3 +88,22 @@ class Snapshot(TypedDict):
     residents: list[ResidentRow]
     timeline: list[Span]
     events: list[Event]
+
+
+def empty() -> Snapshot:
+    """The report of a cluster on which nothing has happened."""
+    return Snapshot(
+        time=time.time(),
+        decoded_blocks=0,
+        recomputed_blocks=0,
+        rescued_tasks=0,
+        parity_blocks=0,
+        useful_seconds=0.0,
+        redundant_seconds=0.0,
+        workers={},
+        products=[],
+        groups=[],
+        residents=[],
+        timeline=[],
+        events=[],
+    )

@@ -1,0 +1,101 @@
+"""Transfer bandwidth, and which worker is to blame for slow transfers."""
+
+from __future__ import annotations
+
+import statistics
+from collections import Counter
+from collections.abc import Collection
+from dataclasses import dataclass
+
+MIN_BYTES = 500_000  # smaller transfers measure latency
+MIN_SECONDS = 0.6  # a shorter transfer is never worth blaming anyone for
+SLOW_RATIO = 0.15
+MEMORY = 60.0
+MAX_PAIRS = 2000
+
+Pair = tuple[str, str]  # sender, receiver
+
+
+@dataclass(frozen=True, slots=True)
+class Transfer:
+    time: float
+    bandwidth: float  # only an upper bound if it has not finished
+    seconds: float
+    finished: bool
+
+
+def typical_bandwidth(transfers: Collection[Transfer]) -> float | None:
+    finished = [t.bandwidth for t in transfers if t.finished]
+    return statistics.median_high(finished) if finished else None
+
+
+def blame(transfers: dict[Pair, Transfer], typical: float) -> dict[str, Transfer]:
+    """The fewest workers that explain the slow transfers, each with its latest one."""
+    slow = {
+        pair: t
+        for pair, t in transfers.items()
+        if t.seconds >= MIN_SECONDS and t.bandwidth < SLOW_RATIO * typical
+    }
+    if not slow:
+        return {}
+    since = min(t.time - t.seconds for t in slow.values())
+    alibis = Counter(
+        end
+        for pair, t in transfers.items()
+        if t.finished and t.time >= since and t.bandwidth >= 2 * SLOW_RATIO * typical
+        for end in enumerate(pair)
+    )
+    blamed = {}
+    while slow:
+        charges = Counter(end for pair in slow for end in enumerate(pair))
+        side, worker = end = max(charges, key=lambda end: (charges[end] - alibis[end], -end[0]))
+        if charges[end] <= alibis[end]:
+            break
+        blamed[worker] = max((t for pair, t in slow.items() if pair[side] == worker), key=lambda t: t.time)
+        slow = {pair: t for pair, t in slow.items() if worker not in pair}
+    return blamed
+
+
+class Links:
+    """The latest transfer between each pair of workers."""
+
+    def __init__(self) -> None:
+        self.typical: float | None = None
+        self.slow: dict[str, Transfer] = {}
+        self._transfers: dict[Pair, Transfer] = {}
+        self._changed = False
+
+    def record(self, now: float, pair: Pair, nbytes: float, seconds: float, finished: bool) -> None:
+        if nbytes < MIN_BYTES or seconds <= 0:
+            return
+        transfer = Transfer(now, nbytes / seconds, seconds, finished)
+        if not finished and (seconds < MIN_SECONDS or transfer.bandwidth >= SLOW_RATIO * (self.typical or 0)):
+            return
+        self._transfers.pop(pair, None)
+        self._transfers[pair] = transfer
+        if len(self._transfers) > MAX_PAIRS:
+            del self._transfers[next(iter(self._transfers))]
+        self._changed = True
+
+    def forget(self, worker: str) -> None:
+        """Drop a worker's transfers, because it left or because its CPU explains them."""
+        self._transfers = {pair: t for pair, t in self._transfers.items() if worker not in pair}
+        self.slow.pop(worker, None)
+
+    def review(self, now: float) -> None:
+        while self._transfers and now - next(iter(self._transfers.values())).time > MEMORY:
+            del self._transfers[next(iter(self._transfers))]
+            self._changed = True
+        if self._changed:
+            self._changed = False
+            self.typical = typical_bandwidth(self._transfers.values()) or self.typical
+            self.slow = blame(self._transfers, self.typical) if self.typical else {}
+
+    def bandwidths(self) -> dict[str, float]:
+        """What each worker has been seen to send or receive."""
+        seen: dict[str, list[float]] = {}
+        for pair, transfer in self._transfers.items():
+            for worker in pair if transfer.finished else ():
+                seen.setdefault(worker, []).append(transfer.bandwidth)
+        medians = {worker: statistics.median_high(rates) for worker, rates in seen.items()}
+        return medians | {worker: t.bandwidth for worker, t in self.slow.items()}

@@ -1,0 +1,43 @@
+"""Where a task should run: on the worker that is expected to finish it first."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+# A transfer takes time from its sender too.
+TRANSFER_WEIGHT = 1.5
+# A move must gain this share of the task's time, and this many seconds, to outweigh noisy estimates.
+MOVE_GAIN = 0.25
+MOVE_FLOOR = 0.05
+
+
+@dataclass(slots=True)
+class Candidate:
+    """One worker, as one task sees it."""
+
+    address: str
+    backlog: float = 0.0  # seconds until a thread is free, at the peers' speed
+    speed: float = 1.0
+    transfer: float = 0.0  # seconds to move what the task needs
+    sidelined: bool = False
+    siblings: int = 0  # other blocks of the task's coded group on this worker
+    host_siblings: int = 0  # and on its host
+
+
+def finish_time(candidate: Candidate, seconds: float) -> float:
+    """When a task that takes the peers `seconds` would be done."""
+    return (candidate.backlog + seconds) / candidate.speed + TRANSFER_WEIGHT * candidate.transfer
+
+
+def choose(candidates: Iterable[Candidate], seconds: float) -> Candidate:
+    """The best worker. One fault should cost a coded group one block, so spreading comes before speed."""
+    return min(candidates, key=lambda c: (c.sidelined, c.siblings, c.host_siblings, finish_time(c, seconds)))
+
+
+def worth_moving(here: Candidate, there: Candidate, seconds: float) -> bool:
+    """Whether a task that has not started should change workers."""
+    if there.sidelined or there.siblings > here.siblings:
+        return False
+    gain = finish_time(here, seconds) - finish_time(there, seconds)
+    return gain > max(MOVE_FLOOR, MOVE_GAIN * seconds)

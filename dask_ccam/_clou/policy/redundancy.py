@@ -1,0 +1,122 @@
+"""How many parities a group gets under `redundancy="auto"`."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+MAX_PARITIES = 3
+DETECTION = 0.4  # seconds until a straggler is suspected
+COMBINE_RATE = 4e9  # bytes a second through the encode and decode kernels
+# Rescue cannot replace an input that only the straggler holds; such a wait is priced at this many blocks.
+STRANDED_BLOCKS = 10.0
+# A parity must save this share of a block's time, or it is not worth the cluster's CPU.
+MINIMUM_GAIN = 0.01
+BOOKKEEPING = 0.01  # seconds that its tasks cost the scheduler and the workers, however small
+
+PRIOR_CHANCE = 0.005
+PRIOR_WEIGHT = 10.0
+HALF_LIFE_SECONDS = 120.0
+HALF_LIFE_BLOCKS = 40.0
+
+
+@dataclass(frozen=True)
+class Situation:
+    """A group that is about to start. Times are those of a typical worker."""
+
+    rows: int
+    columns: int
+    block_seconds: float
+    input_bytes: float  # that one plain block reads
+    block_bytes: float
+    bandwidth: float
+    threads: int  # on healthy workers
+    other_tasks: int  # unfinished product tasks, the group's own included, and others' running tasks
+    chance: float  # that a block meets a straggler
+    recomputable: bool = True
+    panels: int = 1  # tasks per block
+
+
+@dataclass(frozen=True)
+class Choice:
+    parities: int
+    reason: str
+
+
+def _at_most(losses: int, blocks: int, chance: float) -> float:
+    return sum(math.comb(blocks, x) * chance**x * (1 - chance) ** (blocks - x) for x in range(losses + 1))
+
+
+def _handling(s: Situation, nbytes: float) -> float:
+    return nbytes / s.bandwidth + nbytes / COMBINE_RATE
+
+
+def _parity_input_bytes(s: Situation) -> float:
+    return s.input_bytes * (s.rows + s.columns) / 2
+
+
+def decode_delay(s: Situation) -> float:
+    """How much later than the plain blocks a lost one is ready by way of a parity."""
+    encoding = _handling(s, _parity_input_bytes(s)) - s.input_bytes / s.bandwidth
+    return encoding / s.panels + _handling(s, (s.rows * s.columns - 1) * s.block_bytes)
+
+
+def rescue_delay(s: Situation) -> float:
+    """The same by way of a second copy, for a fault halfway through."""
+    task = s.block_seconds / s.panels
+    if not s.recomputable:
+        return DETECTION + STRANDED_BLOCKS * task
+    return DETECTION + task / 2 + s.input_bytes / s.panels / s.bandwidth
+
+
+def expected_delay(s: Situation, parities: int) -> float:
+    """Seconds that stragglers and this many parities are expected to add to the job."""
+    k = s.rows * s.columns
+    calm = _at_most(0, k, s.chance)
+    covered = max(calm, _at_most(parities, k + parities, s.chance))
+    delay = (covered - calm) * min(decode_delay(s), rescue_delay(s)) + (1 - covered) * rescue_delay(s)
+    # While there is other work, a rescue overlaps with it; only the last wave holds the job up.
+    if s.recomputable:
+        delay *= min(1.0, s.threads / max(1, s.other_tasks)) ** 2
+    idle = max(0, s.threads - s.other_tasks) // s.panels
+    serving = parities * _parity_input_bytes(s) / s.bandwidth / 2 / s.threads
+    displacing = max(0, parities - idle) * (s.block_seconds + _handling(s, _parity_input_bytes(s)))
+    waves = max(1.0, s.other_tasks / s.threads)
+    # In a short job a parity without a thread is a wave of its own; in a long one it is spread thin.
+    return delay + serving + displacing / min(s.threads, waves * s.panels)
+
+
+def choose_redundancy(s: Situation) -> Choice:
+    margin = BOOKKEEPING + MINIMUM_GAIN * s.block_seconds / s.panels
+    parities = min(range(MAX_PARITIES + 1), key=lambda r: expected_delay(s, r) + r * margin)
+    odds = f"{s.chance:.1%} of blocks meet a straggler"
+    if parities:
+        if not s.recomputable:
+            return Choice(parities, f"the inputs cannot be recomputed, and {odds}")
+        where = "threads would idle" if s.threads > s.other_tasks else "waiting costs more than parity"
+        return Choice(parities, f"{where}, and {odds}")
+    if s.threads <= s.other_tasks:
+        return Choice(0, "every thread has other work, so rescue alone is cheaper")
+    if decode_delay(s) >= rescue_delay(s):
+        return Choice(0, "the blocks are light for their bytes, so a second copy beats decoding")
+    return Choice(0, f"parity would not pay while {odds}")
+
+
+@dataclass
+class Weather:
+    """The chance that a block meets a straggler, learned from recent blocks and fading with time."""
+
+    hits: float = 0.0
+    blocks: float = 0.0
+    updated: float = 0.0
+
+    def _fade(self, now: float) -> float:
+        return 0.5 ** (max(0.0, now - self.updated) / HALF_LIFE_SECONDS)
+
+    def record(self, now: float, hit: bool) -> None:
+        fade = self._fade(now) * 0.5 ** (1 / HALF_LIFE_BLOCKS)
+        self.hits, self.blocks, self.updated = self.hits * fade + hit, self.blocks * fade + 1, now
+
+    def chance(self, now: float) -> float:
+        fade = self._fade(now)
+        return (self.hits * fade + PRIOR_CHANCE * PRIOR_WEIGHT) / (self.blocks * fade + PRIOR_WEIGHT)

@@ -1,0 +1,40 @@
+"""When to stop waiting for a straggler."""
+
+from __future__ import annotations
+
+import math
+
+# A second copy runs beside the first, so it costs only the thread time that it takes from other work.
+PRICE_ON_IDLE_THREAD = 0.1
+PRICE_ON_BUSY_THREAD = 0.35
+
+OVERDUE_FACTOR = 4.0
+OVERDUE_FLOOR = 2.0
+
+
+def worth_rescuing(waited: float, remaining: float | None, redo: float, idle_thread: bool) -> bool:
+    """Whether to start a second copy of work that takes `redo` seconds elsewhere.
+
+    `waited` is the time lost to the straggler so far. `remaining` is how much longer it should need,
+    or None if it has gone silent; then waiting ends once it has cost more than redoing.
+    """
+    if remaining is None:
+        return waited >= redo * (PRICE_ON_IDLE_THREAD if idle_thread else PRICE_ON_BUSY_THREAD)
+    return max(waited, remaining) > redo
+
+
+def remaining_time(seconds: float, elapsed: float, slow_for: float, speed: float) -> float:
+    """How much longer a slowed worker needs for a task that takes its peers `seconds`."""
+    slowed = min(elapsed, slow_for)
+    done = (elapsed - slowed) + slowed * speed
+    return max(seconds - done, 0.25 * seconds) / speed
+
+
+def overdue(elapsed: float, usual: float | None) -> bool:
+    """Whether one task is stuck on a worker that looks well, as behind a failing disk."""
+    return elapsed > OVERDUE_FLOOR + OVERDUE_FACTOR * (math.inf if usual is None else usual)
+
+
+def parity_covers(k: int, dependable_blocks: int) -> bool:
+    """Whether a group will reach k without the straggler, so that a second copy would only compete."""
+    return dependable_blocks >= k

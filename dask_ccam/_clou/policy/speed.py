@@ -1,0 +1,81 @@
+"""A worker's speed against its peers, from the CPU time it gets and from how long its products take."""
+
+from __future__ import annotations
+
+import statistics
+from collections import deque
+from collections.abc import Hashable, Iterable
+from dataclasses import dataclass
+
+WINDOW = 0.5  # seconds of work that a verdict rests on
+MIN_EVIDENCE = 0.25
+EVIDENCE_LIFE = 3.0
+CONTEMPORARY = 1.5
+PEER_LIFE = 30.0
+MAX_KINDS = 200
+MAX_PEERS = 16
+# Below this a task is waiting for I/O or a GPU, and its CPU time says nothing.
+MIN_CPU_RATE = 0.05
+
+ANY_WORK = ""
+
+
+@dataclass(frozen=True, slots=True)
+class Effort:
+    """An interval throughout which a worker had something to compute."""
+
+    time: float
+    wall: float
+    cpu: float
+    threads: float  # that were busy
+    kind: str  # the task prefix, or ANY_WORK if the whole process stalled, whatever it ran
+
+
+class PeerRates:
+    """The latest rate that some workers reached on each kind of work."""
+
+    def __init__(self) -> None:
+        self._rates: dict[Hashable, dict[str, tuple[float, float]]] = {}
+
+    def record(self, now: float, kind: Hashable, worker: str, rate: float) -> None:
+        rates = self._rates[kind] = self._rates.pop(kind, {})
+        then, before = rates.pop(worker, (now, rate))
+        rates[worker] = (now, (before + rate) / 2 if now - then < CONTEMPORARY else rate)
+        if len(rates) > MAX_PEERS:
+            del rates[next(iter(rates))]
+        if len(self._rates) > MAX_KINDS:
+            del self._rates[next(iter(self._rates))]
+
+    def usual(self, now: float, kind: Hashable, but: str = "", life: float = PEER_LIFE) -> float | None:
+        """The other workers' median, of the same moment if possible: all of them may have slowed."""
+        others = [entry for worker, entry in self._rates.get(kind, {}).items() if worker != but]
+        for age in (CONTEMPORARY, life):
+            if rates := [rate for then, rate in others if now - then < age]:
+                return statistics.median_high(rates)
+        return None
+
+
+def recent(efforts: deque[Effort], now: float) -> Iterable[tuple[Effort, float]]:
+    """The efforts within the window, newest first, each with the seconds of it that count."""
+    left = WINDOW
+    for effort in reversed(efforts):
+        if left <= 0 or now - effort.time > EVIDENCE_LIFE:
+            return
+        yield effort, min(left, effort.wall)
+        left -= effort.wall
+
+
+def cpu_speed(worker: str, efforts: deque[Effort], peers: PeerRates, now: float) -> float | None:
+    """The share of its peers' CPU time that a worker gets on like work; None without enough evidence."""
+    evidence = weighted = 0.0
+    for effort, seconds in recent(efforts, now):
+        process = peers.usual(effort.time, effort.kind, worker)
+        if process is None or process < MIN_CPU_RATE:
+            continue
+        ratio = effort.cpu / effort.wall / process
+        # Peers with more threads at work use more CPU without being any faster.
+        if thread := peers.usual(effort.time, (effort.kind, "thread"), worker):
+            ratio = max(ratio, effort.cpu / effort.wall / effort.threads / thread)
+        evidence += seconds
+        weighted += seconds * min(ratio, 1.2)
+    return weighted / evidence if evidence >= MIN_EVIDENCE else None
