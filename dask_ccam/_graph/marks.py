@@ -13,6 +13,7 @@ from typing import Any, Literal
 import numpy as np
 from dask.typing import Key
 
+from dask_ccam._graph.arrival import announce
 from dask_ccam._graph.task_spec import List, Task
 
 Redundancy = int | Literal["auto"]
@@ -30,6 +31,10 @@ class Terms:
     reason: str  # why it cannot be coded, or ""
     rescue: bool
     group_shape: tuple[int, int]  # block (..., i, j) is in group (..., i // rows, j // columns)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        announce()
 
 
 @dataclass(frozen=True)

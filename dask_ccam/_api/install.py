@@ -1,0 +1,112 @@
+"""Put the plugin on a scheduler, and take it off again."""
+
+from __future__ import annotations
+
+import asyncio
+import importlib.util
+import warnings
+import weakref
+from typing import Any
+
+from distributed import Client, Scheduler, get_client
+
+from dask_ccam._clou.messages import NAME
+
+AGENT_PATIENCE = 5.0
+
+_installed: weakref.WeakKeyDictionary[Client, str] = weakref.WeakKeyDictionary()
+_uninstalled: weakref.WeakSet[Scheduler] = weakref.WeakSet()
+_pending: set[asyncio.Future[None]] = set()
+
+
+def preload(scheduler: Scheduler) -> None:
+    """Start the plugin, on the scheduler's event loop."""
+    from dask_ccam._clou.plugin import Clou
+    from dask_ccam._dashboard import attach
+
+    _uninstalled.discard(scheduler)
+    if NAME not in scheduler.plugins:
+        plugin = Clou(scheduler)
+        plugin.attach()
+        plugin.on_stop.append(attach(scheduler, plugin.snapshot))
+
+
+def product_arrived(scheduler: Scheduler) -> None:
+    """A graph with a product has reached a scheduler. It may have been built before there was a client."""
+    if scheduler not in _uninstalled:
+        preload(scheduler)
+
+
+async def _start(dask_scheduler: Scheduler) -> None:
+    preload(dask_scheduler)
+    plugin: Any = dask_scheduler.plugins[NAME]
+    loop = asyncio.get_running_loop()
+    deadline = loop.time() + AGENT_PATIENCE
+    while not plugin.context.fleet.ready and loop.time() < deadline:
+        await asyncio.sleep(0.01)
+
+
+def _stop(dask_scheduler: Scheduler) -> None:
+    _uninstalled.add(dask_scheduler)
+    plugin: Any = dask_scheduler.plugins.get(NAME)
+    if plugin:
+        plugin.detach()
+
+
+async def _install(client: Client) -> None:
+    await client
+    if await client.run_on_scheduler(importlib.util.find_spec, "dask_ccam") is None:
+        raise ImportError(
+            f"dask_ccam is not installed on the scheduler at {client.scheduler.address}. "
+            "Install it on the scheduler and on every worker."
+        )
+    await client.run_on_scheduler(_start)
+    _installed[client] = client.scheduler.address
+
+
+async def _uninstall(client: Client) -> None:
+    _installed.pop(client, None)
+    await client.run_on_scheduler(_stop)
+
+
+def _client(client: Client | None) -> Client:
+    try:
+        return client or get_client()
+    except ValueError:
+        raise RuntimeError("dask_ccam needs a distributed.Client for this, and none is open") from None
+
+
+def install(client: Client | None = None) -> Any:
+    """Install the plugin on the client's scheduler, as the first product would. Await it on an async client."""
+    client = _client(client)
+    return client.sync(_install, client)
+
+
+def uninstall(client: Client | None = None) -> Any:
+    """Remove the plugin. Running products finish as plain Dask, and resident arrays are dropped."""
+    client = _client(client)
+    return client.sync(_uninstall, client)
+
+
+async def _install_or_warn(client: Client) -> None:
+    try:
+        await _install(client)
+    except Exception as error:
+        if client.status == "running":
+            warnings.warn(f"Products will not be protected: {error}", RuntimeWarning, stacklevel=1)
+
+
+def ensure_installed(client: Client | None = None) -> None:
+    """Install on first use. It never raises, and without a client it does nothing."""
+    try:
+        client = client or Client.current()
+    except ValueError:
+        return
+    if client in _installed or client.status != "running":
+        return
+    _installed[client] = ""
+    if not client.asynchronous:
+        client.sync(_install_or_warn, client)
+        return
+    _pending.add(task := asyncio.ensure_future(_install_or_warn(client)))
+    task.add_done_callback(_pending.discard)

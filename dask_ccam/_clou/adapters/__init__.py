@@ -1,0 +1,1 @@
+"""The only code that changes Dask's private state or calls its private methods."""

@@ -1,0 +1,173 @@
+"""The scheduler's end of the agents: putting one on each worker, and hearing their pulses."""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+import uuid
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from dask.typing import Key
+from distributed.metrics import monotonic, time
+from distributed.protocol import pickle
+from distributed.scheduler import TaskState, WorkerState, heartbeat_interval
+
+from dask_ccam._clou import messages
+from dask_ccam._clou.adapters.scheduler import SchedulerAdapter
+from dask_ccam._clou.agent import Agent
+from dask_ccam._clou.history import History
+from dask_ccam._clou.messages import Pulse
+from dask_ccam._clou.policy.profiles import Profiles
+from dask_ccam._clou.policy.speed import ANY_WORK, Effort
+
+logger = logging.getLogger(__name__)
+
+PULSE_INTERVAL = 0.1
+PULSES_PER_SECOND = 500  # over the whole cluster, at most
+RENEW = 0.7
+LINGER = 1.0  # iterative jobs pause between steps
+HIRING_GRACE = 1.5  # how long after the first agent the others are waited for
+STALLED = 0.4  # share of an interval
+
+
+@dataclass
+class Post:
+    """One worker's agent, and what it said last."""
+
+    hired: bool = False
+    error: str = ""
+    running: dict[Key, float] = field(default_factory=dict)  # since when
+    clogs: list[float] = field(default_factory=list)  # seconds that cancelled tasks should still take
+
+
+class Fleet:
+    def __init__(self, adapter: SchedulerAdapter, profiles: Profiles, history: History) -> None:
+        self.posts: dict[str, Post] = {}
+        self.warm = False  # whether workers should load the coding kernels
+        self._adapter = adapter
+        self._scheduler = adapter.scheduler
+        self._profiles = profiles
+        self._history = history
+        self._id = uuid.uuid4().hex
+        self._hiring: dict[str, asyncio.Future[None]] = {}
+        self._first_hired: float | None = None
+        self._listening = False
+        self._renewed = self._last_busy = -RENEW
+
+    @property
+    def interval(self) -> float:
+        return max(PULSE_INTERVAL, len(self.posts) / PULSES_PER_SECOND)
+
+    @property
+    def ready(self) -> bool:
+        """Whether enough agents have answered to start placing tasks."""
+        if not self._hiring:
+            return True
+        return self._first_hired is not None and monotonic() > self._first_hired + HIRING_GRACE
+
+    def add(self, ws: WorkerState) -> None:
+        self.posts[ws.address] = Post()
+        self._profiles.add(monotonic(), ws.address, str(ws.name))
+        self._hiring[ws.address] = asyncio.ensure_future(self._hire(ws.address))
+
+    def remove(self, address: str) -> None:
+        self.posts.pop(address, None)
+        self._profiles.remove(address)
+        if hiring := self._hiring.pop(address, None):
+            hiring.cancel()
+        if not self.posts:
+            self._first_hired = None
+
+    def dismiss(self) -> None:
+        for address, post in list(self.posts.items()):
+            if post.hired:
+                self._adapter.send(address, messages.DISMISS, employer=self._id)
+            self.remove(address)
+
+    async def _hire(self, address: str) -> None:
+        # Not through `register_worker_plugin`: a worker that lacks the package would die on joining.
+        post, agent = self.posts[address], pickle.dumps(Agent(self._id))
+        while True:
+            try:
+                add_plugin = getattr(self._scheduler.rpc(address), "plugin-add")
+                reply = await add_plugin(plugin=agent, name=messages.NAME)
+                post.error = reply.get("exception_text", "")
+            except OSError:  # frozen, or about to be removed
+                await asyncio.sleep(0.5)
+                continue
+            except Exception as error:
+                post.error = repr(error)
+            break
+        del self._hiring[address]
+        if post.error:
+            message = f"{self.complaint(address)} It gets none of its tasks."
+            logger.warning(message)
+            self._scheduler.log_event("warn", {"message": pickle.dumps(message)})
+            return
+        post.hired = True
+        self._first_hired = self._first_hired or monotonic()
+        self._profiles.hear(monotonic(), address)
+        if self._listening:
+            self._listen(address, messages.LEASE)
+
+    def running(self, ts: TaskState) -> Mapping[Key, float]:
+        """The tasks that were last seen running on this one's worker, and since when."""
+        post = self.posts.get(ts.processing_on.address) if ts.processing_on else None
+        return post.running if post else {}
+
+    def complaint(self, address: str) -> str:
+        return f"Worker {address} cannot run dask_ccam; is the package installed there? {self.posts[address].error}."
+
+    def _listen(self, address: str, lease: float, probe: bool = False) -> None:
+        if self.posts[address].hired:
+            self._adapter.send(
+                address, messages.LISTEN, interval=self.interval, lease=lease, probe=probe, warm=self.warm
+            )
+
+    def pulse(self, address: str, pulse: Pulse) -> None:
+        post, now = self.posts.get(address), monotonic()
+        if post is None:
+            return
+        self._profiles.hear(now, address)
+        post.running = {key: now - age for key, age in pulse["running"]}
+        post.clogs = [max(age, self.interval) for age in pulse["cancelled"]]
+        wall, stalled = pulse["wall"], pulse["lag"] > STALLED * pulse["wall"]
+        if stalled or pulse["busy"] > 0.9 * wall:
+            kind = ANY_WORK if stalled else pulse["kind"]
+            threads = max(1.0, pulse["busy"] / wall)
+            self._profiles.record_effort(address, Effort(now, wall, pulse["cpu"], threads, kind))
+        # Transfers that arrive together share the receiver, and each looks that much slower.
+        sharing = len({sender for sender, *_ in pulse["transfers"]})
+        for sender, nbytes, seconds, finished in pulse["transfers"]:
+            if sender in self.posts:
+                self._profiles.links.record(now, (sender, address), nbytes * sharing, seconds, finished)
+
+    def review(self, busy: bool) -> None:
+        """Keep the pulses coming while there is work, judge the workers, and sideline the stragglers."""
+        now = monotonic()
+        heartbeat = heartbeat_interval(len(self.posts))
+        if busy:
+            self._last_busy = now
+        listening = now < self._last_busy + LINGER
+        for address, post in self.posts.items():
+            seen = now - (time() - self._scheduler.workers[address].last_seen)
+            # A worker that was not asked for pulses is only as late as its heartbeat.
+            unasked = not self._listening or not post.hired
+            self._profiles.hear(now if unasked and now - seen < 2.5 * heartbeat else seen, address)
+        if listening != self._listening or (listening and now > self._renewed + RENEW):
+            self._listening, self._renewed = listening, now
+            for address, post in self.posts.items():
+                probe = busy and self._profiles.state(address) == "slow"
+                self._listen(address, messages.LEASE if listening else 0.0, probe)
+                if not listening:
+                    post.running, post.clogs = {}, []
+        for address in self._profiles.review(now, self.interval if listening else heartbeat):
+            profile = self._profiles.workers[address]
+            self._history.note(time(), address, f"{profile.state}: {profile.reason or 'it has recovered'}")
+        suspects = frozenset(
+            ws for ws in self._scheduler.running if self._profiles.state(ws.address) != "healthy"
+        )
+        self._adapter.sideline(
+            suspects if busy and len(suspects) < len(self._scheduler.running) else frozenset()
+        )

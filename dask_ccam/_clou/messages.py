@@ -1,0 +1,48 @@
+"""What the scheduler plugin and its agents on the workers say to each other."""
+
+from __future__ import annotations
+
+from typing import TypedDict
+
+from dask.typing import Key
+
+NAME = "ccam"
+
+# Stream operations to a worker
+LISTEN = "ccam-listen"
+ABANDON = "ccam-abandon"
+DISMISS = "ccam-dismiss"
+# Stream operations to the scheduler
+PULSE = "ccam-pulse"
+ADOPTED = "ccam-adopted"
+
+LEASE = 5.0  # seconds of pulses that one LISTEN buys
+
+
+class Orders(TypedDict, total=False):
+    """Sent with a task, as the annotation NAME."""
+
+    adopt_as: Key  # file the result under this key too
+    witness: list[Key]  # fingerprint these inputs
+    witness_result: bool
+
+
+class Findings(TypedDict, total=False):
+    """Returned with a task, as the metadata NAME."""
+
+    counts: dict[str, int]
+    inputs: list[tuple[Key, int]]
+    result: int
+
+
+class Pulse(TypedDict):
+    """One worker's account of the time since its last pulse."""
+
+    wall: float
+    cpu: float
+    lag: float  # how late its event loop was for this pulse
+    busy: float  # thread seconds spent in tasks
+    kind: str  # the prefix of the task that ran longest
+    running: list[tuple[Key, float]]  # with the seconds so far
+    cancelled: list[float]  # the same for cancelled tasks that still hold a thread
+    transfers: list[tuple[str, float, float, bool]]  # sender, bytes, seconds, finished

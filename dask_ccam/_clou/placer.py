@@ -1,0 +1,174 @@
+"""Describe the cluster to the placement policy, and act on its answers."""
+
+from __future__ import annotations
+
+import heapq
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterable
+
+from distributed.metrics import monotonic
+from distributed.scheduler import TaskState, WorkerState
+
+from dask_ccam._clou.context import Context
+from dask_ccam._clou.policy import placement
+from dask_ccam._clou.policy.placement import Candidate
+from dask_ccam._clou.protection import Charge
+from dask_ccam._clou.purity import repeatable
+from dask_ccam._clou.races import Races
+
+SHORTLIST = 16  # least loaded workers that are weighed, besides those that hold an input
+
+
+class Placer:
+    def __init__(self, context: Context, races: Races) -> None:
+        self._c = context
+        self._races = races
+        self._load: defaultdict[str, dict[TaskState, float]] = defaultdict(dict)
+        self._total: defaultdict[str, float] = defaultdict(float)
+        self._booked: dict[TaskState, str] = {}
+        self.destinations: dict[TaskState, WorkerState] = {}  # for tasks that are about to be placed again
+
+    def book(self, ts: TaskState, charge: Charge) -> None:
+        ws = ts.processing_on
+        assert ws
+        charge.placed = monotonic()
+        seconds = self._c.costs.seconds(ts)
+        self._load[ws.address][ts] = seconds
+        self._total[ws.address] += seconds
+        self._booked[ts] = ws.address
+        self._races.placed(ts, ws)
+
+    def unbook(self, ts: TaskState) -> str | None:
+        if address := self._booked.pop(ts, None):
+            self._total[address] -= self._load[address].pop(ts)
+            if not self._load[address]:
+                del self._load[address], self._total[address]
+        return address
+
+    def clear(self) -> None:
+        for table in (self._load, self._total, self._booked, self.destinations):
+            table.clear()
+
+    def leftovers(self) -> list[object]:
+        return [*self._booked, *self.destinations]
+
+    def _backlog(self, ws: WorkerState, now: float) -> float:
+        load, post = self._load.get(ws.address, {}), self._c.fleet.posts[ws.address]
+        if len(ws.processing) + len(post.clogs) < ws.nthreads:
+            return 1e-4 * len(ws.processing)
+        seconds = self._total.get(ws.address, 0.0) + sum(post.clogs)
+        for key, since in post.running.items():
+            if (ts := self._c.scheduler.tasks.get(key)) in load:
+                # A task that has outlasted its estimate will likely go on for as long again.
+                usual, elapsed = load[ts], now - since
+                seconds += max(usual - elapsed, 0.1 * usual, elapsed - usual) - usual
+        if (others := len(ws.processing) - len(load)) > 0:
+            seconds += ws.occupancy * others / len(ws.processing)
+        return seconds / ws.nthreads
+
+    def _candidates(self, ts: TaskState, charge: Charge, workers: Iterable[WorkerState]) -> list[Candidate]:
+        c, now = self._c, monotonic()
+        siblings = self._races.siblings(ts)
+        hosts = Counter(ws.host for ws in siblings.elements())
+        rival = self._rival(ts)
+        return [
+            Candidate(
+                address=ws.address,
+                backlog=self._backlog(ws, now),
+                speed=c.profiles.workers[ws.address].speed,
+                transfer=c.costs.transfer_seconds(ts, charge.mark, ws),
+                sidelined=ws in c.adapter.sidelined or ws is rival or not c.fleet.posts[ws.address].hired,
+                siblings=siblings[ws],
+                host_siblings=hosts[ws.host] if hosts else 0,
+            )
+            for ws in workers
+        ]
+
+    def _rival(self, ts: TaskState) -> WorkerState | None:
+        """The worker that is computing the key which `ts` is to replace."""
+        side = self._c.side.tasks.get(ts.key)
+        target = self._c.scheduler.tasks.get(side.adopt_as) if side and side.adopt_as else None
+        return target.processing_on if target else None
+
+    def _shortlist(self, ts: TaskState, workers: Collection[WorkerState]) -> Iterable[WorkerState]:
+        if len(workers) <= SHORTLIST:
+            return workers
+        sidelined = self._c.adapter.sidelined
+        holders = {ws for dep in ts.dependencies for ws in dep.who_has or () if ws in workers}
+        return holders.union(
+            heapq.nsmallest(
+                SHORTLIST, workers, key=lambda ws: (ws in sidelined, len(ws.processing) / ws.nthreads)
+            )
+        )
+
+    def _dask_can_place(self, ts: TaskState, charge: Charge) -> bool:
+        """Ordinary tasks are left to Dask for as long as all workers are alike."""
+        c = self._c
+        if charge.mark or charge.urgent or ts.key in c.side.tasks:
+            return False
+        return c.adapter.would_queue(ts) or not (
+            c.adapter.sidelined
+            or c.profiles.links.slow
+            or any(post.clogs or not post.hired for post in c.fleet.posts.values())
+            or any(profile.speed < 1 for profile in c.profiles.workers.values())
+        )
+
+    def usable(self, ts: TaskState, charge: Charge) -> Collection[WorkerState]:
+        posts = self._c.fleet.posts
+        return {
+            ws
+            for ws in self._c.adapter.eligible(ts)
+            if ws.address in posts and not (charge.mark and posts[ws.address].error)
+        }
+
+    def choose(self, ts: TaskState, charge: Charge) -> WorkerState | None:
+        destination = self.destinations.pop(ts, None)
+        if destination in self._c.scheduler.running:
+            return destination
+        if ts.actor or self._dask_can_place(ts, charge) or not (workers := self.usable(ts, charge)):
+            return None
+        candidates = self._candidates(ts, charge, self._shortlist(ts, workers))
+        return self._c.scheduler.workers[placement.choose(candidates, self._c.costs.seconds(ts)).address]
+
+    def idle_workers(self) -> list[WorkerState]:
+        c = self._c
+        return [
+            ws
+            for ws in c.scheduler.running - c.adapter.sidelined
+            if (post := c.fleet.posts.get(ws.address))
+            and post.hired
+            and len(ws.processing) + len(post.clogs) < ws.nthreads
+        ]
+
+    def rebalance(self) -> None:
+        """Give each idle worker a marked task that would otherwise wait. Dask steals the others."""
+        c = self._c
+        for thief in self.idle_workers():
+            crowded = [
+                ws
+                for address, load in self._load.items()
+                if (ws := c.scheduler.workers.get(address))
+                and ws not in c.adapter.sidelined
+                and len(load) + len(c.fleet.posts[address].clogs) > ws.nthreads
+            ]
+            for victim in heapq.nlargest(3, crowded, key=lambda ws: self._total[ws.address] / ws.nthreads):
+                if self._move_last(victim, thief):
+                    break
+
+    def _move_last(self, victim: WorkerState, thief: WorkerState) -> bool:
+        c = self._c
+        load, running = self._load[victim.address], c.fleet.posts[victim.address].running
+        waiting = [ts for ts in load if ts.key not in running and c.protection.charges[ts].mark]
+        if not waiting:
+            return False
+        ts = max(waiting, key=lambda ts: ts.priority or ())
+        charge = c.protection.charges[ts]
+        if ts.processing_on is not victim or thief not in self.usable(ts, charge) or not repeatable(ts):
+            return False
+        here, there = self._candidates(ts, charge, (victim, thief))
+        here.backlog = max(0.0, here.backlog - load[ts] / victim.nthreads)
+        if not placement.worth_moving(here, there, load[ts]):
+            return False
+        self.destinations[ts] = thief
+        c.adapter.redo([ts])
+        return True

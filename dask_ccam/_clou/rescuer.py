@@ -1,0 +1,239 @@
+"""Get the work that a straggler holds up done elsewhere.
+
+A task that has not started is moved. One that may be running, and a result that only the straggler
+holds, get a second copy beside the first; whichever is ready first counts. So a false alarm loses
+nothing but the copy's work.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
+
+from dask.typing import Key
+from distributed.metrics import monotonic, time
+from distributed.scheduler import TaskState, WorkerState
+
+from dask_ccam._clou.adapters.scheduler import UNFINISHED
+from dask_ccam._clou.context import Context
+from dask_ccam._clou.gates import Gates
+from dask_ccam._clou.placer import Placer
+from dask_ccam._clou.policy import rescue as policy
+from dask_ccam._clou.protection import mark_of
+from dask_ccam._clou.purity import repeatable
+from dask_ccam._clou.races import Races
+
+MAX_MOVES = 2  # a task that holds the GIL silences every worker that it is moved to
+MAX_FAILED_COPIES = 2
+SLOW_ROUND_TRIP = 0.02  # seconds at full speed that any answer from a worker takes
+MIN_PEERS_DONE = 3
+
+
+@dataclass
+class Copy:
+    key: Key
+    straggler: str
+    overdue: bool
+
+
+class Rescuer:
+    def __init__(self, context: Context, races: Races, gates: Gates, placer: Placer) -> None:
+        self._c = context
+        self._races = races
+        self._gates = gates
+        self._placer = placer
+        self.copies: dict[TaskState, Copy] = {}
+        self._moves: Counter[Key] = Counter()
+        self._failures: Counter[Key] = Counter()
+        self._evacuated: set[Key] = set()
+
+    def idle(self) -> None:
+        """No protected job is running."""
+        self._moves.clear()
+        self._failures.clear()
+        self._evacuated.clear()
+
+    def clear(self) -> None:
+        for ts in list(self.copies):
+            self._cancel(ts)
+        self.idle()
+
+    def review(self, gathered: Collection[TaskState]) -> None:
+        c, now = self._c, monotonic()
+        for ts in list(self.copies):
+            self.reconsider(ts)
+        threads = sum(ws.nthreads for ws in c.scheduler.running - c.adapter.sidelined)
+        for ws in c.adapter.sidelined:
+            if ws.address in c.profiles.workers:
+                self._relieve(ws, now, gathered, max(1, threads))
+        self._copy_overdue(now)
+
+    def reconsider(self, ts: TaskState) -> None:
+        """Cancel a second copy that is no longer needed, or has not begun when its straggler is back."""
+        c, copy = self._c, self.copies.get(ts)
+        if copy is None:
+            return
+        task = c.scheduler.tasks.get(copy.key)
+        begun = task is not None and (task.state == "memory" or task.key in c.fleet.running(task))
+        suspect = c.scheduler.workers.get(copy.straggler) in c.adapter.sidelined
+        if not c.side.wanted_by_user(ts) or not (begun or suspect or copy.overdue):
+            self._cancel(ts)
+
+    def _cancel(self, ts: TaskState) -> None:
+        self._c.side.release([self.copies.pop(ts).key])
+
+    def _has_elsewhere(self, ts: TaskState, straggler: WorkerState) -> bool:
+        sidelined = self._c.adapter.sidelined
+        return any(ws is not straggler and ws not in sidelined for ws in self._c.adapter.eligible(ts))
+
+    def _held_up(self, ws: WorkerState, gathered: Collection[TaskState]) -> Iterator[TaskState]:
+        c = self._c
+        charges = c.protection.charges
+        for ts in ws.processing:
+            if charge := charges.get(ts):
+                charge.hit = True
+                if charge.rescue:
+                    yield ts
+        for ts in ws.has_what:
+            if c.adapter.available(ts):
+                continue
+            if (ts in gathered and c.protection.downstream.get(ts)) or any(
+                waiter in charges
+                and charges[waiter].rescue
+                and waiter.processing_on not in c.adapter.sidelined
+                and not c.side.is_pin(waiter)
+                for waiter in ts.waiters or ()
+            ):
+                yield ts
+
+    def _relieve(self, ws: WorkerState, now: float, gathered: Collection[TaskState], threads: int) -> None:
+        c = self._c
+        profile, running = c.profiles.workers[ws.address], c.fleet.posts[ws.address].running
+        silent = profile.state == "unresponsive"
+        idle = len(self._placer.idle_workers())
+        held_up = sorted(self._held_up(ws, gathered), key=lambda ts: ts.priority or ())
+        # A silent worker may have begun its next tasks since its last pulse.
+        unseen = [ts for ts in held_up if ts.processing_on is ws][: ws.nthreads if silent else 0]
+        committed = sum(
+            c.costs.seconds(ts) for ts, copy in self.copies.items() if copy.straggler == ws.address
+        )
+        for ts in held_up:
+            side, heat = c.side.tasks.get(ts.key), self._races.of(ts)
+            if ts in self.copies or (side and side.home) or not self._has_elsewhere(ts, ws):
+                continue
+            if ts.processing_on is not ws and (c.adapter.available(ts) or not ts.who_has):
+                continue  # an earlier rescue in this round has changed it
+            started = ts.key in running or ts in unseen
+            if (heat and (started or side or ts.who_has) and heat.covered()) or (
+                side and side.adopt_as and ts.who_has
+            ):
+                continue
+            redo = c.costs.redo_seconds(ts)
+            if ts.processing_on is ws and (side or not started) and self._moves[ts.key] < MAX_MOVES:
+                if redo is not None:
+                    self._move(ts, ws)
+                continue
+            waited = now - profile.since
+            if silent:
+                remaining = None
+            elif ts.who_has:
+                remaining = SLOW_ROUND_TRIP / profile.speed + c.costs.fetch_seconds(ts)
+                waited = 0.0 if ts.key not in self._evacuated else waited
+            else:
+                elapsed = now - running.get(ts.key, now)
+                remaining = policy.remaining_time(c.costs.seconds(ts), elapsed, waited, profile.speed)
+            if redo is not None and policy.worth_rescuing(
+                waited, remaining, redo + committed / threads, idle > 0
+            ):
+                self._copy(ts, ws)
+                committed += c.costs.seconds(ts)
+                idle -= 1
+            elif ts.who_has and not silent:
+                self._evacuate(ts)
+
+    def _evacuate(self, ts: TaskState) -> None:
+        """Start fetching a slow worker's result now, so that it is there when its readers are ready."""
+        c = self._c
+        if ts.key not in self._evacuated and not ts.actor:
+            self._evacuated.add(ts.key)
+            if all(waiter.processing_on in (None, *c.adapter.sidelined) for waiter in ts.waiters or ()):
+                c.adapter.copy_to(
+                    min(c.scheduler.running - c.adapter.sidelined, key=lambda ws: ws.nbytes), ts
+                )
+
+    def _move(self, ts: TaskState, ws: WorkerState) -> None:
+        self._moves[ts.key] += 1
+        self._c.adapter.redo([ts])
+        self._count(ws.address, f"moved {ts.key} to another worker")
+
+    def _copy(self, ts: TaskState, ws: WorkerState, overdue: bool = False) -> None:
+        c, mark = self._c, mark_of(ts)
+        if mark and mark.role == "gate":
+            self._gates.request(ts)
+            return
+        side = c.side.tasks.get(ts.key)
+        if self._failures[ts.key] >= MAX_FAILED_COPIES or (side and side.adopt_as):
+            return
+        assert ts.run_spec is not None
+        key = f"ccam-rescue-{c.side.new_name()}"
+        self.copies[ts] = Copy(key, ws.address, overdue)
+        c.side.submit(
+            {key: ts.run_spec},
+            [key],
+            on_done=lambda _, ok: self._copy_done(ts, ok),
+            like=ts.key,
+            adopt_as=ts.key,
+        )
+
+    def _copy_done(self, ts: TaskState, ok: bool) -> None:
+        self._failures[ts.key] += not ok and self._c.side.wanted_by_user(ts)
+        if ts in self.copies:
+            self._cancel(ts)
+
+    def credit(self, source: TaskState, target: TaskState) -> None:
+        if (copy := self.copies.get(target)) and copy.key == source.key:
+            self._count(copy.straggler, f"a second copy of {target.key} finished first")
+
+    def _count(self, straggler: str, message: str) -> None:
+        self._c.history.totals["rescued_tasks"] += 1
+        self._c.history.note(time(), straggler, message)
+        if profile := self._c.profiles.workers.get(straggler):
+            profile.rescued_tasks += 1
+
+    def _usual_seconds(self, ts: TaskState, worker: str, now: float) -> float | None:
+        """What the task's like took on other workers, where that can be told."""
+        if mark := mark_of(ts):
+            rate = self._c.profiles.usual_throughput(now, (mark.terms.token, mark.role), but=worker)
+            done = ts.group.states["memory"] or ts.group.duration
+            return mark.flops / rate if rate else self._c.costs.mark_seconds(mark) if done else None
+        done = len(ts.group) - sum(ts.group.states[state] for state in UNFINISHED)  # type: ignore[index]
+        # The sum over all that are done, because chunks may differ in size a lot.
+        return ts.group.duration if done >= MIN_PEERS_DONE else None
+
+    def _copy_overdue(self, now: float) -> None:
+        c = self._c
+        for address, post in list(c.fleet.posts.items()):
+            for key, since in post.running.items():
+                ts = c.scheduler.tasks.get(key)
+                if (
+                    not policy.overdue(now - since, 0.0)
+                    or ts is None
+                    or ts in self.copies
+                    or key in c.side.tasks
+                ):
+                    continue
+                charge, ws, heat = c.protection.charges.get(ts), ts.processing_on, self._races.of(ts)
+                if (
+                    charge
+                    and charge.rescue
+                    and ws
+                    and ws.address == address
+                    and policy.overdue(now - since, self._usual_seconds(ts, address, now))
+                    and not (heat and heat.decoding(ts))
+                    and any(idle is not ws for idle in self._placer.idle_workers())
+                    and self._has_elsewhere(ts, ws)
+                    and repeatable(ts)
+                ):
+                    charge.hit = True
+                    self._copy(ts, ws, overdue=True)
