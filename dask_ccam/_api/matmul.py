@@ -14,11 +14,13 @@ from dask.utils import typename
 from numpy.typing import DTypeLike
 
 from dask_ccam._api.options import read_settings
-from dask_ccam._api.planning import install_now_and_on_use, plan_or_warn, require_room_on_workers
-from dask_ccam._graph.assemble import GraphDraft, add_contraction, read_through_transposes
+from dask_ccam._api.planning import check_promises, install_now_and_on_use, require_room_on_workers
+from dask_ccam._graph.assemble import GraphDraft, add_contraction
 from dask_ccam._graph.contraction import Contraction, Factor
 from dask_ccam._graph.marks import Redundancy
+from dask_ccam._graph.plan import plan
 from dask_ccam._graph.product import Operand, chunk_kind
+from dask_ccam._graph.transposes import read_through_transposes
 
 
 def matmul(
@@ -67,13 +69,15 @@ def matmul(
     a, b = _as_array(a), _as_array(b)
     _check_shapes(a, b)
     draft = GraphDraft(a.dask, b.dask)
-    contraction = read_through_transposes(_contraction(a, b, _result_dtype(a, b, dtype)), draft.layers)
-    plan = plan_or_warn(contraction.product, settings)
-    require_room_on_workers(plan.product)
+    contraction = _contraction(a, b, _result_dtype(a, b, dtype))
+    contraction = read_through_transposes(contraction, draft.layers)
+    planned = plan(contraction.product, settings)
+    check_promises(planned)
+    require_room_on_workers(planned.product)
     name = add_contraction(
         draft,
         contraction,
-        plan,
+        planned,
         dask.get_annotations() or None,
         install_now_and_on_use() if settings.enabled else None,
     )

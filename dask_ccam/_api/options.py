@@ -18,6 +18,10 @@ from dask_ccam._graph.plan import Settings
 _losses: list[tuple[int, ...]] = []
 
 
+class LossError(ValueError):
+    """`lose_blocks` asks for more than the redundancy covers."""
+
+
 def read_code(code: str | None = None) -> str:
     name, value = _argument_or_config("code", code)
     if not isinstance(value, str) or value not in CODE_NAMES:
@@ -44,7 +48,9 @@ def read_flag(key: str) -> bool:
     return bool(value)
 
 
-def read_settings(code: str | None = None, redundancy: Redundancy | None = None) -> Settings:
+def read_settings(
+    code: str | None = None, redundancy: Redundancy | None = None, lose: bool = True
+) -> Settings:
     enabled = read_flag("enabled")
     settings = Settings(
         code=read_code(code),
@@ -53,10 +59,10 @@ def read_settings(code: str | None = None, redundancy: Redundancy | None = None)
         enabled=enabled,
         panel_bytes=_read_bytes("panel-size"),
         task_bytes=None if dask.config.get("ccam.task-memory") is None else _read_bytes("task-memory"),
-        lost=lost_blocks() if enabled else (),
+        lost=lost_blocks() if enabled and lose else (),
     )
     if settings.lost and settings.redundancy == "auto":
-        raise ValueError(
+        raise LossError(
             'lose_blocks needs an explicit redundancy, as an argument or ccam.redundancy, not "auto"'
         )
     return settings

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import math
 import os
 import sys
 import warnings
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from dask_ccam._graph.plan import Plan, Settings, plan, require_room, smallest_task
+from dask_ccam._api.options import LossError
+from dask_ccam._graph.plan import Plan, require_room, smallest_task
 from dask_ccam._graph.product import Product
 
 if TYPE_CHECKING:
@@ -18,26 +20,23 @@ if TYPE_CHECKING:
 _ALWAYS_FITS = 128 * 2**20
 
 
-class TooManyLosses(ValueError):
-    """`lose_blocks` withholds more blocks of a group than its redundancy."""
-
-
-def plan_or_warn(product: Product, settings: Settings) -> Plan:
-    planned = plan(product, settings)
-    if not settings.enabled or settings.redundancy == "auto" or not product.flops:
-        return planned
-    if settings.redundancy and planned.reason:
-        warn(
-            f"redundancy={settings.redundancy} cannot be honoured, so this product has no parity: {planned.reason}"
-        )
-        return planned
-    k = planned.group_shape[0] * planned.group_shape[1]
+def check_promises(plan: Plan) -> None:
+    """Warn of an explicit redundancy that is not honoured; raise if more than that is to be lost."""
+    settings = plan.settings
+    if not settings.enabled or settings.redundancy == "auto" or not plan.product.flops:
+        return
+    if settings.redundancy and plan.reason:
+        warn(f"redundancy={settings.redundancy} cannot be honoured for this product: {plan.reason}")
+        return
+    if not settings.lost:
+        return
+    # Without parity the product has no groups, and any of its blocks is one too many to lose.
+    k = math.prod(plan.group_shape if plan.redundancy else plan.product.grid[-2:])
     lost = [index for index in settings.lost if index < k + settings.redundancy]
     if len(lost) > settings.redundancy:
-        raise TooManyLosses(
-            f"lose_blocks loses {len(lost)} blocks of a group ({lost}), but the redundancy is {settings.redundancy}"
+        raise LossError(
+            f"lose_blocks loses the blocks {lost} of a group, but the redundancy is {settings.redundancy}"
         )
-    return planned
 
 
 def require_room_on_workers(product: Product) -> None:

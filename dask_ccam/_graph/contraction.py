@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Hashable
-from dataclasses import dataclass
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -14,6 +14,8 @@ from dask_ccam._graph.folding import FoldLayer, UnfoldLayer
 from dask_ccam._graph.product import Chunks, Operand, Product
 
 Labels = tuple[Hashable, ...]
+# Whether the product reads an operand transposed, and the fold that the operand needs.
+_Side = tuple[bool, FoldLayer | None]
 
 
 @dataclass(frozen=True)
@@ -59,7 +61,13 @@ class Contraction:
             self.dtype,
             transposed_left,
             transposed_right,
+            symmetric=self._is_symmetric,
         )
+
+    def reading(self, names: Mapping[str, str]) -> Contraction:
+        """The same contraction of operands that may have been renamed."""
+        left, right = (Factor(x.operand.renamed(names), x.labels) for x in (self.left, self.right))
+        return replace(self, left=left, right=right)
 
     def unfold(self, product_name: str) -> UnfoldLayer | None:
         """What the product passes through, unless it is the result already."""
@@ -78,6 +86,16 @@ class Contraction:
     @property
     def _columns(self) -> Labels:
         return tuple(label for label in self.output if label in self.right.labels and label not in self.stack)
+
+    @property
+    def _is_symmetric(self) -> bool:
+        """Whether the result is a matrix that swapping the two factors would transpose."""
+        if self.left.operand != self.right.operand or self.stack or not self._rows:
+            return False
+        if len(self._rows) != len(self._columns):
+            return False
+        swapped = dict(zip(self._rows, self._columns))
+        return tuple(swapped.get(label, label) for label in self.left.labels) == self.right.labels
 
     def _common_chunks(self, label: Hashable) -> tuple[int, ...]:
         sides = [factor.chunks_of(label) for factor in (self.left, self.right) if label in factor.labels]
@@ -98,18 +116,17 @@ class Contraction:
         return tuple(aligned)
 
     @cached_property
-    def _sides(self) -> tuple[tuple[bool, FoldLayer | None], ...]:
-        return self._side(self.left, self._rows, self._inner), self._side(
-            self.right, self._inner, self._columns
-        )
+    def _sides(self) -> tuple[_Side, _Side]:
+        left = self._side(self.left, self._rows, self._inner)
+        return left, self._side(self.right, self._inner, self._columns)
 
-    def _side(self, factor: Factor, first: Labels, second: Labels) -> tuple[bool, FoldLayer | None]:
-        """Whether the product reads this operand transposed, and the fold that it needs."""
+    def _side(self, factor: Factor, first: Labels, second: Labels) -> _Side:
         stack = [(label,) for label in self.stack if label in factor.labels]
         groups = tuple(tuple(map(factor.labels.index, labels)) for labels in (*stack, first, second))
         chunks = self._aligned_chunks(factor)
-        if chunks == factor.operand.chunks and (_is_identity(groups) or groups == ((1,), (0,))):
-            return not _is_identity(groups), None
+        transposed = groups == ((1,), (0,))
+        if chunks == factor.operand.chunks and (transposed or _is_identity(groups)):
+            return transposed, None
         return False, FoldLayer(factor.operand, chunks, groups)
 
 

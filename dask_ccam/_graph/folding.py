@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 from bisect import bisect_right
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 from dask.tokenize import tokenize
 
@@ -32,6 +32,9 @@ class FoldLayer(LazyLayer):
         self.operand = Operand(name, merged, source.dtype, source.kind)
         super().__init__(name, tuple(map(len, merged)))
 
+    def reading(self, names: Mapping[str, str]) -> FoldLayer:
+        return FoldLayer(self.source.renamed(names), self.chunks, self.groups)
+
     def tasks_for(self, blocks: Iterable[Block]) -> Tasks:
         pieces = list(map(_pieces, self.source.chunks, self.chunks))
         order = [axis for group in self.groups for axis in group]
@@ -55,6 +58,9 @@ class UnfoldLayer(LazyLayer):
     def __init__(self, source: str, chunks: Chunks, groups: Groups) -> None:
         self.source, self.chunks, self.groups = source, chunks, groups
         super().__init__(f"ccam-unfold-{tokenize(source, chunks, groups)}", tuple(map(len, chunks)))
+
+    def reading(self, names: Mapping[str, str]) -> UnfoldLayer:
+        return UnfoldLayer(names.get(self.source, self.source), self.chunks, self.groups)
 
     def tasks_for(self, blocks: Iterable[Block]) -> Tasks:
         merged = [axis for group in self.groups for axis in group]

@@ -2,19 +2,26 @@
 
 from __future__ import annotations
 
+import itertools
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
 from typing import Any
 
+import numpy as np
 from dask.tokenize import tokenize
 from dask.typing import Key
 
 from dask_ccam._graph import chunk_functions
-from dask_ccam._graph.lazy_layer import LazyLayer, Tasks
+from dask_ccam._graph.coded import Group, coded_race, group_from_tasks, static_tasks
+from dask_ccam._graph.lazy_layer import LazyLayer, Tasks, needed
 from dask_ccam._graph.marks import Mark, Terms, marked
 from dask_ccam._graph.plan import SUM_FAN_IN, BlockGroup, Plan
 from dask_ccam._graph.product import Block
 from dask_ccam._graph.task_spec import GraphNode, List, Task, TaskRef
+
+# A group's token starts with this much of its product's, and ends in the number of its first block.
+_SHARED_DIGITS = 24
 
 
 class ProductLayer(LazyLayer):
@@ -30,6 +37,11 @@ class ProductLayer(LazyLayer):
         if self.on_use:
             self.on_use()
         return {**super().__getstate__(), "on_use": None}
+
+    def reading(self, names: Mapping[str, str]) -> ProductLayer:
+        product = self.plan.product
+        product = replace(product, left=product.left.renamed(names), right=product.right.renamed(names))
+        return ProductLayer(replace(self.plan, product=product), self.on_use)
 
     @property
     def terms(self) -> Terms:
@@ -52,6 +64,8 @@ class ProductLayer(LazyLayer):
         if self.on_use:
             self.on_use()
         builder = _BlockBuilder(self.plan, self.terms)
+        if self.plan.lost:
+            return self._tasks_with_losses(builder, list(blocks))
         tasks: Tasks = {}
         for block in blocks:
             if self.plan.mirrored and block[0] > block[1]:
@@ -60,6 +74,44 @@ class ProductLayer(LazyLayer):
             if (self.name, *block) not in tasks:
                 tasks.update(builder.tasks(block, (self.name, *block)))
         return tasks
+
+    def all_tasks(self) -> Tasks:
+        """Promised parities are listed for the user to see. Nothing depends on them, so no scheduler
+        runs them; the plugin builds its own for the blocks that are really wanted."""
+        tasks = super().all_tasks()
+        redundancy = self.plan.redundancy
+        if redundancy and redundancy != "auto" and not self.plan.lost:
+            builder = _BlockBuilder(self.plan, self.terms)
+            for group in self.plan.groups():
+                tasks.update(
+                    coded_race(self._coded(builder, group), redundancy, self._token_of(group)).tasks()
+                )
+        return tasks
+
+    def inner_keys_among(self, keys: set[Key]) -> list[Key]:
+        stem = self.token[:_SHARED_DIGITS]
+        names: list[Any] = [key for key in keys if type(key) is tuple and key and type(key[0]) is str]
+        return [key for key in names if stem in key[0] and key[0] != self.name]
+
+    def _tasks_with_losses(self, builder: _BlockBuilder, blocks: list[Block]) -> Tasks:
+        tasks: Tasks = {}
+        for group in dict.fromkeys(map(self.plan.group_of, blocks)):
+            for block in itertools.chain(*group.blocks):
+                tasks.update(builder.tasks(block, (self.name, *block)))
+            coded = self._coded(builder, group)
+            tasks.update(
+                static_tasks(coded, self.plan.settings.parities, self._token_of(group), self.plan.lost)
+            )
+        return needed(tasks, ((self.name, *block) for block in blocks))
+
+    def _coded(self, builder: _BlockBuilder, group: BlockGroup) -> Group:
+        targets = [[(self.name, *block) for block in row] for row in group.blocks]
+        panels = [[builder.panel_tasks(key[1:], key) for key in row] for row in targets]
+        return group_from_tasks(builder.terms, targets, panels)
+
+    def _token_of(self, group: BlockGroup) -> str:
+        corner = np.ravel_multi_index(group.blocks[0][0], self.grid)
+        return f"{self.token[:_SHARED_DIGITS]}{corner:08x}"
 
 
 class _BlockBuilder:

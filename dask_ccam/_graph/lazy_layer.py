@@ -46,6 +46,10 @@ class LazyLayer(Layer):
     def tasks_for(self, blocks: Iterable[Block]) -> Tasks:
         """The tasks that these blocks need."""
 
+    @abstractmethod
+    def reading(self, names: Mapping[str, str]) -> LazyLayer:
+        """The same layer over inputs that have been renamed, and so under a new name itself."""
+
     def all_tasks(self) -> Tasks:
         return self.tasks_for(self.blocks())
 
@@ -84,7 +88,7 @@ class LazyLayer(Layer):
         tasks = self.tasks_for(sorted(key[1:] for key in wanted))
         if inside := self.inner_keys_among(keys):
             tasks.update(needed(self.tasks, inside))
-        return self._layer_of(tasks), {key: set(task.dependencies) for key, task in tasks.items()}
+        return self._layer_of(tasks), {key: set(tasks[key].dependencies) for key in reversed(tasks)}
 
     def inner_keys_among(self, keys: set[Key]) -> list[Key]:
         """Those of `keys` that are this layer's without being blocks."""

@@ -106,7 +106,7 @@ def plan(product: Product, settings: Settings) -> Plan:
         require_room(product, settings.task_bytes, "ccam.task-memory")
     # A promised redundancy needs whole rectangles of blocks, which mirroring would cut.
     mirrored = (
-        product.is_symmetric
+        product.symmetric
         and product.left.kind in ("numpy", "cupy")
         and product.dtype != object
         and product.grid[-1] > 1
@@ -186,6 +186,8 @@ def _why_uncodable(product: Product, settings: Settings) -> str:
         return f"it has {min(foreign)} chunks"
     if kinds == {"sparse"}:
         return "both operands are sparse, and mixing sparse chunks would fill them in"
+    if settings.redundancy == "auto" and settings.rescue and product.grid[-2:] == (1, 1):
+        return "a parity of a single block is a copy of it, and rescue makes one when it is needed"
     return ""
 
 

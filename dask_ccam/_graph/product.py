@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -46,6 +47,9 @@ class Operand:
     def has_unknown_chunks(self) -> bool:
         return any(map(math.isnan, self.shape))
 
+    def renamed(self, names: Mapping[str, str]) -> Operand:
+        return replace(self, name=names.get(self.name, self.name))
+
     def __dask_tokenize__(self) -> Any:
         return self.name, self.chunks, str(self.dtype), self.kind
 
@@ -60,10 +64,11 @@ class Product:
     # A 2-D operand can be read as its transpose, so that no task has to produce that.
     transposed_left: bool = False
     transposed_right: bool = False
+    symmetric: bool = False  # one operand is the other's transpose
 
     def __dask_tokenize__(self) -> Any:
         operands = self.left.__dask_tokenize__(), self.right.__dask_tokenize__()
-        return operands, str(self.dtype), self.transposed_left, self.transposed_right
+        return operands, str(self.dtype), self.transposed_left, self.transposed_right, self.symmetric
 
     @cached_property
     def chunks(self) -> Chunks:
@@ -93,10 +98,6 @@ class Product:
     def inner(self) -> tuple[int, ...]:
         """The inner chunks that contribute. An empty axis keeps one, whose product is all zeros."""
         return tuple(index for index, depth in enumerate(self.depths) if depth) or (0,)
-
-    @property
-    def is_symmetric(self) -> bool:
-        return self.left.name == self.right.name and self.transposed_left != self.transposed_right
 
     @property
     def flops(self) -> float:

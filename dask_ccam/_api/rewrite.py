@@ -1,0 +1,236 @@
+"""`optimize`, `enable` and `disable`."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeVar
+
+import dask
+import dask.array as da
+from dask.array.core import Array
+
+from dask_ccam._api.options import LossError, read_flag, read_settings
+from dask_ccam._api.planning import check_promises, install_now_and_on_use, warn
+from dask_ccam._graph.recognise import ENDINGS, UnknownLayout, find_product
+from dask_ccam._graph.rewrite import Verdict, judge, judge_all, replace_all, replace_top
+
+T = TypeVar("T")
+
+EXPRESSION_ARRAYS = "it is an expression array, whose graph cannot be rewritten"
+
+_enabled = False
+_warned: set[str] = set()
+
+
+class RewriteRefused(ValueError):
+    """A product cannot be rewritten, and `ccam.strict` is set."""
+
+
+def optimize(x: T) -> T:
+    """The same array, with the products in its graph protected as :func:`matmul` protects its own.
+
+    A product that cannot be rewritten stays as it is, or raises under ``ccam.strict``;
+    :func:`explain` tells which and why.
+
+    Parameters
+    ----------
+    x
+        A Dask array, or an xarray ``DataArray`` that holds one.
+
+    Examples
+    --------
+    >>> import dask.array as da
+    >>> x = da.ones((2000, 2000), chunks=1000)
+    >>> optimize(x @ x).name.startswith("ccam-product")
+    True
+    """
+    array = unwrap(x, "optimize")
+    settings = read_settings()
+    if not settings.enabled:
+        return x
+    if not isinstance(array, Array):
+        _refuse_if_strict("This array", EXPRESSION_ARRAYS)
+        return x
+
+    def rewritten() -> Array | None:
+        if not any(str(name).startswith(ENDINGS) for name in array.dask.layers) or not _layout_is_known():
+            return None
+        verdicts = judge_all(array.dask, settings)
+        if not _accept(verdicts):
+            return None
+        graph, name = replace_all(array.dask, array.name, verdicts, install_now_and_on_use())
+        return Array(graph, name, array.chunks, meta=array._meta)
+
+    result: Any = _or_plain_dask(rewritten)
+    if result is None:
+        return x
+    return result if array is x else x.copy(deep=False, data=result)  # type: ignore[attr-defined]
+
+
+class enable:
+    """Rewrite every product that this process builds from now on, as :func:`optimize` would.
+
+    As a context manager, it puts things back as they were on leaving. Arrays that were built
+    meanwhile stay protected.
+
+    Examples
+    --------
+    >>> import dask.array as da
+    >>> x = da.ones((2000, 2000), chunks=1000)
+    >>> with enable():
+    ...     covariance = da.cov(x)
+    """
+
+    def __init__(self) -> None:
+        read_settings(lose=False)  # a bad setting is reported here, not at some later product
+        self._was_enabled = _enabled
+        if read_flag("enabled") and da.Array is not Array:
+            _refuse_if_strict("Every array", EXPRESSION_ARRAYS)
+            _warn_once("dask_ccam.enable() has no effect on expression arrays (array.query-planning)")
+        _switch(True)
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, *exc_info: object) -> None:
+        _switch(self._was_enabled)
+
+    def __repr__(self) -> str:
+        return "<dask_ccam: products are rewritten until disable()>"
+
+
+def disable() -> None:
+    """Stop rewriting the products that are built from now on."""
+    _switch(False)
+
+
+def unwrap(x: Any, caller: str) -> Any:
+    """The Dask array that `x` is, or holds as an xarray object does."""
+    for candidate in (x, x.data if hasattr(x, "dims") and hasattr(type(x), "data") else None):
+        is_array = all(hasattr(candidate, name) for name in ("__dask_graph__", "numblocks", "dtype"))
+        if is_array:
+            return candidate
+    raise TypeError(f"{caller} takes a Dask array, not {type(x).__name__}")
+
+
+def _rewrite_new_array(array: Any) -> Array | None:
+    """The array plugin. Dask calls it for every array that it builds, so it has to say no quickly."""
+    if not _enabled or type(array) is not Array or not array.name.startswith(ENDINGS):
+        return None
+
+    def rewritten() -> Array | None:
+        found = find_product(array.dask, array.name, (array.chunks, array.dtype))
+        if found is None or not _layout_is_known():
+            return None
+        verdict = judge(found, array.dask, read_settings())
+        if not _accept([verdict]):
+            return None
+        graph, name = replace_top(array.dask, verdict, install_now_and_on_use())
+        return Array(graph, name, array.chunks, meta=array._meta)
+
+    return _or_plain_dask(rewritten)
+
+
+class _OnlyOurPlugin(dict):
+    """The value of `array_plugins` while the user has none.
+
+    Dask iterates over it and finds the plugin. JSON and Dask's config merging see an empty mapping, so
+    `dask.config.serialize` keeps working and workers inherit nothing.
+    """
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter((_rewrite_new_array,))
+
+    def __add__(self, plugins: Sequence[Any]) -> list[Any]:
+        return [*self, *plugins]
+
+    def __radd__(self, plugins: Sequence[Any]) -> list[Any]:
+        return [*plugins, *self]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return list, ()
+
+
+def _switch(on: bool) -> None:
+    global _enabled
+    if on:
+        _layout_is_known()
+    _enabled = on
+    others = [each for each in dask.config.get("array_plugins", None) or () if each is not _rewrite_new_array]
+    if on:
+        # First, so that the user's plugins are handed the array that will really be computed.
+        dask.config.set(array_plugins=[_rewrite_new_array, *others] if others else _OnlyOurPlugin())
+    elif others:
+        dask.config.set(array_plugins=others)
+    else:
+        for spelling in ("array_plugins", "array-plugins"):
+            dask.config.config.pop(spelling, None)
+
+
+def _accept(verdicts: Sequence[Verdict]) -> bool:
+    """Whether anything is to be rewritten. Raises or warns as the settings ask."""
+    for verdict in verdicts:
+        if verdict.refused:
+            _refuse_if_strict(f"The {verdict.found.family} of shape {verdict.found.shape}", verdict.reason)
+        if verdict.plan:
+            check_promises(verdict.plan)
+    return any(verdict.plan for verdict in verdicts)
+
+
+def _refuse_if_strict(subject: str, reason: str) -> None:
+    if read_flag("strict"):
+        raise RewriteRefused(f"{subject} cannot be rewritten (ccam.strict): {reason}")
+
+
+def _or_plain_dask(rewritten: Callable[[], Array | None]) -> Array | None:
+    try:
+        return rewritten()
+    except (LossError, RewriteRefused, Warning):
+        raise  # the user has asked for these
+    except Exception as error:
+        _give_up(error)
+        return None
+
+
+def _give_up(error: Exception) -> None:
+    reason = f"{type(error).__name__}: {error}"
+    _refuse_if_strict("A product", reason)
+    _warn_once(f"dask_ccam leaves products to plain Dask {dask.__version__}, as its rewrite failed: {reason}")
+
+
+def _warn_once(message: str) -> None:
+    if message not in _warned:
+        _warned.add(message)
+        warn(message)
+
+
+def _layout_is_known() -> bool:
+    if da.Array is not Array or not read_flag("enabled"):
+        return True  # nothing will be rewritten anyway
+    if (error := _layout_error()) is not None:
+        _give_up(error)
+    return error is None
+
+
+@functools.cache
+def _layout_error() -> Exception | None:
+    """Build each kind of product, and see that it is recognised as what it is."""
+    try:
+        with dask.config.set(array_plugins=()):
+            a, b = da.ones((2, 3), chunks=(1, 2)), da.ones((3, 4), chunks=2)
+            whole = da.ones((3, 3), chunks=3)
+            samples = [
+                (a @ b, a, b),
+                (whole @ whole, whole, whole),
+                (da.tensordot(a, b, 1), a, b),
+                (da.einsum("ij,jk->ik", whole, whole), whole, whole),
+            ]
+        for sample, left, right in samples:
+            found = find_product(sample.dask, sample.name)
+            product = found.contraction.product if found and found.contraction else None
+            if product is None or (product.left.name, product.right.name) != (left.name, right.name):
+                raise UnknownLayout("this version of Dask builds its products in an unknown way")
+    except Exception as error:
+        return error
+    return None
