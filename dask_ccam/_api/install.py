@@ -77,7 +77,7 @@ def _client(client: Client | None) -> Client:
 
 
 def install(client: Client | None = None) -> Any:
-    """Install the plugin on the client's scheduler, as the first product would. Await it on an async client."""
+    """Install the plugin on the scheduler, as the first product would. Await it on an async client."""
     client = _client(client)
     return client.sync(_install, client)
 

@@ -117,7 +117,8 @@ class Fleet:
         return post.running if post else {}
 
     def complaint(self, address: str) -> str:
-        return f"Worker {address} cannot run dask_ccam; is the package installed there? {self.posts[address].error}."
+        error = self.posts[address].error
+        return f"Worker {address} cannot run dask_ccam; is the package installed there? {error}."
 
     def _listen(self, address: str, lease: float, probe: bool = False) -> None:
         if self.posts[address].hired:

@@ -244,6 +244,12 @@ class SchedulerAdapter:
                 ts.loose_restrictions = like.loose_restrictions
             for key in tasks[ts.key].dependencies:
                 ts.add_dependency(s.tasks[key])
+        # A worker whose heartbeat mentions a task without a span is shut down.
+        if like and like.group.span_id:
+            for ts in created:
+                ts.group.span_id = like.group.span_id
+        elif spans := s.extensions.get("spans"):
+            spans.observe_tasks(created, code=(), span_metadata=None)
         return created
 
     def set_rank(self, ts: TaskState, like: TaskState) -> None:
