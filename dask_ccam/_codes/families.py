@@ -35,8 +35,9 @@ def _rkrp(rows: int, columns: int, redundancy: int) -> Coefficients:
     if found := _searched().get(table_key(rows, columns, redundancy)):
         return np.array(found[0]), np.array(found[1])
     if columns == 1 and redundancy == 2:
-        # Evenly spread directions, none of them along an axis.
-        angles = (np.arange(rows) + 0.5) * np.pi / (rows + rows % 2)
+        # Evenly spread directions, less the two axes, where a coefficient would vanish.
+        quarter = (rows + 1) // 2 + 1
+        angles = np.delete(np.arange(2 * quarter), [0, quarter])[:rows] * np.pi / (2 * quarter)
         return np.array([np.cos(angles), np.sin(angles)]), np.ones((2, 1))
     # Decoding divides by coefficients, so the draw stays away from zero.
     rng = np.random.default_rng([_SEED, rows, columns, redundancy])

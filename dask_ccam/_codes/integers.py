@@ -46,7 +46,7 @@ def _probe_columns(matrix: Any, dtype: np.dtype) -> np.ndarray:
     return to_host(panel_product([matrix], [_probes(matrix.shape[1], 1).T], dtype))
 
 
-def _fingerprints(lefts: Chunks, rights: Chunks, dtype: np.dtype) -> np.ndarray:
+def fingerprints(lefts: Chunks, rights: Chunks, dtype: np.dtype) -> np.ndarray:
     left = [np.vstack([_probe_rows(a, dtype) for a in chunks]) for chunks in zip(*lefts)]
     right = [np.hstack([_probe_columns(b, dtype) for b in chunks]) for chunks in zip(*rights)]
     return panel_product(left, right, dtype).reshape(len(lefts), _PROBES, len(rights), _PROBES).swapaxes(1, 2)
@@ -60,7 +60,7 @@ def parity(code: ExactCode, index: int, lefts: Chunks, rights: Chunks, dtype: np
         right = [chunk.T for chunk in _encode(transposed(rights), right_weights, dtype)]
         term = panel_product(left, right, dtype)
         value = term if value is None else add_blocks([value, term], dtype)
-    return IntegerParity(value, _fingerprints(lefts, rights, dtype))
+    return IntegerParity(value, fingerprints(lefts, rights, dtype))
 
 
 def _encode(chunks: Chunks, weights: np.ndarray, dtype: np.dtype) -> Sequence[Any]:

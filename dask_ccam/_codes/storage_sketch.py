@@ -84,7 +84,8 @@ def choose_exponents(stripe: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 def _entry_exponents(rows: np.ndarray) -> np.ndarray:
     parts = as_real(rows)
-    exponents = np.frexp(parts)[1].astype(np.int16)
+    with np.errstate(invalid="ignore"):
+        exponents = np.frexp(parts)[1].astype(np.int16)
     exponents[(parts == 0) | ~np.isfinite(parts)] = _EMPTY
     return np.maximum(exponents[:, ::2], exponents[:, 1::2]) if rows.dtype.kind == "c" else exponents
 
