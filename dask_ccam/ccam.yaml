@@ -6,3 +6,4 @@ ccam:
   strict: false     # raise when a product cannot be rewritten
   panel-size: 64 MiB  # of input chunks that one task multiplies, unless a single pair is larger
   task-memory: null   # the most that one task may hold; plans shrink to fit, or are refused
+  repair-delay: 10s   # resident data waits this long for a replacement worker before it takes a smaller code

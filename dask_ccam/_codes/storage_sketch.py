@@ -133,10 +133,10 @@ def check(
     if not (np.isfinite(x.norms).all() and np.isfinite(x.smallest_sums).all()):
         raise InaccurateDecode("the other operand is too large to mix, or not finite")
     live, columns = sketch.rms[rows] != 0, x.nonzero
-    if not (live.any() and columns.any()):
-        return
     if not np.isfinite(mixed_rms[live]).all():
         raise InaccurateDecode("a row with NaN or Inf cannot be unmixed")
+    if not (live.any() and columns.any()):
+        return
     limits = np.finfo(decoded.dtype)
     # A result that underflows has an absolute error, which the scale of a tiny row magnifies.
     underflow = np.ldexp(float(limits.tiny) * x.inner, max(0, -int(sketch.exponents.min())))

@@ -1,0 +1,132 @@
+"""A client's claim on resident data, and the conversation that puts the data in place."""
+
+from __future__ import annotations
+
+import asyncio
+import pickle
+from collections.abc import Awaitable
+from typing import TYPE_CHECKING, Any, cast
+from uuid import uuid4
+
+import dask.config
+from dask.utils import parse_timedelta
+from distributed import Client, futures_of, get_client
+from distributed.core import clean_exception
+
+from dask_ccam._api.install import install
+from dask_ccam._graph.marks import Redundancy
+from dask_ccam._graph.resident_spec import CodedSpec, ReplicatedSpec, ResidentDataLost
+from dask_ccam._resident.progress import Progress
+
+if TYPE_CHECKING:
+    from dask_ccam._clou.resident.dataset import Status
+
+_LONGEST_POLL = 0.1
+
+
+class Lease:
+    """The scheduler keeps the data while a handle or a lazy array refers to this object.
+
+    The claim is a future. Its release so reaches the scheduler after every graph sent before it, and
+    Dask ends it if the client dies.
+    """
+
+    def __init__(self, client: Client, kind: str, patience: float = 0.0) -> None:
+        self.client = client
+        self.name = f"{kind}-{uuid4().hex[:16]}"
+        self.last_status: Status | None = None
+        self._patience = patience
+        self._claim = client.submit(int, key=self.name)
+
+    def __str__(self) -> str:
+        return self.name
+
+    def __dask_tokenize__(self) -> str:
+        return self.name
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return str, (self.name,)  # the copy in the scheduler's graph claims nothing
+
+    async def place(self, spec: CodedSpec | ReplicatedSpec, sources: list[Any], verb: str) -> None:
+        """Wait until the data is in place. `sources` hold its inputs, and are dropped as soon as possible."""
+        scheduler = self.client.scheduler
+        try:
+            await scheduler.ccam_resident_create(
+                name=self.name, spec=pickle.dumps(spec), client=self.client.id, patience=self._patience
+            )
+            with Progress(verb) as progress:
+                await self._wait(sources, progress)
+        except BaseException:
+            self._claim.release()
+            raise
+        finally:
+            sources.clear()
+
+    async def _wait(self, sources: list[Any], progress: Progress) -> None:
+        pause = 0.005
+        while True:
+            status = await self.fetch_status()
+            if status is None:
+                raise ResidentDataLost(f"the cluster was restarted before {self.name} was in place")
+            if status["error"]:
+                _, error, traceback = clean_exception(**status["error"])
+                raise cast(BaseException, error).with_traceback(traceback)
+            if status["loss"]:
+                raise ResidentDataLost(status["loss"])
+            progress.show(status["placed"], status["total"])
+            if status["attached"]:
+                sources.clear()
+                if status["placed"] == status["total"]:
+                    return
+            elif cancelled := [future.key for future in futures_of(sources) if future.cancelled()]:
+                raise ResidentDataLost(f"the input {cancelled[0]} was cancelled or lost")
+            await asyncio.sleep(pause := min(_LONGEST_POLL, 1.5 * pause))
+
+    async def fetch_status(self) -> Status | None:
+        self.last_status = await self.client.scheduler.ccam_resident_status(name=self.name)
+        return self.last_status
+
+    def status(self) -> Status | None:
+        """None if the data is gone. An asynchronous client cannot wait, so it gets the last one known."""
+        if self.client.status != "running":
+            return None
+        if self.client.asynchronous:
+            return self.last_status
+        try:
+            return self.client.sync(self.fetch_status)
+        except ValueError:  # the scheduler has no such handler since uninstall()
+            return None
+
+
+def require_client(client: Client | None, caller: str) -> Client:
+    try:
+        return client or get_client()
+    except ValueError:
+        raise ValueError(
+            f"{caller} keeps data on the workers of a cluster, so it needs a distributed.Client"
+        ) from None
+
+
+def read_patience() -> float:
+    value = dask.config.get("ccam.repair-delay")
+    try:
+        seconds = parse_timedelta(value)
+    except (AttributeError, IndexError, KeyError, TypeError, ValueError):
+        seconds = None
+    if seconds is None or not seconds >= 0:
+        raise ValueError(f'ccam.repair-delay must be a duration such as "10s", not {value!r}')
+    return float(seconds)
+
+
+async def prepare_cluster(client: Client, redundancy: Redundancy, most: int) -> tuple[int, int]:
+    """Install the plugin. Return the number of workers and the redundancy, which "auto" keeps to `most`."""
+    await cast(Awaitable[None], install(client))
+    workers = len(await client.scheduler.ncores())
+    if redundancy == "auto":
+        redundancy = 0 if workers < 2 else min(most, 1 if workers < 6 else 2)
+    if workers <= redundancy:
+        raise ValueError(
+            f"redundancy={redundancy} needs at least {redundancy + 1} workers, and the cluster has {workers}. "
+            "client.wait_for_workers() waits for more."
+        )
+    return workers, redundancy
