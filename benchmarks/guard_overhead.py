@@ -17,7 +17,7 @@ from itertools import combinations, product
 import numpy as np
 from threadpoolctl import threadpool_limits
 
-from dask_ccam._codes import CODE_NAMES, InaccurateDecode, blocks, floating, integers
+from dask_ccam._codes import InaccurateDecode, blocks, floating, integers
 from dask_ccam._codes.scheme import Scheme
 from dask_ccam._gamma import warm
 from dask_ccam._gamma.sweep import load_kernel
@@ -32,7 +32,10 @@ COST_CASES = [
 ]
 REJECTION_CASES = [
     *(("rkrp", *case) for case in [(3, 2, 1), (4, 2, 2), (4, 2, 3), (4, 4, 2), (4, 4, 3)]),
-    *((name, 8, 1, 2) if name == "mds" else (name, 4, 2, 2) for name in CODE_NAMES[1:-1]),
+    ("mds", 8, 1, 2),
+    ("rkrp-nonsystematic", 4, 2, 2),
+    ("orthopoly", 4, 2, 2),
+    ("polynomial", 3, 2, 2),
 ]
 
 

@@ -4,7 +4,6 @@ from dask_ccam._codes.code import Code
 from dask_ccam._codes.errors import InaccurateDecode
 from dask_ccam._codes.families import (
     CODE_NAMES,
-    best_group_shape,
     get_code,
     group_limits,
     refusal,
@@ -15,7 +14,6 @@ __all__ = [
     "CODE_NAMES",
     "Code",
     "InaccurateDecode",
-    "best_group_shape",
     "get_code",
     "group_limits",
     "refusal",

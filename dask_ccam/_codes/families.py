@@ -96,7 +96,7 @@ CODE_NAMES = tuple(_FAMILIES)
 @lru_cache(maxsize=256)
 def get_code(name: str, rows: int, columns: int, redundancy: int) -> Code:
     """The code for a group of rows x columns blocks that survives the loss of any `redundancy` blocks."""
-    if reason := refusal(name, rows, columns, redundancy, np.float64):
+    if reason := _why_undefined(name, rows, columns, redundancy):
         raise ValueError(reason)
     build, systematic = _FAMILIES[name]
     left, right = build(rows, columns, redundancy)
@@ -110,18 +110,31 @@ def get_code(name: str, rows: int, columns: int, redundancy: int) -> Code:
     return Code(name, left, right, systematic)
 
 
-def refusal(name: str, rows: int, columns: int, redundancy: int, dtype: DTypeLike) -> str:
-    """Why such a group cannot be coded, or "" if it can."""
+def _why_undefined(name: str, rows: int, columns: int, redundancy: int) -> str:
     if name not in _FAMILIES:
         return f"unknown code {name!r}; choose from {', '.join(CODE_NAMES)}"
     if rows < 1 or columns < 1:
         return f"a group of {rows} x {columns} blocks is empty"
     if redundancy < 0:
         return f"redundancy must not be negative, got {redundancy}"
-    if np.dtype(dtype).kind not in "biufc":
-        return f"dtype {np.dtype(dtype)} cannot be coded"
     if name == "mds" and columns > 1:
         return f"the mds code mixes only row blocks, so a group has one column, not {columns}"
+    return ""
+
+
+def refusal(name: str, rows: int, columns: int, redundancy: int, dtype: DTypeLike) -> str:
+    """Why such a group should not be coded, or "". The planner takes the best shape that passes."""
+    if reason := _why_undefined(name, rows, columns, redundancy):
+        return reason
+    kind = np.dtype(dtype).kind
+    if kind not in "biufc":
+        return f"dtype {np.dtype(dtype)} cannot be coded"
+    if (
+        kind in "fc"
+        and name in ("polynomial", "orthopoly")
+        and rows * columns > (most := group_limits(name)[2])
+    ):
+        return f"the {name} code is too ill-conditioned for a group of more than {most} blocks"
     return ""
 
 
@@ -133,21 +146,6 @@ def group_limits(name: str) -> tuple[int, int, int]:
         "polynomial": (6, 6, 6),  # with more blocks the guard rejects many decodes
         "orthopoly": (9, 9, 9),
     }.get(name, (16, 16, 16))
-
-
-def best_group_shape(name: str, rows: int, columns: int, max_blocks: int = 16) -> tuple[int, int]:
-    """The group shape for a grid of rows x columns blocks. Pass 1 for a side that must not be encoded.
-
-    It makes the fewest groups, and so the fewest parities, and then gives a parity the fewest inputs.
-    """
-    most_rows, most_columns, most_blocks = group_limits(name)
-    shapes = [
-        (m, q)
-        for m in range(1, max(1, min(rows, most_rows)) + 1)
-        for q in range(1, max(1, min(columns, most_columns)) + 1)
-        if m * q <= max(1, min(max_blocks, most_blocks))
-    ]
-    return min(shapes, key=lambda s: (-(-rows // s[0]) * -(-columns // s[1]), sum(s), s[1]))
 
 
 def working_dtype(dtype: DTypeLike, inner: float = np.inf) -> np.dtype:

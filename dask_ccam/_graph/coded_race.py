@@ -2,7 +2,7 @@
 
 A parity encodes and multiplies in one task, since every hop and every moved chunk makes it later than
 the plain blocks. A long inner axis is cut into runs, whose parts add up in a fixed tree. The parts of a
-floating-point parity must agree on their scales, which a small task chooses from the first run.
+floating-point parity must agree on their scales, which a small task chooses from the axis's start.
 """
 
 from __future__ import annotations
@@ -20,6 +20,7 @@ from dask_ccam._graph.marks import Mark, MarkedTask, Role, marked
 from dask_ccam._graph.task_spec import GraphNode, List, TaskRef
 
 _FAN_IN = 4
+_SAMPLE_LENGTH = 32  # inner elements; the sizes of fewer say too little about a whole row
 
 
 def refs(keys: Iterable[Key]) -> List:
@@ -107,7 +108,11 @@ class CodedRace:
     def _scales_task(self, block: int) -> MarkedTask:
         # Each parity has its own, so that one straggler cannot hold up them all.
         group = self.group
-        run = next((run for run in group.runs if run.length), group.runs[0])
+        run, *later = group.runs
+        for following in later:
+            if run.length >= _SAMPLE_LENGTH:
+                break
+            run = Run(slice(0, following.chunks.stop), run.inner, run.length + following.length)
         lines = sum(group.heights) + sum(group.widths)
         flops = 2 * lines * run.length * prod(group.stack)
         mark = Mark(group.terms, "encode", group.blocks[0], (*group.stack, lines), flops, run.inner)

@@ -6,10 +6,11 @@ from coded_groups import Rig, assert_within_bound
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from dask_ccam._codes import CODE_NAMES, InaccurateDecode, guard
+from dask_ccam._codes import CODE_NAMES, InaccurateDecode, guard, refusal
 
 FLOATS = [np.float32, np.float64, np.complex64, np.complex128]
 INTEGERS = [np.int8, np.uint8, np.int16, np.int32, np.uint32, np.int64, np.uint64]
+pytestmark = pytest.mark.filterwarnings("ignore:(invalid value|overflow) encountered")  # as NumPy warns
 seeded = settings(derandomize=True, deadline=None, database=None, max_examples=200)
 
 
@@ -23,7 +24,8 @@ def layouts(draw, codes=("rkrp",), most_parities=3):
     """Chunk sizes along the three axes, the options of a group, and the blocks that it loses."""
     code = draw(st.sampled_from(codes))
     heights, widths, inner = (draw(st.lists(st.integers(1, 7), min_size=1, max_size=3)) for _ in range(3))
-    widths = widths[:1] if code == "mds" else widths
+    while refusal(code, len(heights), len(widths), 1, float):
+        widths = widths[:-1]
     redundancy = draw(st.integers(1, most_parities))
     blocks = st.integers(0, len(heights) * len(widths) + redundancy - 1)
     lost = draw(st.sets(blocks, min_size=1, max_size=redundancy))
@@ -124,6 +126,10 @@ def test_scaled_lines_are_decoded_not_recomputed(dtype, inner):
     depth = 10 ** np.tile(np.linspace(-reach, reach, 30), 2)
     a, b = a * rows[:, None] * depth, b * columns / depth[:, None]
     assert_every_pair_decodes(a.astype(dtype), b.astype(dtype), inner)
+
+
+def test_a_short_first_chunk_does_not_decide_the_scales():
+    assert_every_pair_decodes(*square(), [0, 1, 59])
 
 
 def test_a_huge_column_that_meets_a_zero_row_does_no_harm():

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from coded_groups import Rig
 
-from dask_ccam._codes import CODE_NAMES, best_group_shape, get_code, refusal
+from dask_ccam._codes import CODE_NAMES, get_code, refusal
 from dask_ccam._codes.exact import get_exact_code
 from dask_ccam._codes.search import Patterns, search
 
@@ -98,6 +98,7 @@ def test_the_search_finds_codes_as_good_as_the_shipped_ones():
     [
         (("rs", 2, 2, 1, "f8"), "unknown code 'rs'; choose from rkrp"),
         (("mds", 2, 2, 1, "f8"), "one column"),
+        (("polynomial", 4, 2, 1, "f8"), "ill-conditioned"),
         (("rkrp", 0, 2, 1, "f8"), "empty"),
         (("rkrp", 2, 2, -1, "f8"), "negative"),
         (("rkrp", 2, 2, 1, "O"), "dtype object"),
@@ -105,10 +106,3 @@ def test_the_search_finds_codes_as_good_as_the_shipped_ones():
 )
 def test_refusals_name_their_cause(arguments, reason):
     assert reason in refusal(*arguments)
-
-
-def test_group_shapes():
-    assert best_group_shape("rkrp", 3, 2) == (3, 2)
-    assert best_group_shape("rkrp", 8, 8) == (4, 4)
-    assert best_group_shape("mds", 8, 8) == (8, 1)
-    assert best_group_shape("replication", 8, 8) == (1, 1)

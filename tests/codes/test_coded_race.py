@@ -135,8 +135,8 @@ def test_a_parity_of_one_panel_is_one_task():
 
 def test_no_task_reads_more_than_a_run_of_a_long_inner_axis(monkeypatch):
     monkeypatch.setattr(coded_group, "RUN_BYTES", 0)
-    a, b = operands(8, 120, 8)
-    rig = Rig(a, b, [4, 4], [4, 4], [3] * 40, panel=4)
+    a, b = operands(8, 640, 8)
+    rig = Rig(a, b, [4, 4], [4, 4], [16] * 40, panel=4)
     readers = 0
     for task in rig.race.tasks().values():
         if chunks := sorted({key[2] for key in task.dependencies if key[0] in "ab"}):
