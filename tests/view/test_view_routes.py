@@ -1,7 +1,6 @@
 """What `attach` serves, on real schedulers with imagined snapshots."""
 
 import json
-import logging
 import subprocess
 import sys
 
@@ -9,7 +8,7 @@ import dask
 import pytest
 import synthetic
 from distributed import Scheduler
-from distributed.utils_test import captured_logger, gen_test
+from loops import run_async
 from prometheus_client.parser import text_string_to_metric_families
 from tornado.httpclient import AsyncHTTPClient
 
@@ -34,8 +33,8 @@ async def metrics(server, prefix=""):
 
 @pytest.mark.parametrize("dashboard", [True, False])
 @pytest.mark.parametrize("prefix", ["", "/team/dask"])
-@gen_test(timeout=120)
-async def test_attach_detach_and_attach_again(prefix, dashboard):
+@run_async
+async def test_attach_detach_and_attach_again(prefix, dashboard, caplog):
     async with scheduler(dashboard, http_prefix=prefix or "/") as server:
 
         async def served():
@@ -51,17 +50,16 @@ async def test_attach_detach_and_attach_again(prefix, dashboard):
 
         expected = dict.fromkeys(["json", "metrics"], True)
         expected |= dict.fromkeys(["page", "plot", "nav"], dashboard) | {"jupyterlab": 3 * dashboard}
-        with captured_logger("dask_ccam", level=logging.WARNING) as log:
-            for _ in range(2):
-                detach = attach(server, synthetic.snapshot)
-                assert await served() == expected
-                detach()
-                detach()
-            assert not any((await served()).values())
-        assert not log.getvalue()
+        for _ in range(2):
+            detach = attach(server, synthetic.snapshot)
+            assert await served() == expected
+            detach()
+            detach()
+        assert not any((await served()).values())
+        assert not [record for record in caplog.records if record.name.startswith("dask_ccam")]
 
 
-@gen_test(timeout=120)
+@run_async
 async def test_schedulers_in_one_process_keep_their_own_figures():
     async with scheduler() as first, scheduler() as second:
         detach_first = attach(first, lambda: synthetic.snapshot(8, slow=(5,)))
@@ -85,7 +83,7 @@ async def test_schedulers_in_one_process_keep_their_own_figures():
     detach_second()  # after its scheduler has closed
 
 
-@gen_test(timeout=120)
+@run_async
 async def test_a_broken_snapshot_spares_dasks_own_metrics():
     async with scheduler() as server:
         detach = attach(server, lambda: 1 / 0)
@@ -94,19 +92,18 @@ async def test_a_broken_snapshot_spares_dasks_own_metrics():
         detach()
 
 
-@gen_test(timeout=120)
-async def test_a_page_that_cannot_be_mounted_is_logged_and_leaves_nothing(monkeypatch):
+@run_async
+async def test_a_page_that_cannot_be_mounted_is_logged_and_leaves_nothing(monkeypatch, caplog):
     monkeypatch.setattr("dask_ccam._dashboard.bokeh_app.template_variables", lambda scheduler: {})
     async with scheduler() as server:
-        with captured_logger("dask_ccam", level=logging.WARNING) as log:
-            detach = attach(server, synthetic.snapshot)
-        assert "page" in log.getvalue()
+        detach = attach(server, synthetic.snapshot)
+        assert "without this part of its dashboard: page" in caplog.text
         assert len(server.http_application.applications) == 1
         assert (await get(server, "/ccam/report.json"))[0] == 200
         detach()
 
 
-@gen_test(timeout=120)
+@run_async
 async def test_metrics_stay_off_where_the_config_turns_them_off():
     with dask.config.set({"distributed.scheduler.http.routes": ["distributed.http.health"]}):
         async with scheduler(False, http_prefix="/x") as server:

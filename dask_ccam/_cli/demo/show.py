@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import logging
+import re
 import signal
 import time
 from collections.abc import Callable, Iterator
@@ -13,7 +14,7 @@ from typing import NamedTuple
 
 import click
 import numpy as np
-from distributed import Client, LocalCluster
+from distributed import Client, LocalCluster, Worker
 
 import dask_ccam
 from dask_ccam import testing
@@ -78,9 +79,12 @@ class _Stage:
         return sorted(self._names, key=self._names.__getitem__)[index % len(self._names)]
 
     def busy_worker(self) -> str | None:
-        """A worker that has been given a block of the product."""
-        tasks = self._client.processing()
-        return next((address for address in tasks if any("matmul" in str(k) for k in tasks[address])), None)
+        """A worker in the middle of a block of the product, once the inputs have been handed round."""
+        activities = self._client.run(_activity)
+        if any(fetching for _, fetching in activities.values()):
+            return None
+        blocks = (address for address, (task, _) in activities.items() if re.search("matmul|product", task))
+        return next(blocks, None)
 
     def fault(self, victim: Callable[[], str | None]) -> heat.Fault:
         def describe(address: str) -> str:
@@ -119,7 +123,7 @@ class _Stage:
         deadline = time.monotonic() + 5
         while time.monotonic() < deadline:
             workers = dask_ccam.report(self._client).to_dict()["workers"].values()
-            busy = any(self._client.run(lambda dask_worker: dask_worker.state.executing_count).values())
+            busy = any(task for task, _ in self._client.run(_activity).values())
             if not busy and all(row["state"] == "healthy" for row in workers):
                 return
             time.sleep(0.1)
@@ -139,6 +143,12 @@ class _Stage:
                 iterate()
         except KeyboardInterrupt:
             click.echo()
+
+
+def _activity(dask_worker: Worker) -> tuple[str, bool]:
+    """The task that a worker runs, and whether it is fetching data."""
+    state = dask_worker.state
+    return "".join(str(task.key) for task in state.executing), state.transfer_incoming_count > 0
 
 
 def _summarize(results: list[_Result], seconds: float) -> None:
