@@ -14,9 +14,14 @@ from dask.utils import typename
 from numpy.typing import DTypeLike
 
 from dask_ccam._api.options import read_settings
-from dask_ccam._api.planning import check_promises, install_now_and_on_use, require_room_on_workers
+from dask_ccam._api.planning import check_promises, install_if_on_cluster, require_room_on_workers
 from dask_ccam._graph.assemble import GraphDraft, add_contraction
 from dask_ccam._graph.contraction import Contraction, Factor
+from dask_ccam._graph.expression_arrays import (
+    expression_arrays_are_on,
+    from_expression_array,
+    to_expression_array,
+)
 from dask_ccam._graph.marks import Redundancy
 from dask_ccam._graph.plan import plan
 from dask_ccam._graph.product import Operand, chunk_kind
@@ -69,28 +74,23 @@ def matmul(
     a, b = _as_array(a), _as_array(b)
     _check_shapes(a, b)
     draft = GraphDraft(a.dask, b.dask)
-    contraction = _contraction(a, b, _result_dtype(a, b, dtype))
-    contraction = read_through_transposes(contraction, draft.layers)
+    contraction = read_through_transposes(_contraction(a, b, _result_dtype(a, b, dtype)), draft.layers)
     planned = plan(contraction.product, settings)
     check_promises(planned)
     require_room_on_workers(planned.product)
-    name = add_contraction(
-        draft,
-        contraction,
-        planned,
-        dask.get_annotations() or None,
-        install_now_and_on_use() if settings.enabled else None,
-    )
+    if settings.enabled:
+        install_if_on_cluster()
+    name = add_contraction(draft, contraction, planned, dask.get_annotations() or None)
     draft.discard_unused([a.name, b.name])
-    return Array(draft.finish(), name, contraction.chunks, meta=_meta(a, b, contraction))
+    result = Array(draft.finish(), name, contraction.chunks, meta=_meta(a, b, contraction))
+    return to_expression_array(result) if expression_arrays_are_on() else result
 
 
 def _as_array(x: Any) -> Array:
-    if isinstance(x, Array):
-        return x
-    if chunk_kind(typename(type(x))) == "sparse":
-        return da.from_array(x, chunks=-1, asarray=False)
-    return da.asanyarray(x)
+    if not isinstance(x, da.Array | Array):
+        is_sparse = chunk_kind(typename(type(x))) == "sparse"
+        x = da.from_array(x, chunks=-1, asarray=False) if is_sparse else da.asanyarray(x)
+    return x if isinstance(x, Array) else from_expression_array(x)
 
 
 def _check_shapes(a: Array, b: Array) -> None:

@@ -6,7 +6,6 @@ import math
 import os
 import sys
 import warnings
-from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from dask_ccam._api.options import LossError
@@ -40,28 +39,21 @@ def check_promises(plan: Plan) -> None:
 
 
 def require_room_on_workers(product: Product) -> None:
-    """Refuse a product whose smallest task would kill every worker that it is tried on."""
+    """Refuse a product whose smallest task would kill every worker that it is tried on.
+
+    An async client cannot ask while an array is being built, and knows of no workers.
+    """
     if smallest_task(product) > _ALWAYS_FITS and (client := current_client()) is not None:
         limits = [worker["memory_limit"] for worker in client.scheduler_info(-1).get("workers", {}).values()]
         if limits and all(limits):
             require_room(product, max(limits), "the largest worker's memory limit")
 
 
-def install_now_and_on_use() -> Callable[[], None]:
-    """Install the plugin. The result does so again, should the array meet a client that came later."""
-    seen = None
+def install_if_on_cluster() -> None:
+    if (client := current_client()) is not None:
+        from dask_ccam._api.install import ensure_installed
 
-    def install_on_new_client() -> None:
-        nonlocal seen
-        client = current_client()
-        if client is not None and client.id != seen:
-            seen = client.id
-            from dask_ccam._api.install import ensure_installed
-
-            ensure_installed(client)
-
-    install_on_new_client()
-    return install_on_new_client
+        ensure_installed(client)
 
 
 def current_client() -> Client | None:

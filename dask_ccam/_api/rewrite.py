@@ -11,7 +11,8 @@ import dask.array as da
 from dask.array.core import Array
 
 from dask_ccam._api.options import LossError, read_flag, read_settings
-from dask_ccam._api.planning import check_promises, install_now_and_on_use, warn
+from dask_ccam._api.planning import check_promises, install_if_on_cluster, warn
+from dask_ccam._graph.expression_arrays import expression_arrays_are_on
 from dask_ccam._graph.recognise import ENDINGS, UnknownLayout, find_product
 from dask_ccam._graph.rewrite import Verdict, judge, judge_all, replace_all, replace_top
 
@@ -59,7 +60,8 @@ def optimize(x: T) -> T:
         verdicts = judge_all(array.dask, settings)
         if not _accept(verdicts):
             return None
-        graph, name = replace_all(array.dask, array.name, verdicts, install_now_and_on_use())
+        install_if_on_cluster()
+        graph, name = replace_all(array.dask, array.name, verdicts)
         return Array(graph, name, array.chunks, meta=array._meta)
 
     result: Any = _or_plain_dask(rewritten)
@@ -85,7 +87,7 @@ class enable:
     def __init__(self) -> None:
         read_settings(lose=False)  # a bad setting is reported here, not at some later product
         self._was_enabled = _enabled
-        if read_flag("enabled") and da.Array is not Array:
+        if read_flag("enabled") and expression_arrays_are_on():
             _refuse_if_strict("Every array", EXPRESSION_ARRAYS)
             _warn_once("dask_ccam.enable() has no effect on expression arrays (array.query-planning)")
         _switch(True)
@@ -126,7 +128,8 @@ def _rewrite_new_array(array: Any) -> Array | None:
         verdict = judge(found, array.dask, read_settings())
         if not _accept([verdict]):
             return None
-        graph, name = replace_top(array.dask, verdict, install_now_and_on_use())
+        install_if_on_cluster()
+        graph, name = replace_top(array.dask, verdict)
         return Array(graph, name, array.chunks, meta=array._meta)
 
     return _or_plain_dask(rewritten)
@@ -159,8 +162,8 @@ def _switch(on: bool) -> None:
     _enabled = on
     others = [each for each in dask.config.get("array_plugins", None) or () if each is not _rewrite_new_array]
     if on:
-        # First, so that the user's plugins are handed the array that will really be computed.
-        dask.config.set(array_plugins=[_rewrite_new_array, *others] if others else _OnlyOurPlugin())
+        # Last, so that the user's plugins meet the replacement once: when it is built.
+        dask.config.set(array_plugins=[*others, _rewrite_new_array] if others else _OnlyOurPlugin())
     elif others:
         dask.config.set(array_plugins=others)
     else:
@@ -206,7 +209,7 @@ def _warn_once(message: str) -> None:
 
 
 def _layout_is_known() -> bool:
-    if da.Array is not Array or not read_flag("enabled"):
+    if expression_arrays_are_on() or not read_flag("enabled"):
         return True  # nothing will be rewritten anyway
     if (error := _layout_error()) is not None:
         _give_up(error)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from dask.highlevelgraph import HighLevelGraph, Layer
@@ -50,7 +50,6 @@ def add_contraction(
     contraction: Contraction,
     planned: Plan,
     annotations: Mapping[str, Any] | None,
-    on_use: Callable[[], None] | None = None,
 ) -> str:
     """Returns the result's name."""
 
@@ -62,6 +61,6 @@ def add_contraction(
     for fold in contraction.folds:
         if fold is not None:
             add(fold, fold.source.name)
-    name = add(ProductLayer(planned, on_use), planned.product.left.name, planned.product.right.name)
+    name = add(ProductLayer(planned), planned.product.left.name, planned.product.right.name)
     unfold = contraction.unfold(name)
     return name if unfold is None else add(unfold, name)

@@ -106,7 +106,7 @@ class Contraction:
         return tuple(common_blockdim(set(sides))) or (0,)
 
     def _aligned_chunks(self, factor: Factor) -> Chunks:
-        aligned = []
+        aligned: list[tuple[int, ...]] = []
         for label, own in zip(factor.labels, factor.operand.chunks):
             common = self._common_chunks(label)
             if label in self.stack and sum(own) == 1 != sum(common):

@@ -45,7 +45,7 @@ class FoldLayer(LazyLayer):
         for block in blocks:
             index = dict(zip(order, itertools.chain(*(axis[i] for axis, i in zip(indices, block)))))
             source, piece = zip(*(pieces[axis][index[axis]] for axis in range(self.source.ndim)))
-            key = (self.name, *block)
+            key = self.key(block)
             whole = all(part == slice(None) for part in piece)
             chunk = TaskRef((self.source.name, *source))
             tasks[key] = Task(key, chunk_functions.fold, chunk, None if whole else piece, self.groups)
@@ -69,7 +69,7 @@ class UnfoldLayer(LazyLayer):
         unused = tuple(axis for axis, group in enumerate(self.groups) if not group)
         tasks: Tasks = {}
         for block in blocks:
-            key = (self.name, *block)
+            key = self.key(block)
             source = TaskRef((self.source, *(self._flat_index(block, group) for group in self.groups)))
             if splits:
                 shape = tuple(self.chunks[axis][block[axis]] for axis in merged)

@@ -25,54 +25,30 @@ _SHARED_DIGITS = 24
 
 
 class ProductLayer(LazyLayer):
-    """`on_use` is called whenever the graph may be about to run, in the process that built it only."""
-
-    def __init__(self, plan: Plan, on_use: Callable[[], None] | None = None) -> None:
+    def __init__(self, plan: Plan) -> None:
         self.plan = plan
         self.token = tokenize(plan.product, repr(plan.settings))
-        self.on_use = on_use
+        # Kept, not derived on demand: unpickling the terms is what installs the plugin on a scheduler
+        # that the client had not met when the array was built.
+        self.terms = _terms(plan, self.token) if plan.settings.enabled else None
         super().__init__(f"ccam-product-{self.token}", plan.product.grid)
-
-    def __getstate__(self) -> dict[str, Any]:
-        if self.on_use:
-            self.on_use()
-        return {**super().__getstate__(), "on_use": None}
 
     def reading(self, names: Mapping[str, str]) -> ProductLayer:
         product = self.plan.product
         product = replace(product, left=product.left.renamed(names), right=product.right.renamed(names))
-        return ProductLayer(replace(self.plan, product=product), self.on_use)
-
-    @property
-    def terms(self) -> Terms:
-        plan, settings = self.plan, self.plan.settings
-        # Under lose_blocks the graph holds the parities, and the plugin is not to add its own.
-        redundancy, reason = (
-            (0, "its parities are in the graph") if plan.lost else (plan.redundancy, plan.reason)
-        )
-        return Terms(
-            self.token,
-            plan.product.dtype,
-            settings.code,
-            redundancy,
-            reason,
-            settings.rescue,
-            plan.group_shape,
-        )
+        return ProductLayer(replace(self.plan, product=product))
 
     def tasks_for(self, blocks: Iterable[Block]) -> Tasks:
-        if self.on_use:
-            self.on_use()
-        builder = _BlockBuilder(self.plan, self.terms)
+        builder = _BlockBuilder(self.plan, self.token)
         if self.plan.lost:
             return self._tasks_with_losses(builder, list(blocks))
         tasks: Tasks = {}
         for block in blocks:
             if self.plan.mirrored and block[0] > block[1]:
-                key, block = (self.name, *block), block[::-1]
-                tasks[key] = Task(key, chunk_functions.mirror, TaskRef((self.name, *block)))
-            if (self.name, *block) not in tasks:
-                tasks.update(builder.tasks(block, (self.name, *block)))
+                key, block = self.key(block), block[::-1]
+                tasks[key] = Task(key, chunk_functions.mirror, TaskRef(self.key(block)))
+            if self.key(block) not in tasks:
+                tasks.update(builder.tasks(block, self.key(block)))
         return tasks
 
     def all_tasks(self) -> Tasks:
@@ -81,7 +57,7 @@ class ProductLayer(LazyLayer):
         tasks = super().all_tasks()
         redundancy = self.plan.redundancy
         if redundancy and redundancy != "auto" and not self.plan.lost:
-            builder = _BlockBuilder(self.plan, self.terms)
+            builder = _BlockBuilder(self.plan, self.token)
             for group in self.plan.groups():
                 tasks.update(
                     coded_race(self._coded(builder, group), redundancy, self._token_of(group)).tasks()
@@ -97,15 +73,15 @@ class ProductLayer(LazyLayer):
         tasks: Tasks = {}
         for group in dict.fromkeys(map(self.plan.group_of, blocks)):
             for block in itertools.chain(*group.blocks):
-                tasks.update(builder.tasks(block, (self.name, *block)))
+                tasks.update(builder.tasks(block, self.key(block)))
             coded = self._coded(builder, group)
             tasks.update(
                 static_tasks(coded, self.plan.settings.parities, self._token_of(group), self.plan.lost)
             )
-        return needed(tasks, ((self.name, *block) for block in blocks))
+        return needed(tasks, map(self.key, blocks))
 
     def _coded(self, builder: _BlockBuilder, group: BlockGroup) -> Group:
-        targets = [[(self.name, *block) for block in row] for row in group.blocks]
+        targets = [[self.key(block) for block in row] for row in group.blocks]
         panels = [[builder.panel_tasks(key[1:], key) for key in row] for row in targets]
         return group_from_tasks(builder.terms, targets, panels)
 
@@ -114,10 +90,19 @@ class ProductLayer(LazyLayer):
         return f"{self.token[:_SHARED_DIGITS]}{corner:08x}"
 
 
+def _terms(plan: Plan, token: str) -> Terms:
+    # Under lose_blocks the graph holds the parities, and the plugin is not to add its own.
+    redundancy, reason = (0, "its parities are in the graph") if plan.lost else (plan.redundancy, plan.reason)
+    settings = plan.settings
+    return Terms(
+        token, plan.product.dtype, settings.code, redundancy, reason, settings.rescue, plan.group_shape
+    )
+
+
 class _BlockBuilder:
-    def __init__(self, plan: Plan, terms: Terms) -> None:
+    def __init__(self, plan: Plan, token: str) -> None:
         self.product = product = plan.product
-        self.terms = terms
+        self.terms = _terms(plan, token)
         self.marks = plan.settings.enabled
         self.panels = plan.panels
         self.depths = [sum(product.depths[inner] for inner in panel) for panel in self.panels]

@@ -53,6 +53,9 @@ class LazyLayer(Layer):
     def all_tasks(self) -> Tasks:
         return self.tasks_for(self.blocks())
 
+    def key(self, block: Block) -> Any:
+        return (self.name, *block)
+
     def blocks(self) -> Iterator[Block]:
         return itertools.product(*map(range, self.grid))
 
@@ -81,7 +84,7 @@ class LazyLayer(Layer):
         return self._tasks is not None
 
     def get_output_keys(self) -> set[Key]:
-        return {(self.name, *block) for block in self.blocks()}
+        return set(map(self.key, self.blocks()))
 
     def cull(self, keys: set[Key], all_hlg_keys: Collection[Key]) -> tuple[Layer, Mapping[Key, set[Key]]]:
         wanted: list[Any] = [key for key in keys if type(key) is tuple and key and key[0] == self.name]

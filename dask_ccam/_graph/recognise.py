@@ -7,8 +7,9 @@ keeps the summed axes at length 1. A tree reduction then removes those axes, or 
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+import math
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -69,7 +70,7 @@ def find_product(
         result = notes["chunks"], notes["dtype"]
     chunks, dtype = result
     try:
-        contraction, reason = _contraction(graph, layer, family, summed, dtype), ""
+        contraction, reason = _contraction(graph, layer, family, summed, chunks, dtype), ""
     except _Refused as refused:
         contraction, reason = None, str(refused)
     if contraction is not None and contraction.chunks != chunks:
@@ -114,7 +115,12 @@ def _summed_labels(layer: Blockwise, family: str) -> Labels:
 
 
 def _contraction(
-    graph: HighLevelGraph, layer: Blockwise, family: str, summed: Labels, result_dtype: np.dtype
+    graph: HighLevelGraph,
+    layer: Blockwise,
+    family: str,
+    summed: Labels,
+    chunks: Chunks,
+    result_dtype: np.dtype,
 ) -> Contraction:
     if len(layer.indices) != 2:
         raise _Refused("it is an einsum of more than two operands")
@@ -128,11 +134,15 @@ def _contraction(
         raise _Refused(f"it passes {min(options)!r} to einsum")
     if any(label not in factor.labels for label in summed for factor in (left, right)):
         raise _Refused("it sums over an axis that only one operand has")
+    output = tuple(label for label in layer.output_indices if label not in summed)
+    known: dict[Hashable, tuple[int, ...]] = dict(zip(output, chunks, strict=True))
+    left, right = _completed(left, right, known), _completed(right, left, known)
+    if left.operand.has_unknown_chunks or right.operand.has_unknown_chunks:
+        raise _Refused("its chunk sizes are unknown")
     if any(left.chunks_of(label) != right.chunks_of(label) for label in summed):
         raise _Refused("its summed axes differ in length")
     if dtype != result_dtype:
         raise UnknownLayout(f"a product in {dtype} is summed in {result_dtype}")
-    output = tuple(label for label in layer.output_indices if label not in summed)
     stack = tuple(label for label in output if label in left.labels and label in right.labels)
     for label in stack:
         sides = left.chunks_of(label), right.chunks_of(label)
@@ -152,13 +162,33 @@ def _factor(graph: HighLevelGraph, layer: Blockwise, name: Any, labels: Any) -> 
         raise _Refused("it has sparse chunks, which only dask_ccam.matmul takes")
     if operand.kind not in ("numpy", "cupy"):
         raise _Refused(f"it has {operand.kind} chunks")
-    if operand.has_unknown_chunks:
-        raise _Refused("its chunk sizes are unknown")
+    if isinstance(source, Blockwise) and getattr(source.task.func, "__name__", "") == "getitem_variadic":
+        # A boolean index, whose notes still show the chunks from before it.
+        unknown: Any = tuple((math.nan,) * len(axis) for axis in notes["chunks"])
+        operand = replace(operand, chunks=unknown)
     if tuple(map(len, operand.chunks)) != tuple(layer.numblocks[name]):
         raise _Refused("the graph does not describe one of its operands")
     if len(set(labels)) != len(labels):
         raise _Refused("it takes a diagonal of an operand")
     return Factor(operand, tuple(labels))
+
+
+def _completed(factor: Factor, other: Factor, result: Mapping[Hashable, tuple[int, ...]]) -> Factor:
+    """Notes are taken when an array is built, and miss later changes such as `compute_chunk_sizes`.
+
+    The result has the present chunks of an operand's own axes, and the other operand may have the rest.
+    """
+
+    def present(label: Hashable, noted: tuple[int, ...]) -> tuple[int, ...]:
+        if label not in other.labels:
+            return result[label]
+        borrowed = other.chunks_of(label)
+        # einsum would broadcast a summed axis of length 1.
+        must_match = label not in result and borrowed != (1,)
+        return borrowed if must_match and math.isnan(sum(noted)) and len(borrowed) == len(noted) else noted
+
+    chunks = tuple(map(present, factor.labels, factor.operand.chunks))
+    return Factor(replace(factor.operand, chunks=chunks), factor.labels)
 
 
 def _check_dtypes(left: Operand, right: Operand, dtype: np.dtype) -> None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import graphlib
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 
 from dask.highlevelgraph import HighLevelGraph
@@ -64,20 +64,16 @@ def judge_all(graph: HighLevelGraph, settings: Settings) -> list[Verdict]:
     ]
 
 
-def replace_top(
-    graph: HighLevelGraph, verdict: Verdict, on_use: Callable[[], None] | None
-) -> tuple[HighLevelGraph, str]:
+def replace_top(graph: HighLevelGraph, verdict: Verdict) -> tuple[HighLevelGraph, str]:
     """The graph and name that stand in for a product on which nothing depends yet."""
     assert verdict.contraction and verdict.plan
     draft = GraphDraft(graph)
-    name = add_contraction(draft, verdict.contraction, verdict.plan, verdict.found.annotations, on_use)
+    name = add_contraction(draft, verdict.contraction, verdict.plan, verdict.found.annotations)
     draft.discard_unused([verdict.found.name])
     return draft.finish(), name
 
 
-def replace_all(
-    graph: HighLevelGraph, top: str, verdicts: Iterable[Verdict], on_use: Callable[[], None] | None
-) -> tuple[HighLevelGraph, str]:
+def replace_all(graph: HighLevelGraph, top: str, verdicts: Iterable[Verdict]) -> tuple[HighLevelGraph, str]:
     """The graph with these products replaced, and the new name of the array `top`."""
     planned = {verdict.found.name: verdict for verdict in verdicts if verdict.plan}
     stale = _downstream(graph.dependents, planned)
@@ -89,7 +85,7 @@ def replace_all(
             assert verdict.contraction and verdict.plan
             contraction = verdict.contraction.reading(renaming.names)
             product_plan = replace(verdict.plan, product=contraction.product)
-            new_name = add_contraction(draft, contraction, product_plan, verdict.found.annotations, on_use)
+            new_name = add_contraction(draft, contraction, product_plan, verdict.found.annotations)
             renaming.record(name, new_name, graph.layers[name])
         elif name in stale:
             dependencies = sorted(renaming.names.get(each, each) for each in graph.dependencies[name])
