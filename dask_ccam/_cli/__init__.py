@@ -4,6 +4,7 @@ import click
 
 from dask_ccam._cli.demo import demo
 from dask_ccam._cli.report import report
+from dask_ccam._cli.simulate import simulate
 
 
 @click.group()
@@ -13,3 +14,4 @@ def ccam() -> None:
 
 ccam.add_command(demo)
 ccam.add_command(report)
+ccam.add_command(simulate)

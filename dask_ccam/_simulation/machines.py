@@ -1,0 +1,124 @@
+"""Workers that fetch a task's inputs and then compute it, and the clock that they share."""
+
+from __future__ import annotations
+
+import heapq
+import itertools
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+from dask_ccam._simulation.scenario import Scenario
+from dask_ccam._simulation.sky import Sky
+
+if TYPE_CHECKING:
+    from dask_ccam._simulation.job import Task
+
+
+@dataclass(eq=False, slots=True)
+class Data:
+    nbytes: float
+    holders: list[int] = field(default_factory=list)
+    load_seconds: float | None = None
+
+
+@dataclass(eq=False, slots=True)
+class Attempt:
+    """One run of a task on one worker."""
+
+    task: Task
+    worker: int
+    started: float
+    seconds: float  # of computing, on a healthy worker
+    missing: list[Data]  # the last one is on its way
+    source: int | None = None  # who sends that
+    step_started: float = 0.0
+    step_ends: float = 0.0
+    step: int = -1  # events of any other step are stale
+
+
+class Machines:
+    def __init__(self, scenario: Scenario, sky: Sky) -> None:
+        self._s, self._sky = scenario, sky
+        self.now = 0.0
+        self.busy_seconds = 0.0
+        self.running: dict[int, Attempt] = {}
+        self.readers: defaultdict[int, dict[Attempt, None]] = defaultdict(dict)
+        self.shunned: dict[int, float] = {}  # the suspects, each with the time since which it straggles
+        self._sends_until = [0.0] * scenario.workers
+        self._sending_debt = [0.0] * scenario.workers
+        self._events: list[tuple[float, int, Attempt]] = []
+        self._steps = itertools.count()
+
+    def start(self, task: Task, worker: int, inputs: Sequence[Data], seconds: float) -> Attempt:
+        missing = [data for data in reversed(inputs) if worker not in data.holders]
+        attempt = self.running[worker] = Attempt(task, worker, self.now, seconds, missing)
+        if self._sends_until[worker] <= self.now:
+            self._sending_debt[worker] = 0.0
+        self.proceed(attempt)
+        return attempt
+
+    def stop(self, attempt: Attempt) -> None:
+        self._hang_up(attempt)
+        attempt.step = -1
+        self.busy_seconds += self.now - attempt.started
+        del self.running[attempt.worker]
+
+    def proceed(self, attempt: Attempt) -> None:
+        """Fetch the next input, from the holder with the shortest queue, or else compute."""
+        if not attempt.missing:
+            self._work(attempt, attempt.seconds)
+            return
+        self._hang_up(attempt)
+        data, queues = attempt.missing[-1], self._sends_until
+        source = attempt.source = min(self.dependable_holders(data) or data.holders, key=queues.__getitem__)
+        seconds, start = data.nbytes / self._s.bandwidth, max(self.now, queues[source])
+        queues[source] = self._sky.finish(source, start, seconds, sending=True)
+        self._sending_debt[source] += seconds * self._s.sending_load
+        self.readers[source][attempt] = None
+        self._schedule(attempt, max(queues[source], self._sky.finish(attempt.worker, start, seconds)))
+
+    def load_instead(self, attempt: Attempt) -> None:
+        """Give up on the input that is on its way, and make it again on the spot."""
+        seconds = attempt.missing[-1].load_seconds
+        assert seconds is not None
+        self._work(attempt, seconds)
+
+    def dependable_holders(self, data: Data) -> list[int]:
+        return [worker for worker in data.holders if worker not in self.shunned]
+
+    def run_until(self, deadline: float) -> Attempt | None:
+        """Advance the clock to the next attempt that ends, or to the deadline."""
+        events = self._events
+        while events and events[0][0] <= deadline:
+            time, step, attempt = heapq.heappop(events)
+            if step != attempt.step:
+                continue
+            self.now, worker = time, attempt.worker
+            if attempt.missing:
+                attempt.missing.pop().holders.append(worker)
+                self.proceed(attempt)
+            elif debt := self._sending_debt[worker]:
+                self._sending_debt[worker], began = 0.0, attempt.step_started
+                self._work(attempt, debt)
+                attempt.step_started = began
+            else:
+                return attempt
+        assert deadline < math.inf, "the job is unfinished, and nothing is running"
+        self.now = deadline
+        return None
+
+    def _work(self, attempt: Attempt, seconds: float) -> None:
+        self._hang_up(attempt)
+        self._schedule(attempt, self._sky.finish(attempt.worker, self.now, seconds))
+
+    def _hang_up(self, attempt: Attempt) -> None:
+        if attempt.source is not None:
+            del self.readers[attempt.source][attempt]
+            attempt.source = None
+
+    def _schedule(self, attempt: Attempt, end: float) -> None:
+        attempt.step, attempt.step_started, attempt.step_ends = next(self._steps), self.now, end
+        heapq.heappush(self._events, (end, attempt.step, attempt))
