@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import pickle
 from collections.abc import Awaitable
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any, cast
 from uuid import uuid4
 
@@ -58,6 +59,8 @@ class Lease:
                 await self._wait(sources, progress)
         except BaseException:
             self._claim.release()
+            with suppress(OSError, ValueError):  # the scheduler or the plugin has gone
+                await scheduler.ccam_resident_drop(name=self.name)
             raise
         finally:
             sources.clear()

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import re
 import threading
 
 import dask.array as da
@@ -77,3 +78,10 @@ async def scattered(client, a, rows):
     parts = [a[top : top + rows] for top in range(0, len(a), rows)]
     futures = await client.scatter(parts, hash=False)
     return da.concatenate([da.from_delayed(f, part.shape, a.dtype) for f, part in zip(futures, parts)])
+
+
+async def assert_fails(future, kind, pattern):
+    """Raising the error would tie this test's frame to the client, and keep its futures alive."""
+    error = await future.exception()
+    assert isinstance(error, kind)
+    assert re.search(pattern, str(error))

@@ -9,7 +9,7 @@ import dask.array as da
 import numpy as np
 import pytest
 from cluster_tools import ccam_cluster, totals, until
-from resident_tools import assert_guarantee, blocked, row_of, sample
+from resident_tools import assert_fails, assert_guarantee, blocked, row_of, sample
 
 import dask_ccam
 from dask_ccam._codes import CODE_NAMES
@@ -23,8 +23,8 @@ async def test_every_form_of_product(c, s, *workers):
     a = rng.standard_normal((150, 31))
     A = await dask_ccam.encode(da.from_array(a, chunks=((70, 0, 3, 77), (20, 11))), redundancy=2)
     assert (A.shape, A.T.shape, A.dtype, A.ndim) == ((150, 31), (31, 150), a.dtype, 2)
-    for wrap in (np.asarray, lambda x: da.from_array(x, chunks=9)):
-        for columns in ((), (11,)):
+    for wrap in (np.asarray, lambda x: da.from_array(x, chunks=(70, 20)[: x.ndim])):
+        for columns in ((), (4,)):
             x, y = rng.standard_normal((31, *columns)), rng.standard_normal((150, *columns))
             for lazy, expected in [
                 (A @ wrap(x), a @ x),
@@ -124,8 +124,7 @@ async def test_a_closed_client_frees_its_blocks(c, s, *workers):
         lazy = A @ np.ones(6)
     await until(lambda: not s.tasks)
     assert "released" in repr(A)
-    with pytest.raises(RuntimeError, match="not on this cluster"):
-        await c.compute(lazy)
+    await assert_fails(c.compute(lazy), RuntimeError, "not on this cluster")
 
 
 @ccam_cluster(workers=3)

@@ -7,7 +7,7 @@ import dask.array as da
 import numpy as np
 import pytest
 from cluster_tools import ccam_cluster, start_worker, totals, until
-from resident_tools import assert_guarantee, blocked, kill, repaired, row_of, sample, scattered
+from resident_tools import assert_fails, assert_guarantee, blocked, kill, repaired, row_of, sample, scattered
 
 import dask_ccam
 
@@ -88,8 +88,7 @@ async def test_too_many_losses_of_scattered_data_say_what_was_lost(c, s, *worker
         await until(lambda: all(ws.processing for ws in s.workers.values()))
         await kill(s, *workers[:2])
     for future in (running, c.compute(A.to_dask()), c.compute(A.T @ np.ones(30))):
-        with pytest.raises(RuntimeError, match=r"lost rows 0 to 29 \(2 of 4 blocks left, 3 needed\)"):
-            await future
+        await assert_fails(future, RuntimeError, r"lost rows 0 to 29 \(2 of 4 blocks left, 3 needed\)")
     assert (row_of(s)["state"], row_of(s)["spare"]) == ("lost", 0)
 
 
@@ -156,5 +155,4 @@ async def test_uninstalling_drops_the_blocks(c, s, *workers):
     A = await dask_ccam.encode(np.ones((9, 9)))
     await dask_ccam.uninstall(c)
     await until(lambda: not any(map(blocks_on, workers)))
-    with pytest.raises(RuntimeError, match="uninstall"):
-        await c.compute(A @ np.ones(9))
+    await assert_fails(c.compute(A @ np.ones(9)), RuntimeError, "uninstall")

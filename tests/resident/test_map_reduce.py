@@ -7,7 +7,7 @@ import dask.array as da
 import numpy as np
 import pytest
 from cluster_tools import ccam_cluster, start_worker, until
-from resident_tools import blocked, kill, repaired, row_of, scattered
+from resident_tools import assert_fails, blocked, kill, repaired, row_of, scattered
 
 import dask_ccam
 from dask_ccam import map_reduce
@@ -94,8 +94,7 @@ async def test_losing_every_copy(c, s, *workers, recomputable):
     if recomputable:
         assert await future == pytest.approx(X.sum())
     else:
-        with pytest.raises(RuntimeError, match=r"lost rows \d+ to \d+ \(0 of 1 blocks left"):
-            await future
+        await assert_fails(future, RuntimeError, r"lost rows \d+ to \d+ \(0 of 1 blocks left")
 
 
 @ccam_cluster(workers=4)
@@ -107,12 +106,13 @@ async def test_errors(c, s, *workers):
             raise KeyError("seven")
         return 1
 
-    with pytest.raises(KeyError, match="seven"):
-        await c.compute(map_reduce(picky, parts))
-    with pytest.raises(ValueError, match="expected func to return the shape"):
-        await c.compute(map_reduce(lambda x: x, parts))
-    with pytest.raises(ValueError, match="read-only"):
-        await c.compute(map_reduce(lambda x: np.add(x, 1, out=x).sum(), parts))
+    await assert_fails(c.compute(map_reduce(picky, parts)), KeyError, "seven")
+    await assert_fails(
+        c.compute(map_reduce(lambda x: x, parts)), ValueError, "expected func to return the shape"
+    )
+    await assert_fails(
+        c.compute(map_reduce(lambda x: np.add(x, 1, out=x).sum(), parts)), ValueError, "read-only"
+    )
     with pytest.raises(ValueError, match="Pass meta="):
         map_reduce(lambda x: x[3], parts)
     with pytest.raises(TypeError, match="args must be a tuple"):

@@ -30,6 +30,7 @@ class Unit:
     job: Job | None = None
     next_code: StripeCode | None = None  # that of the job's blocks
     failures: int = 0
+    aborts: int = 0  # a job may itself make a worker fall silent, so each gets more time than the last
     retry_at: float = 0.0
     lost: bool = False
     error: dict[str, Any] | None = None
@@ -56,6 +57,9 @@ class Source:
     def tasks(self, unit: int) -> dict[Key, GraphNode] | None:
         """What the scheduler needs to compute that unit's inputs, or None if they are gone for good."""
         return self._site.store.revive(self._inputs[unit], self._lineage or {})
+
+    def error(self, unit: int) -> dict[str, Any] | None:
+        return next(filter(None, map(self._site.store.error, self._inputs[unit])), None)
 
     def placed(self, unit: int) -> None:
         if unit in self._unplaced:
@@ -132,14 +136,16 @@ class Holding(ABC):
             written = job.keep()
             self._drop(unit, written if unit.next_code == unit.code else unit.blocks)
             unit.blocks |= written
-            unit.code, unit.job, unit.failures, unit.error = unit.next_code, None, 0, None
+            unit.code, unit.job, unit.error = unit.next_code, None, None
+            unit.failures = unit.aborts = 0
             if self.source:
                 self.source.placed(index)
-        elif job.is_held_up(workers) or job.failed:
+        elif job.is_held_up(workers, patience=2.0**unit.aborts) or job.failed:
             job.cancel()
             unit.job = None
+            unit.aborts += not job.failed
             if job.failed:
                 unit.failures += 1
-                unit.error = job.error
+                unit.error = job.error or (self.source.error(index) if self.source else None)
                 unit.retry_at = monotonic() + min(_LONGEST_PAUSE, 0.02 * 2 ** min(unit.failures, 20))
                 unit.lost = unit.failures >= _ATTEMPTS and not self.is_whole(unit)

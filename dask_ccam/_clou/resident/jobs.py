@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from time import monotonic
 from typing import Any
 from uuid import uuid4
 
@@ -40,6 +41,7 @@ class Job:
     results: dict[int, Key] = field(default_factory=dict)
     failed: bool = False
     error: dict[str, Any] | None = None
+    _created: float = field(default_factory=monotonic)
     _token: str = field(default_factory=lambda: uuid4().hex)
 
     def add(self, kind: str, home: str | None, func: Callable[..., Any], *args: Any) -> TaskRef:
@@ -68,8 +70,11 @@ class Job:
     def is_complete(self) -> bool:
         return not self.failed and all(map(self.site.store.holders, self.results.values()))
 
-    def is_held_up(self, workers: Workers) -> bool:
-        return not workers.responsive.issuperset(self.homes.values())
+    def is_held_up(self, workers: Workers, patience: float = 0.0) -> bool:
+        homes = set(self.homes.values())
+        return not homes <= workers.present or (
+            not homes <= workers.responsive and monotonic() - self._created >= patience
+        )
 
     def keep(self) -> dict[int, Key]:
         keys = list(self.results.values())

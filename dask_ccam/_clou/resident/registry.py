@@ -5,18 +5,18 @@ from __future__ import annotations
 import asyncio
 import pickle
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from time import monotonic
 from typing import Any
 
 from dask.typing import Key
 
+from dask_ccam._clou.policy.profiles import Profiles
 from dask_ccam._clou.resident.dataset import Dataset, Status
 from dask_ccam._clou.resident.jobs import Site
 from dask_ccam._clou.resident.layout import Workers
 from dask_ccam._clou.resident.races import ResidentRace, StripeRace
 from dask_ccam._clou.resident.store import Store
-from dask_ccam._clou.policy.profiles import Profiles
 from dask_ccam._clou.side import SideTasks
 from dask_ccam._clou.snapshot import ResidentRow
 from dask_ccam._graph.marks import MarkedTask
@@ -25,6 +25,8 @@ from dask_ccam._graph.resident_spec import ResidentDataLost
 
 # Retirement and rebalancing move blocks without telling anyone, so they are also looked for on a timer.
 _SURVEY_SECONDS = 0.5
+# Moving blocks is dear, so a worker keeps its place in every plan through a silence this short.
+_EXCUSED_SECONDS = 2.0
 
 
 @dataclass
@@ -42,6 +44,7 @@ class Residents:
         self._datasets: dict[str, Dataset] = {}
         self._gates: dict[Key, OpenGate] = {}
         self._surveyed = self._workers_changed = monotonic()
+        self._silent: dict[str, float] = {}  # since when
         self._wakeup: asyncio.Handle | None = None
         self.handlers: dict[str, Callable[..., Any]] = {
             "ccam_resident_create": self._create,
@@ -122,12 +125,17 @@ class Residents:
     def _survey(self) -> None:
         if self._wakeup:
             self._wakeup.cancel()
+        if monotonic() - self._surveyed > _EXCUSED_SECONDS:
+            self._silent.clear()  # nobody was watching
         self._wakeup, self._surveyed = None, monotonic()
         if abandoned := {name for name, dataset in self._datasets.items() if dataset.is_abandoned()}:
             for name in abandoned - {str(gate.arguments[0]) for gate in self._store.unfinished_gates()}:
                 self._drop(name)
         workers = self._store.workers()
         self._watch_gates(workers)
+        self._silent = {w: self._silent.get(w, self._surveyed) for w in workers.present - workers.responsive}
+        excused = {w for w, since in self._silent.items() if self._surveyed - since < _EXCUSED_SECONDS}
+        workers = replace(workers, responsive=workers.responsive | excused)
         for dataset in self._datasets.values():
             dataset.advance(workers, self._surveyed - self._workers_changed)
 

@@ -1,0 +1,95 @@
+"""Logistic regression by gradient descent, with plain Dask and with coded map-reduce.
+
+    python benchmarks/resident_training.py
+
+It prints the time of a step on a calm cluster and with one worker ten times slower, and exits 1 unless
+coded training is then at least 3 times as fast as plain Dask.
+"""
+
+import argparse
+import logging
+import sys
+import time
+from contextlib import nullcontext
+
+import dask.array as da
+import numpy as np
+from distributed import Client, LocalCluster, wait
+from scipy.special import expit
+
+import dask_ccam
+from dask_ccam.testing import slow
+
+TARGET = 3
+
+
+def gradient(x, y, w):
+    return x.T @ (expit(x @ w) - y)
+
+
+def scatter_data(client, rows, features):
+    """One partition on each worker, which is plain Dask's best case."""
+    rng = np.random.default_rng(0)
+    truth, homes = rng.standard_normal(features), sorted(client.nthreads())
+    xs, ys = [], []
+    for home in homes:
+        x = rng.random((rows // len(homes), features)) - 0.5
+        y = (rng.random(len(x)) < expit(x @ truth)).astype(float)
+        for parts, part in ((xs, x), (ys, y)):
+            future = client.scatter(part, workers=[home], hash=False)
+            parts.append(da.from_delayed(future, part.shape, float))
+    data = client.persist([da.concatenate(xs), da.concatenate(ys)])
+    wait(data)
+    return data
+
+
+def plain_gradient(x, y, w):
+    def one_row(x, y, w):
+        return gradient(x, y, w)[None]
+
+    rows = da.blockwise(one_row, "ij", x, "ij", y, "i", w, None, adjust_chunks={"i": 1}, dtype=float)
+    return rows.sum(axis=0)
+
+
+def train(lazy_gradient, shape, steps):
+    w, start = np.zeros(shape[1]), time.perf_counter()
+    for _ in range(steps):
+        w = w - 40 / shape[0] * lazy_gradient(w).compute()
+    return w, (time.perf_counter() - start) / steps
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--workers", type=int, default=4)
+    parser.add_argument("--rows", type=int, default=2_000_000)
+    parser.add_argument("--features", type=int, default=100)
+    parser.add_argument("--steps", type=int, default=10)
+    args = parser.parse_args()
+    options = {"host": "127.0.0.1", "dashboard_address": None, "silence_logs": logging.ERROR}
+    with (
+        LocalCluster(n_workers=args.workers, threads_per_worker=1, **options) as cluster,
+        Client(cluster) as c,
+    ):
+        x, y = scatter_data(c, args.rows, args.features)
+        victim, seconds, models = max(c.nthreads()), {}, []
+
+        def measure(engine, lazy_gradient):
+            train(lazy_gradient, x.shape, 2)
+            for weather in ("calm", "slow"):
+                with slow(c, victim, 10) if weather == "slow" else nullcontext():
+                    w, seconds[engine, weather] = train(lazy_gradient, x.shape, args.steps)
+                models.append(w)
+                print(f"{engine:6}{weather:5}{seconds[engine, weather]:7.3f} s a step", flush=True)
+
+        measure("plain", lambda w: plain_gradient(x, y, w))
+        parts = dask_ccam.replicate(x, y, redundancy=1)
+        measure("coded", lambda w: dask_ccam.map_reduce(gradient, parts, args=(w,)))
+    for w in models:
+        np.testing.assert_allclose(w, models[0], rtol=1e-9)
+    speed_up = seconds["plain", "slow"] / seconds["coded", "slow"]
+    print(f"with a slow worker, coded training is {speed_up:.1f} times as fast (target {TARGET})")
+    return speed_up < TARGET
+
+
+if __name__ == "__main__":
+    sys.exit(main())
