@@ -22,7 +22,14 @@ def multiply(
     """A panel of a product in `dtype`. Only an unfinished float16 sum has another `result_dtype`."""
     if result_dtype != dtype:
         lefts, rights = ([x.astype(dtype, copy=False) for x in side] for side in (lefts, rights))
-    return _gamma.panel_product(*_oriented(lefts, rights, transposed), result_dtype)
+    lefts, rights = _oriented(lefts, rights, transposed)
+    if result_dtype.kind == "f" and all(map(_is_stack_of_strided_dots, lefts, rights)):
+        dots = (
+            np.einsum("...ik,...kj", a, b, dtype=result_dtype, casting="same_kind")
+            for a, b in zip(lefts, rights)
+        )
+        return functools.reduce(operator.iadd, dots)
+    return _gamma.panel_product(lefts, rights, result_dtype)
 
 
 def add(partials: Sequence[Any], dtype: np.dtype, result_dtype: np.dtype) -> Any:
@@ -76,6 +83,14 @@ def unfold(block: Any, shape: tuple[int, ...], order: tuple[int, ...]) -> Any:
 def drop_axes(block: Any, axes: tuple[int, ...], order: tuple[int, ...]) -> Any:
     """`unfold` where no axis has to be split, which works without knowing the chunk's size."""
     return unfold(block, tuple(n for axis, n in enumerate(block.shape) if axis not in axes), order)
+
+
+def _is_stack_of_strided_dots(left: Any, right: Any) -> bool:
+    """As in einsum's "ij,ij->j". BLAS would take them one by one, missing the cache at every element."""
+    if type(left) is not np.ndarray or type(right) is not np.ndarray or max(left.ndim, right.ndim) == 2:
+        return False
+    is_strided = left.strides[-1] != left.itemsize or right.strides[-2] != right.itemsize
+    return left.shape[-2] == right.shape[-1] == 1 and is_strided
 
 
 def _is_unsliceable(chunk: Any) -> bool:

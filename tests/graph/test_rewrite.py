@@ -62,6 +62,7 @@ PRODUCTS = {
     "negative axes": lambda: da.tensordot(a, b, axes=(-1, -2)),
     "einsum": lambda: da.einsum("ij,jk->ki", a, b),
     "einsum stack": lambda: da.einsum("sij,sjk->iks", cube, other_cube),
+    "einsum of columns": lambda: da.einsum("ij,ij->j", a, a + 1),
     "einsum dtype": lambda: da.einsum("ij,jk", a.astype("f4"), b.astype("f4"), dtype="f8"),
     "int64": lambda: array((6, 6), 2, "i8") @ array((6, 6), 2, "i4"),
     "complex": lambda: da.cov(array((6, 8), (2, 4), "c16")),

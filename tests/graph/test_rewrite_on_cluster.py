@@ -109,7 +109,7 @@ def test_the_rewrite_holds_through_every_route(remote_client, tmp_path):
 def test_a_product_that_no_worker_can_hold_is_refused():
     x = da.ones((10**6, 10**6), chunks=-1)
     figures = r"holds 21.83 TiB.*largest worker's memory limit"
-    with process_cluster(workers=1, processes=False), pytest.raises(MemoryError, match=figures):
+    with process_cluster(workers=1), pytest.raises(MemoryError, match=figures):
         dask_ccam.matmul(x, x)
 
 
