@@ -6,6 +6,7 @@ import functools
 import gc
 import inspect
 import logging
+import os
 import time
 
 import dask
@@ -19,6 +20,7 @@ CONFIG = {
     "distributed.worker.profile.enabled": False,
     "distributed.deploy.lost-worker-timeout": "1h",
 }
+TIMEOUT = float(os.environ.get("CCAM_TEST_TIMEOUT", 90))
 LOOPBACK = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0"}
 
 
@@ -69,7 +71,7 @@ async def assert_clean(dask_scheduler, workers=(), timeout=20):
         assert not dask_scheduler.get_events(topic)
 
 
-def ccam_cluster(workers=4, nthreads=1, config=None, install=True, worker_kwargs=None, timeout=90):
+def ccam_cluster(workers=4, nthreads=1, config=None, install=True, worker_kwargs=None, timeout=TIMEOUT):
     """Run `async def test(c, s, *workers, ...)` on a cluster in this process.
 
     `c` is an async client. Keyword-only parameters are pytest's fixtures and parameters.
@@ -89,7 +91,7 @@ def ccam_cluster(workers=4, nthreads=1, config=None, install=True, worker_kwargs
                 if install:
                     await dask_ccam.install(c)
                 await asyncio.wait_for(test(c, s, *ws, **fixtures), timeout)
-                await assert_clean(s, ws)
+                await assert_clean(s, ws, timeout / 3)
 
         @functools.wraps(test)
         def wrapper(**fixtures):

@@ -128,6 +128,7 @@ class Director:
             self._advance(ts, charge, start, finish, span, details)
         if finish == "forgotten":
             c.protection.downstream.pop(ts, None)
+            self._groups.decided.discard(ts)
             self._placer.destinations.pop(ts, None)
             self._findings.pop(key, None)
         if side:
@@ -201,6 +202,7 @@ class Director:
         if ws is None or not c.side.adopted(ws, source, key, stored):
             return
         assert task and target
+        self._groups.decided.discard(target)
         heat = self._races.of(target)
         if heat and heat.credit(task, key):
             self._versions.derived(key, heat.inputs)
@@ -294,6 +296,6 @@ class Director:
         c = self._c
         return [
             *c.protection.charges, *c.protection.downstream, *c.side.tasks, *self._races, *self._gates.open,
-            *self._groups.undecided, *self._placer.leftovers(), *self._rescuer.copies, *self._versions.known,
+            *self._groups.undecided, *self._groups.decided, *self._placer.leftovers(), *self._rescuer.copies, *self._versions.known,
             *self._postponed, *self._findings, *self._victims, *self.routes.gathered, *self.residents.leftovers(),
         ]  # fmt: skip

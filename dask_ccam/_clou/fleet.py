@@ -28,7 +28,8 @@ PULSES_PER_SECOND = 500  # over the whole cluster, at most
 RENEW = 0.7
 LINGER = 1.0  # iterative jobs pause between steps
 HIRING_GRACE = 1.5  # how long after the first agent the others are waited for
-STALLED = 0.4  # share of an interval
+OWN_STALL = 0.25
+STALLED = 0.25  # share of an interval
 
 
 @dataclass
@@ -37,6 +38,7 @@ class Post:
 
     hired: bool = False
     error: str = ""
+    idle_for: float = 0.0  # seconds in which it has used next to no CPU, though free to
     running: dict[Key, float] = field(default_factory=dict)  # since when
     clogs: list[float] = field(default_factory=list)  # seconds that cancelled tasks should still take
 
@@ -52,7 +54,8 @@ class Fleet:
         self._id = uuid.uuid4().hex
         self._hiring: dict[str, asyncio.Future[None]] = {}
         self._first_hired: float | None = None
-        self._listening = False
+        self._listening = self._unread = False
+        self._reviewed = 0.0
         self._renewed = self._last_busy = -RENEW
 
     @property
@@ -134,15 +137,23 @@ class Fleet:
         post.running = {key: now - age for key, age in pulse["running"]}
         post.clogs = [max(age, self.interval) for age in pulse["cancelled"]]
         wall, stalled = pulse["wall"], pulse["lag"] > STALLED * pulse["wall"]
+        if stalled:
+            self._profiles.workers[address].stalled = now
         if stalled or pulse["busy"] > 0.9 * wall:
             kind = ANY_WORK if stalled else pulse["kind"]
             threads = max(1.0, pulse["busy"] / wall)
             self._profiles.record_effort(address, Effort(now, wall, pulse["cpu"], threads, kind))
+        else:
+            self._profiles.record_rest(address)
         # Transfers that arrive together share the receiver, and each looks that much slower.
         sharing = len({sender for sender, *_ in pulse["transfers"]})
         for sender, nbytes, seconds, finished in pulse["transfers"]:
             if sender in self.posts:
-                self._profiles.links.record(now, (sender, address), nbytes * sharing, seconds, finished)
+                waited = min(post.idle_for, self._profiles.workers[sender].responsive_for(now))
+                pair = sender, address
+                self._profiles.links.record(now, pair, nbytes * sharing, seconds, waited, finished)
+        idle = not stalled and self._profiles.is_idle(now, pulse["cpu"] / wall)
+        post.idle_for = post.idle_for + wall if idle else 0.0
 
     def review(self, busy: bool) -> None:
         """Keep the pulses coming while there is work, judge the workers, and sideline the stragglers."""
@@ -163,6 +174,11 @@ class Fleet:
                 self._listen(address, messages.LEASE if listening else 0.0, probe)
                 if not listening:
                     post.running, post.clogs = {}, []
+        # After a stall of the scheduler's own, most pulses are still unread.
+        self._unread = now - self._reviewed > OWN_STALL and not self._unread
+        self._reviewed = now
+        if self._unread:
+            return
         for address in self._profiles.review(now, self.interval if listening else heartbeat):
             profile = self._profiles.workers[address]
             self._history.note(time(), address, f"{profile.state}: {profile.reason or 'it has recovered'}")

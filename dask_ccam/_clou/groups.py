@@ -51,11 +51,12 @@ class Groups:
         self._c = context
         self._races = races
         self.undecided: defaultdict[GroupId, dict[TaskState, Mark]] = defaultdict(dict)
+        self.decided: set[TaskState] = set()  # so that a block which is only moved is not coded again
         self._starting: set[GroupId] = set()
 
     def waiting(self, ts: TaskState, mark: Mark) -> None:
         """A marked task of the user's is needed, for the first time or again."""
-        if not mark.final or mark.role not in ("panel", "sum") or self._races.of(ts):
+        if not mark.final or mark.role not in ("panel", "sum") or self._races.of(ts) or ts in self.decided:
             return
         if mark.terms.redundancy == 0:
             self._c.history.set_choice(_label(mark.terms), mark.terms, 0, mark.terms.reason or "as requested")
@@ -63,6 +64,8 @@ class Groups:
             self.undecided[_group_id(ts, mark)][ts] = mark
 
     def finished(self, ts: TaskState, mark: Mark) -> None:
+        if ts.state != "released" or not (ts.waiters or ts.who_wants):
+            self.decided.discard(ts)
         if mark.final and self.undecided and (group := self.undecided.get(group_id := _group_id(ts, mark))):
             group.pop(ts, None)
             if not group:
@@ -81,13 +84,15 @@ class Groups:
         if group_id not in self._starting:
             self._starting.add(group_id)
             self._c.defer(partial(self._start, group_id))
-        return True
+        # "auto" adds parity only where threads idle, and there the blocks spread without being told to.
+        return mark.terms.redundancy != "auto" or mark.terms.code != "rkrp"
 
     def _start(self, group_id: GroupId) -> None:
         self._starting.discard(group_id)
         finals = self.undecided.pop(group_id, {})
         if not finals:
             return
+        self.decided.update(finals)
         trees = {mark.block: tree_of(ts, mark) for ts, mark in finals.items()}
         terms = next(iter(finals.values())).terms
         for rows in rectangles(trees, terms.group_shape):
@@ -143,6 +148,7 @@ class Groups:
             chance=c.weather.chance(monotonic()),
             recomputable=all(recomputable(dep) for dep in inputs if dep.state == "memory"),
             panels=len(panels),
+            detection=c.profiles.patience,
         )
 
     def _choose(self, terms: Terms, s: Situation) -> Choice:
@@ -169,4 +175,5 @@ class Groups:
 
     def clear(self) -> None:
         self.undecided.clear()
+        self.decided.clear()
         self._starting.clear()

@@ -56,7 +56,7 @@ class Observer:
             elapsed = monotonic() - since
             post.clogs.append(max(c.costs.seconds(ts) - elapsed, c.fleet.interval))
             c.history.add_span(worker, ts.key, "cancelled", time() - elapsed, time())
-        if charge.hit or worker not in c.scheduler.workers:
+        if charge.hit or c.profiles.state(worker) != "healthy" or worker not in c.scheduler.workers:
             self._learn_weather(charge, True)
 
     def _learn_weather(self, charge: Charge, hit: bool) -> None:

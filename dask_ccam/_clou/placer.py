@@ -141,34 +141,53 @@ class Placer:
         ]
 
     def rebalance(self) -> None:
-        """Give each idle worker a marked task that would otherwise wait. Dask steals the others."""
-        c = self._c
+        """Give each idle worker a task that would otherwise wait."""
+        c, now = self._c, monotonic()
         for thief in self.idle_workers():
             crowded = [
                 ws
-                for address, load in self._load.items()
+                for address in self._load
                 if (ws := c.scheduler.workers.get(address))
                 and ws not in c.adapter.sidelined
-                and len(load) + len(c.fleet.posts[address].clogs) > ws.nthreads
+                and len(ws.processing) + len(c.fleet.posts[address].clogs) > ws.nthreads
             ]
-            for victim in heapq.nlargest(3, crowded, key=lambda ws: self._total[ws.address] / ws.nthreads):
-                if self._move_last(victim, thief):
+            for victim in heapq.nlargest(3, crowded, key=lambda ws: self._backlog(ws, now)):
+                if self._move_last(victim, thief, now):
                     break
 
-    def _move_last(self, victim: WorkerState, thief: WorkerState) -> bool:
+    def _jammed(self, ws: WorkerState, now: float) -> bool:
+        """Whether every thread is held by a cancelled task or one of ours that is long overdue."""
+        post, load = self._c.fleet.posts[ws.address], self._load[ws.address]
+        late = sum(
+            placement.jams(now - since, load[ts])
+            for key, since in post.running.items()
+            if (ts := self._c.scheduler.tasks.get(key)) in load
+        )
+        return late + len(post.clogs) >= ws.nthreads
+
+    def _move_last(self, victim: WorkerState, thief: WorkerState, now: float) -> bool:
         c = self._c
         load, running = self._load[victim.address], c.fleet.posts[victim.address].running
-        waiting = [ts for ts in load if ts.key not in running and c.protection.charges[ts].mark]
-        if not waiting:
-            return False
-        ts = max(waiting, key=lambda ts: ts.priority or ())
-        charge = c.protection.charges[ts]
-        if ts.processing_on is not victim or thief not in self.usable(ts, charge) or not repeatable(ts):
-            return False
-        here, there = self._candidates(ts, charge, (victim, thief))
-        here.backlog = max(0.0, here.backlog - load[ts] / victim.nthreads)
-        if not placement.worth_moving(here, there, load[ts]):
-            return False
-        self.destinations[ts] = thief
-        c.adapter.redo([ts])
-        return True
+        # Dask steals ordinary tasks well enough, except that it cannot see a jam.
+        jammed = self._jammed(victim, now)
+        waiting = [
+            ts
+            for ts in load
+            if ts.key not in running
+            and ts.processing_on is victim
+            and (jammed or c.protection.charges[ts].mark or ts.key in c.side.tasks)
+        ]
+        for ts in heapq.nlargest(3, waiting, key=lambda ts: ts.priority or ()):
+            charge = c.protection.charges[ts]
+            if thief not in self.usable(ts, charge):
+                continue
+            here, there = self._candidates(ts, charge, (victim, thief))
+            here.backlog = max(0.0, here.backlog - load[ts] / victim.nthreads)
+            if not placement.worth_moving(here, there, load[ts]):
+                continue
+            if not (charge.mark or charge.rescue) or not repeatable(ts):
+                return c.adapter.ask_to_move(ts, thief)
+            self.destinations[ts] = thief
+            c.adapter.redo([ts])
+            return True
+        return False

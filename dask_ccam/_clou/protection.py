@@ -27,10 +27,14 @@ def mark_of(ts: TaskState) -> Mark | None:
     return task.mark if task else None
 
 
+def _multiplies(mark: Mark | None) -> bool:
+    return mark is not None and mark.role in ("panel", "parity")
+
+
 class Protection:
     def __init__(self) -> None:
         self.charges: dict[TaskState, Charge] = {}
-        self.panels = 0  # unfinished
+        self.panels = 0  # unfinished, plain or coded
         # Products and their descendants in any state, and whether they may be rescued.
         self.downstream: dict[TaskState, bool] = {}
 
@@ -56,7 +60,8 @@ class Protection:
 
     def waiting(self, ts: TaskState) -> None:
         """`ts` is needed, for the first time or again."""
-        heirs = [self.charges[waiter] for waiter in ts.waiters or () if waiter in self.charges]
+        # Not `ts.waiters`, which just after a worker's death lacks those that are about to wait again.
+        heirs = [self.charges[dependent] for dependent in ts.dependents if dependent in self.charges]
         urgent = any(heir.urgent for heir in heirs)
         if ts in self.downstream:
             self.protect(ts, self.downstream[ts], urgent)
@@ -75,12 +80,12 @@ class Protection:
             else:
                 mark = mark_of(ts)
                 self.charges[ts] = Charge(mark, rescue and self.downstream.get(ts, True), urgent)
-                self.panels += mark is not None and mark.role == "panel"
+                self.panels += _multiplies(mark)
             pending.extend(dep for dep in ts.dependencies if dep.state in UNFINISHED)
 
     def discharge(self, ts: TaskState) -> None:
         if charge := self.charges.pop(ts, None):
-            self.panels -= charge.mark is not None and charge.mark.role == "panel"
+            self.panels -= _multiplies(charge.mark)
 
     def clear(self) -> None:
         self.charges.clear()

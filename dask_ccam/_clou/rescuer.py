@@ -90,9 +90,10 @@ class Rescuer:
     def _held_up(self, ws: WorkerState, gathered: Collection[TaskState]) -> Iterator[TaskState]:
         c = self._c
         charges = c.protection.charges
+        lasting = monotonic() - c.profiles.workers[ws.address].since > policy.HICCUP
         for ts in ws.processing:
             if charge := charges.get(ts):
-                charge.hit = True
+                charge.hit |= lasting
                 if charge.rescue:
                     yield ts
         for ts in ws.has_what:
@@ -129,12 +130,13 @@ class Rescuer:
                 side and side.adopt_as and ts.who_has
             ):
                 continue
-            redo = c.costs.redo_seconds(ts)
-            if ts.processing_on is ws and (side or not started) and self._moves[ts.key] < MAX_MOVES:
+            redo, waited = c.costs.redo_seconds(ts), now - profile.since
+            # A move throws away what the worker has fetched, so it needs more than a moment's silence.
+            movable = ts.processing_on is ws and (side or not started) and self._moves[ts.key] < MAX_MOVES
+            if movable and (not silent or waited > policy.HICCUP or (side and side.adopt_as)):
                 if redo is not None:
                     self._move(ts, ws)
                 continue
-            waited = now - profile.since
             if silent:
                 remaining = None
             elif ts.who_has:
@@ -165,7 +167,8 @@ class Rescuer:
     def _move(self, ts: TaskState, ws: WorkerState) -> None:
         self._moves[ts.key] += 1
         self._c.adapter.redo([ts])
-        self._count(ws.address, f"moved {ts.key} to another worker")
+        if ts.key not in self._c.side.tasks or self._races.of(ts):
+            self._count(ws.address, f"moved {ts.key} to another worker")
 
     def _copy(self, ts: TaskState, ws: WorkerState, overdue: bool = False) -> None:
         c, mark = self._c, mark_of(ts)

@@ -214,6 +214,13 @@ class SchedulerAdapter:
         if self._stealing:
             self._stealing.remove_key_from_stealable(ts)
 
+    def ask_to_move(self, ts: TaskState, thief: WorkerState) -> bool:
+        """Move a task only if its worker confirms that it has not started."""
+        if not self._stealing or ts.actor or ts.resource_restrictions:
+            return False
+        self._stealing.move_task_request(ts, ts.processing_on, thief)
+        return True
+
     def reorder(self, tasks: list[TaskState]) -> None:
         """Deal these tasks' own ranks out again, in the order given. None may have started."""
         ranks = sorted(ts.priority[2:] for ts in tasks if ts.priority)

@@ -58,11 +58,11 @@ class WorkerAdapter:
         self._fetched = fetched
         self._gather_dep = worker.gather_dep
         self._patches = Patches()
-        execute = worker.execute
+        self.execute = worker.execute
 
         async def watched_execute(key: Key, *, stimulus_id: str) -> Any:
             return await around_execute(
-                worker.state.tasks[key], lambda: execute(key, stimulus_id=stimulus_id)
+                worker.state.tasks[key], lambda: self.execute(key, stimulus_id=stimulus_id)
             )
 
         self._patches.set(worker, "execute", watched_execute)

@@ -8,7 +8,7 @@ from collections.abc import Collection
 from dataclasses import dataclass
 
 MIN_BYTES = 500_000  # smaller transfers measure latency
-MIN_SECONDS = 0.6  # a shorter transfer is never worth blaming anyone for
+MIN_WAIT = 0.6  # a receiver that was busy, or waited less, has no complaint about the link
 SLOW_RATIO = 0.15
 MEMORY = 60.0
 MAX_PAIRS = 2000
@@ -20,7 +20,7 @@ Pair = tuple[str, str]  # sender, receiver
 class Transfer:
     time: float
     bandwidth: float  # only an upper bound if it has not finished
-    seconds: float
+    waited: float  # seconds that the receiver had nothing else to do
     finished: bool
 
 
@@ -34,11 +34,11 @@ def blame(transfers: dict[Pair, Transfer], typical: float) -> dict[str, Transfer
     slow = {
         pair: t
         for pair, t in transfers.items()
-        if t.seconds >= MIN_SECONDS and t.bandwidth < SLOW_RATIO * typical
+        if t.waited >= MIN_WAIT and t.bandwidth < SLOW_RATIO * typical
     }
     if not slow:
         return {}
-    since = min(t.time - t.seconds for t in slow.values())
+    since = min(t.time - t.waited for t in slow.values())
     alibis = Counter(
         end
         for pair, t in transfers.items()
@@ -65,11 +65,16 @@ class Links:
         self._transfers: dict[Pair, Transfer] = {}
         self._changed = False
 
-    def record(self, now: float, pair: Pair, nbytes: float, seconds: float, finished: bool) -> None:
+    def record(
+        self, now: float, pair: Pair, nbytes: float, seconds: float, waited: float, finished: bool
+    ) -> None:
         if nbytes < MIN_BYTES or seconds <= 0:
             return
-        transfer = Transfer(now, nbytes / seconds, seconds, finished)
-        if not finished and (seconds < MIN_SECONDS or transfer.bandwidth >= SLOW_RATIO * (self.typical or 0)):
+        transfer = Transfer(now, nbytes / seconds, min(seconds, waited), finished)
+        slow = transfer.bandwidth < SLOW_RATIO * (self.typical or 0)
+        complaint = slow and transfer.waited >= MIN_WAIT
+        # A transfer that was slow for another reason must not clear a link of an earlier complaint.
+        if not complaint and (not finished or (slow and pair in self._transfers)):
             return
         self._transfers.pop(pair, None)
         self._transfers[pair] = transfer

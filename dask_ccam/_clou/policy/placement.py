@@ -10,6 +10,8 @@ TRANSFER_WEIGHT = 1.5
 # A move must gain this share of the task's time, and this many seconds, to outweigh noisy estimates.
 MOVE_GAIN = 0.25
 MOVE_FLOOR = 0.05
+JAM_FLOOR = 0.5
+JAM_FACTOR = 3.0
 
 
 @dataclass(slots=True)
@@ -37,7 +39,12 @@ def choose(candidates: Iterable[Candidate], seconds: float) -> Candidate:
 
 def worth_moving(here: Candidate, there: Candidate, seconds: float) -> bool:
     """Whether a task that has not started should change workers."""
-    if there.sidelined or there.siblings > here.siblings:
-        return False
     gain = finish_time(here, seconds) - finish_time(there, seconds)
-    return gain > max(MOVE_FLOOR, MOVE_GAIN * seconds)
+    if there.siblings > here.siblings:
+        return not there.sidelined and jams(gain, seconds)
+    return not there.sidelined and gain > max(MOVE_FLOOR, MOVE_GAIN * seconds)
+
+
+def jams(wait: float, seconds: float) -> bool:
+    """Whether a wait is out of all proportion to a task that takes `seconds`."""
+    return wait > JAM_FLOOR + JAM_FACTOR * seconds

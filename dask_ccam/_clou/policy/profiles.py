@@ -18,7 +18,9 @@ LIKE_PEERS_ABOVE = 0.8  # smaller differences are noise
 MIN_SPEED = 0.02
 MISSED_PULSES = 3.5
 MAX_PATIENCE = 1.0
-GAP_MEMORY = 20.0
+MAX_PULSE_GAP = 0.25
+IDLE_BELOW = 0.4  # of the CPU time that a working peer uses
+GAP_MEMORY = 60.0
 LINK_SUSPICION = 4.0  # seconds after its last slow transfer
 MIN_TIMED_SECONDS = 0.05
 TIMING_LIFE = 10.0
@@ -38,21 +40,26 @@ class Profile:
     latencies: deque[float] = field(default_factory=lambda: deque(maxlen=200))
     tasks: int = 0
     rescued_tasks: int = 0
+    stalled: float = 0.0  # when its event loop was last late
+
+    def responsive_for(self, now: float) -> float:
+        return self.heard - self.stalled if now - self.heard < MAX_PULSE_GAP else 0.0
 
 
 def patience(interval: float, usual_gap: float) -> float:
     """The silence after which a worker is suspected. It grows where busy workers often answer late."""
     floor = MISSED_PULSES * interval
-    return max(floor, min(1.5 * usual_gap, MAX_PATIENCE))
+    return max(floor, min(1.2 * usual_gap, MAX_PATIENCE))
 
 
 class Profiles:
     def __init__(self) -> None:
         self.workers: dict[str, Profile] = {}
         self.links = Links()
+        self.patience = 0.0
         self._cpu = PeerRates()
         self._throughput = PeerRates()
-        self._gaps: deque[tuple[float, float]] = deque(maxlen=8)
+        self._gaps: deque[tuple[float, float]] = deque(maxlen=16)
 
     def add(self, now: float, worker: str, name: str) -> None:
         self.workers[worker] = Profile(name, heard=now)
@@ -78,8 +85,19 @@ class Profiles:
         if rate >= speeds.MIN_CPU_RATE and profile.state == "healthy":
             self._cpu.record(effort.time, ANY_WORK, worker, min(1.0, rate / effort.threads))
         # A late answer from a worker that was computing all along is the cluster's habit, not a fault.
-        if effort.kind == ANY_WORK and rate > RECOVERED_ABOVE * (self._cpu.usual(effort.time, ANY_WORK) or 1):
+        if effort.wall > MAX_PULSE_GAP and not self.is_idle(effort.time, rate):
             self._gaps.append((effort.time, effort.wall))
+
+    def record_rest(self, worker: str) -> None:
+        """An interval in which a worker had time to spare. Odd stalls between such do not add up."""
+        profile = self.workers[worker]
+        if profile.state == "healthy":
+            profile.efforts = deque(
+                (e for e in profile.efforts if e.kind != ANY_WORK), profile.efforts.maxlen
+            )
+
+    def is_idle(self, now: float, cpu_rate: float) -> bool:
+        return cpu_rate < IDLE_BELOW * (self._cpu.usual(now, ANY_WORK) or 1.0)
 
     def record_latency(self, worker: str, seconds: float) -> None:
         profile = self.workers[worker]
@@ -111,10 +129,11 @@ class Profiles:
         gap = max((gap for then, gap in self._gaps if now - then < GAP_MEMORY), default=0.0)
         # Silence counts from the last word of any worker, so a stalled scheduler accuses nobody.
         latest = max((profile.heard for profile in self.workers.values()), default=now)
+        self.patience = patience(interval, gap)
         changed = []
         for worker, profile in self.workers.items():
             profile.silence = latest - profile.heard
-            state, profile.reason = self._judge(now, worker, profile, patience(interval, gap))
+            state, profile.reason = self._judge(now, worker, profile)
             if state != profile.state:
                 if profile.state == "healthy":
                     profile.since = profile.heard if state == "unresponsive" else now - speeds.MIN_EVIDENCE
@@ -122,8 +141,8 @@ class Profiles:
                 changed.append(worker)
         return changed
 
-    def _judge(self, now: float, worker: str, profile: Profile, limit: float) -> tuple[WorkerState, str]:
-        if profile.silence > limit:
+    def _judge(self, now: float, worker: str, profile: Profile) -> tuple[WorkerState, str]:
+        if profile.silence > self.patience:
             self.links.forget(worker)
             return "unresponsive", f"silent for {profile.silence:.1f} s"
         cpu = speeds.cpu_speed(worker, profile.efforts, self._cpu, now)

@@ -35,6 +35,7 @@ class Situation:
     chance: float  # that a block meets a straggler
     recomputable: bool = True
     panels: int = 1  # tasks per block
+    detection: float = DETECTION
 
 
 @dataclass(frozen=True)
@@ -65,8 +66,8 @@ def rescue_delay(s: Situation) -> float:
     """The same by way of a second copy, for a fault halfway through."""
     task = s.block_seconds / s.panels
     if not s.recomputable:
-        return DETECTION + STRANDED_BLOCKS * task
-    return DETECTION + task / 2 + s.input_bytes / s.panels / s.bandwidth
+        return s.detection + STRANDED_BLOCKS * task
+    return s.detection + task / 2 + s.input_bytes / s.panels / s.bandwidth
 
 
 def expected_delay(s: Situation, parities: int) -> float:

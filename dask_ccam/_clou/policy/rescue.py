@@ -8,6 +8,9 @@ import math
 PRICE_ON_IDLE_THREAD = 0.1
 PRICE_ON_BUSY_THREAD = 0.35
 
+# Healthy workers fall silent too, for a garbage collection or a burst of page faults.
+HICCUP = 1.0
+
 OVERDUE_FACTOR = 4.0
 OVERDUE_FLOOR = 2.0
 

@@ -1,0 +1,293 @@
+"""Rescue on an in-process cluster, where a test decides exactly when a worker stops."""
+
+import asyncio
+import itertools
+
+import dask
+import dask.array as da
+import numpy as np
+import pytest
+from cluster_tools import ccam_cluster, plugin_of, start_worker, totals, until
+from distributed import futures_of, wait
+from holding import Hold, frozen, operands, plain_block, role
+from numpy.testing import assert_allclose
+
+import dask_ccam
+
+UNFUSED = {"optimization.fuse.active": False}
+
+
+def state_of(s, worker):
+    return totals(s)["workers"][worker.address]["state"]
+
+
+def holder_of(s, workers, key):
+    (holder,) = s.tasks[key].who_has
+    return next(worker for worker in workers if worker.address == holder.address)
+
+
+async def suspected(s, worker):
+    """Wait until the worker has been sidelined for long enough for any rescue to have begun."""
+    await until(lambda: totals(s)["workers"][worker.address]["silence"] > 2.0)
+
+
+def first(matches):
+    counter = itertools.count()
+    return lambda key, mark: matches(key, mark) and next(counter) == 0
+
+
+@ccam_cluster()
+async def test_a_worker_frozen_from_the_start_is_left_out_and_taken_back(c, s, *workers):
+    a, b, expected = operands(inner=2)
+    with frozen(workers[0]):
+        assert_allclose(await c.compute((dask_ccam.matmul(a, b) + 1).sum()), (expected + 1).sum())
+        assert state_of(s, workers[0]) == "unresponsive"
+    await until(lambda: state_of(s, workers[0]) == "healthy")
+
+
+@pytest.mark.parametrize("stage", ["copy", "ccam-product", "negative", "sum"])
+@ccam_cluster(config=UNFUSED)
+async def test_each_stage_of_a_job_is_rescued(c, s, *workers, stage):
+    a, b, expected = operands()
+    x = np.negative(dask_ccam.matmul(a, b, redundancy=0)).rechunk(12).sum()
+    with Hold(workers, first(lambda key, mark: stage in str(key))) as hold:
+        future = c.compute(x, optimize_graph=False)
+        await until(lambda: hold.held)
+        with frozen(hold.held[0][0]):
+            assert_allclose(await future, -expected.sum())
+    assert totals(s)["rescued_tasks"] >= 1
+
+
+@ccam_cluster()
+async def test_a_gram_matrix_is_rescued(c, s, *workers):
+    x = da.random.default_rng(0).random((400, 10), chunks=(20, 10))
+    expected = await c.compute(x.T @ x)
+    with Hold(workers, first(role("panel"))) as hold:
+        future = c.compute(dask_ccam.matmul(x.T, x))
+        await until(lambda: hold.held)
+        with frozen(hold.held[0][0]):
+            assert_allclose(await future, expected)
+
+
+@ccam_cluster()
+async def test_stranded_inputs_are_recomputed_and_their_futures_stay_finished(c, s, *workers):
+    a, b, expected = operands(inner=2)
+    a, b = c.persist([a, b])
+    await wait([a, b])
+    with frozen(holder_of(s, workers, (a.name, 0, 0))):
+        assert_allclose(await c.compute(dask_ccam.matmul(a, b)), expected)
+        assert not [
+            step for step in s.story((a.name, 0, 0)) if step.key == (a.name, 0, 0) and step.start == "memory"
+        ]
+
+
+@ccam_cluster()
+async def test_a_stuck_transfer_turns_to_another_holder(c, s, *workers):
+    data = np.arange(64.0).reshape(8, 8)
+    future = await c.scatter(data, workers=[workers[0].address])
+    a = da.from_delayed(future, data.shape, data.dtype)
+    with frozen(workers[0]):
+        with dask.annotate(workers=[workers[1].address]):
+            x = dask_ccam.matmul(a, a)
+        result = c.compute(x, optimize_graph=False)
+        await suspected(s, workers[0])
+        assert not result.done()
+        assert s.tasks[future.key].state == "memory"  # the only copy is kept
+        workers[2].update_data({future.key: data})
+        s.add_keys(workers[2].address, [future.key])
+        assert_allclose(await result, data @ data)
+
+
+@ccam_cluster()
+async def test_the_gather_of_a_result_does_not_wait_for_its_frozen_holder(c, s, *workers):
+    a, b, expected = operands()
+    future = c.compute(dask_ccam.matmul(a, b).sum())
+    await wait(future)
+    with frozen(holder_of(s, workers, future.key)):
+        assert_allclose(await future, expected.sum())
+
+
+class Source:
+    """An input that is not the same each time that it is read."""
+
+    reads = itertools.count(1)
+    broken = False
+
+    @staticmethod
+    def changing(block):
+        return block * next(Source.reads)
+
+    @staticmethod
+    def fragile(block):
+        if Source.broken:
+            raise FileNotFoundError
+        return block
+
+
+@ccam_cluster(config=UNFUSED)
+async def test_data_that_fails_to_recompute_is_kept(c, s, *workers, monkeypatch):
+    a, b, expected = operands(rows=1)
+    a = c.persist(a.map_blocks(Source.fragile, meta=a._meta).rechunk((4, 8)), optimize_graph=False)
+    await wait(a)
+    await until(lambda: sum(ts.state == "memory" for ts in s.tasks.values()) == 2)
+    monkeypatch.setattr(Source, "broken", True)
+    with frozen(holder := holder_of(s, workers, (a.name, 0, 0))):
+        future = c.compute(dask_ccam.matmul(a, b))
+        await suspected(s, holder)
+    assert_allclose(await future, expected)
+    assert_allclose(await c.compute(dask_ccam.matmul(a, b) + 1), expected + 1)
+
+
+@pytest.mark.parametrize("redundancy", [0, 1])
+@pytest.mark.parametrize("fault", ["freeze", "die"])
+@ccam_cluster(workers=5)
+async def test_an_input_that_comes_out_differently_is_not_mixed(c, s, *workers, fault, redundancy):
+    a = da.ones((8, 8), chunks=8).map_blocks(Source.changing, meta=np.empty((0, 0)))
+    b = da.ones((8, 24), chunks=8)
+    x = dask_ccam.matmul(a, b, redundancy=redundancy)
+    late = lambda key, mark: plain_block((0, 2))(key, mark) or role("parity")(key, mark)  # noqa: E731
+    with Hold(workers, late) as hold:
+        future = c.compute(x)
+        await until(lambda: len(hold.held) > redundancy and s.tasks[x.name, 0, 0].who_has)
+        await until(lambda: s.tasks[x.name, 0, 1].who_has)
+        source = next(ts for ts in s.tasks[x.name, 0, 0].dependencies if "changing" in str(ts.key))
+        keep = s.tasks[x.name, 0, 0].who_has | s.tasks[x.name, 0, 1].who_has
+        victim = next(worker for worker, key in hold.held if "product" in str(key))
+        assert s.workers[victim.address] not in keep
+        for ws in source.who_has - {s.workers[victim.address]}:
+            s.remove_replica(source, ws)
+            if not ws.processing:
+                s.worker_send(ws.address, {"op": "free-keys", "keys": [source.key], "stimulus_id": "test"})
+            else:
+                next(worker for worker in workers if worker.address == ws.address).batched_stream.comm.abort()
+        with frozen(victim):
+            if fault == "die":
+                victim.batched_stream.comm.abort()
+            await until(lambda: any("differently" in event["message"] for event in totals(s)["events"]))
+            hold.free.set()
+            result = await future
+    assert len(np.unique(result.round(6))) == 1
+
+
+class Journal:
+    writes = []  # noqa: RUF012
+
+    def __setitem__(self, index, value):
+        Journal.writes.append(index)
+
+
+@pytest.mark.parametrize("fuse", [True, False])
+@ccam_cluster()
+async def test_a_write_is_never_run_twice(c, s, *workers, fuse):
+    a, b, _ = operands()
+    Journal.writes.clear()
+    x = da.store(dask_ccam.matmul(a, b) + 1, Journal(), lock=False, compute=False)
+    with Hold(workers, first(lambda key, mark: "store" in str(key))) as hold:
+        future = c.compute(x, optimize_graph=fuse)
+        await until(lambda: hold.held)
+        worker, key = hold.held[0]
+        with frozen(worker):
+            await suspected(s, worker)
+            assert s.tasks[key].processing_on.address == worker.address
+            assert len(Journal.writes) < 6
+    await future
+    assert len(Journal.writes) == len(set(map(str, Journal.writes))) == 6
+
+
+@pytest.mark.parametrize("how", ["annotation", "config"])
+@ccam_cluster(config=UNFUSED)
+async def test_users_can_exempt_tasks(c, s, *workers, how):
+    a, b, expected = operands()
+    with dask.config.set({"ccam.rescue": how != "config"}):
+        x = dask_ccam.matmul(a, b)
+    with dask.annotate(ccam_rescue=how != "annotation"):
+        x = np.negative(x)
+    with Hold(workers, first(lambda key, mark: "negative" in str(key))) as hold:
+        future = c.compute(x)
+        await until(lambda: hold.held)
+        worker, key = hold.held[0]
+        with frozen(worker):
+            await suspected(s, worker)
+            assert s.tasks[key].processing_on.address == worker.address
+    assert_allclose(await future, -expected)
+
+
+class Counter:
+    def ping(self):
+        return "pong"
+
+
+@ccam_cluster()
+async def test_other_jobs_are_left_alone(c, s, *workers):
+    a, b, expected = operands()
+    actor = await c.submit(Counter, actor=True, workers=[workers[0].address])
+    with frozen(workers[0]):
+        theirs = c.submit(abs, -1, workers=[workers[0].address], allow_other_workers=True)
+        assert_allclose(await c.compute(dask_ccam.matmul(a, b)), expected)
+        assert s.tasks[theirs.key].processing_on.address == workers[0].address
+        assert await actor.ping() == "pong"
+    assert await theirs == 1
+    assert len(s.workers) == 4
+
+
+@ccam_cluster(config=UNFUSED)
+async def test_restrictions_and_resources_bind_parities_and_second_copies(c, s, *workers):
+    a, b, expected = operands()
+    options = {"resources": {"GPU": 1}}
+    async with start_worker(s, **options) as one, start_worker(s, **options) as two:
+        await until(lambda: all(post.hired for post in plugin_of(s).context.fleet.posts.values()))
+        with dask.annotate(resources={"GPU": 1}):
+            x = dask_ccam.matmul(a, b, redundancy=1)
+        with Hold(workers, lambda key, mark: bool(mark)) as trespassers, frozen(one):
+            assert_allclose(await c.compute(x), expected)
+        assert not trespassers.held
+        assert two.state.executed_count >= 6
+
+
+@ccam_cluster(config=UNFUSED)
+async def test_a_task_that_may_run_nowhere_else_waits(c, s, *workers):
+    a, b, expected = operands()
+    with dask.annotate(workers=[workers[0].address]):
+        x = dask_ccam.matmul(a, b)
+    with frozen(workers[0]):
+        future = c.compute(x)
+        await suspected(s, workers[0])
+        assert {ts.processing_on.address for ts in s.tasks.values() if ts.group.name == x.name} == {
+            workers[0].address
+        }
+    assert_allclose(await future, expected)
+
+
+@ccam_cluster()
+async def test_a_job_finishes_with_all_workers_but_one_frozen(c, s, *workers):
+    a, b, expected = operands(rows=8, columns=4, inner=3)
+    with frozen(workers[0]), frozen(workers[1]), frozen(workers[2]):
+        assert_allclose(await c.compute(dask_ccam.matmul(a, b)), expected)
+
+
+@ccam_cluster(workers=2)
+async def test_workers_that_join_take_over_waiting_products(c, s, *workers):
+    a, b, expected = operands(rows=6, size=400)
+    with Hold(workers, role("panel")) as hold:
+        x = c.persist(dask_ccam.matmul(a, b, redundancy=0))
+        await until(lambda: len(hold.held) == 2)
+        async with start_worker(s) as newcomer:
+            await until(lambda: any(future.done() for future in futures_of(x)))
+            assert newcomer.state.executed_count
+    assert_allclose(await c.compute(x), expected)
+
+
+@ccam_cluster()
+async def test_an_error_in_the_plugin_leaves_a_plain_computation(c, s, *workers, monkeypatch, caplog):
+    a, b, expected = operands(inner=2)
+    plugin = plugin_of(s)
+    targets = [("placer", "choose"), ("races", "start"), ("observer", "finished"), ("groups", "panel_ready")]
+    for seed, (part, method) in enumerate(targets):
+        with monkeypatch.context() as patch:
+            patch.setattr(getattr(plugin.director, f"_{part}"), method, lambda *args: 1 / 0)
+            x = dask_ccam.matmul(a + seed - seed, b, code="polynomial", redundancy=1)
+            assert_allclose(await c.compute(x), expected)
+        assert isinstance(plugin.errors.pop(), ZeroDivisionError)
+        await asyncio.sleep(0)
+        plugin.errors.clear()
+    assert "go on as plain Dask" in caplog.text
