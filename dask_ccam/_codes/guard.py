@@ -21,14 +21,19 @@ from dask_ccam._gamma.sweep import BUNDLE, sweep
 
 BOUND = 1000
 # What the estimate may be. Its square is the true one's times chi-squared(7) / 7, so a line that just
-# misses the bound passes once in 800 times, and one that misses it tenfold once in 7e9.
+# misses the bound passes about once in 800 times, and one that misses it tenfold once in 6e9.
 LIMIT = 300
 _SEED = 0x6775617264
+_MAX_CACHED_LENGTH = 2**14
 
 
-@lru_cache(maxsize=32)
 def probes(length: int, dtype: np.dtype) -> np.ndarray:
     """One bundle: a vector of ones, then random vectors whose entries have a mean square of 1."""
+    return (_draw if length <= _MAX_CACHED_LENGTH else _draw.__wrapped__)(length, dtype)
+
+
+@lru_cache(maxsize=16)
+def _draw(length: int, dtype: np.dtype) -> np.ndarray:
     drawn = np.random.default_rng([_SEED, length]).standard_normal((BUNDLE - 1, length))
     drawn /= np.sqrt(np.mean(drawn**2, axis=0))  # an error in a single entry is then measured exactly
     return np.vstack([np.ones(length), drawn]).astype(dtype)[None]

@@ -9,7 +9,6 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -33,9 +32,8 @@ class IntegerParity:
         return self.value.nbytes + self.fingerprints.nbytes
 
 
-@lru_cache(maxsize=32)
 def _probes(length: int, side: int) -> np.ndarray:
-    return np.random.default_rng([_SEED, length, side]).integers(0, 2, (_PROBES, length), np.uint8)
+    return np.random.default_rng([_SEED, length, side]).integers(0, 2, (_PROBES, length), bool).view(np.uint8)
 
 
 def _probe_rows(matrix: Any, dtype: np.dtype) -> np.ndarray:

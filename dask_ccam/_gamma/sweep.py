@@ -94,7 +94,7 @@ def _sweep_compiled(
     from_left = np.zeros((len(left) * BUNDLE, width), strip.dtype)
     from_right = np.zeros((len(right) * BUNDLE, height), strip.dtype)
     inputs = strip, left.reshape(-1, height), right.reshape(-1, width)
-    kernel(*(np.require(x, requirements="CA") for x in inputs), from_left, from_right, BUNDLE)
+    kernel(*(np.require(x, requirements=("C", "A")) for x in inputs), from_left, from_right, BUNDLE)
     return from_left.reshape(-1, BUNDLE, width), from_right.reshape(-1, BUNDLE, height)
 
 
