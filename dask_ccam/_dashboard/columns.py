@@ -55,7 +55,7 @@ def frame(snapshot: Snapshot) -> Frame:
     return Frame(
         workers=_workers(snapshot, addresses),
         latencies=_latencies(snapshot, row_of),
-        spans=_spans(shown, row_of, end),
+        spans=_spans(shown, row_of, end, window),
         silences=_silences(snapshot, row_of, end),
         groups=_groups(snapshot, end, window, len(addresses)),
         rows=len(addresses),
@@ -117,14 +117,14 @@ def _latencies(snapshot: Snapshot, row_of: dict[str, int]) -> Columns:
     return _columns("row median p95 text ink", records)
 
 
-def _spans(spans: Sequence[Span], row_of: dict[str, int], end: float) -> dict[str, Columns]:
+def _spans(spans: Sequence[Span], row_of: dict[str, int], end: float, window: float) -> dict[str, Columns]:
     """Tasks that overlap on one worker share its row, a lane each."""
     free_at: dict[str, list[float]] = defaultdict(list)
     placed = []
     for span in sorted(spans, key=lambda span: span["start"]):
         stop, lanes = end if span["running"] else span["stop"], free_at[span["worker"]]
         # Clocks are estimates, so tasks that follow each other can seem to overlap a little.
-        slack = 0.1 * (stop - span["start"])
+        slack = window / 100
         lane = next((i for i, free in enumerate(lanes) if free <= span["start"] + slack), len(lanes))
         lanes[lane : lane + 1] = [stop]
         placed.append((span, stop, lane))

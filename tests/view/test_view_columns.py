@@ -39,7 +39,7 @@ def test_a_worker_that_left_keeps_its_tasks():
 
 def test_threads_get_a_lane_each():
     span = {"worker": synthetic.address(0), "task": "t", "kind": "plain", "running": False}
-    times = [(-9, -5), (-8, -2), (-5, -1)]
+    times = [(-9, -5), (-8, -2), (-5.02, -1)]  # the last overlaps the first only by clock error
     timeline = [span | {"start": synthetic.NOW + a, "stop": synthetic.NOW + b} for a, b in times]
     spans = columns.frame(synthetic.snapshot() | {"timeline": timeline}).spans["plain"]
     assert (spans["top"], spans["bottom"]) == ([-0.4, 0, -0.4], [0, 0.4, 0])

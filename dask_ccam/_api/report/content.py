@@ -219,7 +219,7 @@ def _events(snapshot: Snapshot) -> Table:
         [
             f"{max(0, snapshot['time'] - event['time']):,.0f} s ago",
             worker_name(snapshot, event["worker"]),
-            event["message"],
+            _short_tokens(event["message"]),
         ]
         for event in reversed(snapshot["events"])
     ]
@@ -238,7 +238,11 @@ def short_name(name: object, most: int = 24) -> str:
 
 
 def short_key(name: str) -> str:
-    return short_name(re.sub(r"([0-9a-f]{6})[0-9a-f]{6,}", r"\1", name), most=28)
+    return short_name(_short_tokens(name), most=28)
+
+
+def _short_tokens(text: str) -> str:
+    return re.sub(r"([0-9a-f]{6})[0-9a-f]{6,}", r"\1", text)
 
 
 def natural_order(name: object) -> list[str]:
