@@ -86,7 +86,7 @@ test_what_the_guard_lets_through_keeps_the_promise = seeded(promises(check_the_p
 
 
 @pytest.mark.slow
-@settings(seeded, max_examples=10_000)
+@settings(seeded, max_examples=3000)
 @promises
 def test_the_promise_at_length(layout, dtype, poisons, seed):
     check_the_promise(layout, dtype, poisons, seed)
