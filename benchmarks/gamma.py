@@ -10,6 +10,7 @@ from __future__ import annotations
 import argparse
 import os
 import sys
+from functools import partial
 
 import gamma_kernels
 import scale_cluster
@@ -25,10 +26,10 @@ ROWS = {
     "gpu": gamma_kernels.gpu,
     "gram": scale_cluster.gram,
     "grid": scale_cluster.grid,
+    "grid-persisted": partial(scale_cluster.grid, persist=True),
     "tiny": scale_cluster.tiny,
     "zarr": scale_zarr.without_parity,
     "zarr-parity": scale_zarr.with_parity,
-    "zarr-decode": scale_zarr.with_a_lost_block,
 }
 
 

@@ -5,14 +5,16 @@ from __future__ import annotations
 import os
 import statistics
 import time
+import warnings
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
+import dask
 import dask.array as da
 import numpy as np
-from distributed import Client
-from gamma_table import Line, seconds
+from distributed import Client, wait
+from gamma_table import Line, seconds, side_by_side
 from scale_tools import Cost, local_cluster, measure, median
 
 import dask_ccam
@@ -26,7 +28,7 @@ def _run(matmul: Callable[..., da.Array], a: da.Array, b: da.Array, expected: np
 
 def _job(matmul: Callable[..., da.Array], a: da.Array, b: da.Array) -> Callable[[], None]:
     """Build the product, compute its column sums, and check them."""
-    return partial(_run, matmul, a, b, (a.sum(axis=0) @ b).compute(scheduler="threads"))
+    return partial(_run, matmul, a, b, (a.sum(axis=0) @ b).compute())
 
 
 def _warm_up(client: Client) -> None:
@@ -68,15 +70,18 @@ def _pure_blas_seconds(products: int, side: int) -> float:
         return seconds(lambda: list(pool.map(multiply, operands))) * products / (each * cores)
 
 
-def grid(repeats: int) -> Iterator[Line]:
+def grid(repeats: int, persist: bool = False) -> Iterator[Line]:
     rng = da.random.default_rng(0)
     a, b = (rng.random((8000, 8000), chunks=1000) for _ in range(2))
     with local_cluster(WORKERS) as client:
         _warm_up(client)
+        if persist:
+            a, b = client.persist([a, b])
+            wait([a, b])
         blas = [_pure_blas_seconds(8**3, 1000)]
         ours, theirs = _compare(client, a, b, repeats)
         blas = statistics.mean([*blas, _pure_blas_seconds(8**3, 1000)])
-    work = "8 x 8 x 8 chunks of 1000"
+    work = "8 x 8 x 8 chunks of 1000" + ", persisted" * persist
     either = ours.seconds <= max(theirs.seconds / 1.3, 1.1 * blas)
     yield Line(work, ours.seconds, "da.matmul", theirs.seconds, 1 / 1.3, excused=either)
     yield Line(work, ours.seconds, "pure BLAS", blas, 1.1, excused=either)
@@ -85,11 +90,19 @@ def grid(repeats: int) -> Iterator[Line]:
 
 
 def tiny(repeats: int) -> Iterator[Line]:
+    """On a cluster, `da.matmul` takes minutes over the larger product, so there it gets the smaller."""
+    warnings.simplefilter("ignore", da.PerformanceWarning)
     rng = da.random.default_rng(0)
     small, large = ([rng.random((4 * n, 4 * n), chunks=4) for _ in range(2)] for n in (16, 32))
+    with dask.config.set(scheduler="sync"):
+        local = side_by_side(_job(dask_ccam.matmul, *large), _job(da.matmul, *large), repeats=repeats)
+    yield Line("32 x 32 x 32 chunks of 4, one thread", local[0], "da.matmul", local[1], 1)
     with local_cluster(WORKERS) as client:
         _warm_up(client)
-        eighth = median([measure(client, _job(dask_ccam.matmul, *small)) for _ in range(repeats)])
-        ours, theirs = _compare(client, *large, repeats=1)  # da.matmul takes most of a minute
-    yield Line("32 x 32 x 32 chunks of 4", ours.seconds, "da.matmul", theirs.seconds, 1)
-    yield Line("  growth", ours.seconds, "8 times 16 x 16 x 16", 8 * eighth.seconds, 1)
+        ours, theirs = _compare(client, *small, repeats)
+        yield Line("16 x 16 x 16 chunks of 4, cluster", ours.seconds, "da.matmul", theirs.seconds, 1)
+        job = _job(dask_ccam.matmul, *large)
+        grown = median([measure(client, job) for _ in range(repeats)])
+    yield Line(
+        "32 x 32 x 32 chunks of 4, cluster", grown.seconds, "8 times the row above", 8 * ours.seconds, 1
+    )

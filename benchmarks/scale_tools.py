@@ -7,7 +7,7 @@ import statistics
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple
 
 import psutil
@@ -43,9 +43,10 @@ def measure(client: Client, job: Callable[[], object]) -> Cost:
     samples, done, tasks_before = [], threading.Event(), len(scheduler.tasks)
 
     def sample() -> None:
-        while not samples or not done.wait(SAMPLE_SECONDS):
-            held = sum(worker.nbytes for worker in list(dict.values(scheduler.workers)))
-            samples.append((sum(process.memory_info().rss for process in processes), held))
+        with suppress(psutil.NoSuchProcess):
+            while not samples or not done.wait(SAMPLE_SECONDS):
+                held = sum(worker.nbytes for worker in list(dict.values(scheduler.workers)))
+                samples.append((sum(process.memory_info().rss for process in processes), held))
 
     sampler = threading.Thread(target=sample)
     sampler.start()

@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import tempfile
 from collections.abc import Iterator
-from contextlib import nullcontext
 from functools import cache, partial
 from pathlib import Path
 
@@ -42,12 +41,11 @@ class Stores:
             b[start : start + CHUNK] = right = rng.random((CHUNK, SIDE))
             self.expected[start + CHUNK] = total = total + left @ (right @ PROBE)
 
-    def multiply(self, client: Client, inner: int, redundancy: int, lose: bool) -> Cost:
+    def multiply(self, client: Client, inner: int, redundancy: int) -> Cost:
         a, b = (da.from_zarr(str(self.path / name)) for name in "ab")
         target = tempfile.mkdtemp(dir=self.path)
-        with dask_ccam.testing.lose_blocks([0]) if lose else nullcontext():
-            product = dask_ccam.matmul(a[:, :inner], b[:inner], redundancy=redundancy)
-            cost = measure(client, partial(product.to_zarr, f"{target}/c"))
+        product = dask_ccam.matmul(a[:, :inner], b[:inner], redundancy=redundancy)
+        cost = measure(client, partial(product.to_zarr, f"{target}/c"))
         result = da.from_zarr(f"{target}/c").compute(scheduler="sync")
         np.testing.assert_allclose(result @ PROBE, self.expected[inner])
         return cost
@@ -56,10 +54,10 @@ class Stores:
 _stores = cache(Stores)
 
 
-def _lines(work: str, redundancy: int, lose: bool = False) -> Iterator[Line]:
+def _lines(work: str, redundancy: int) -> Iterator[Line]:
     stores = _stores()
     with local_cluster(WORKERS, memory_limit=MEMORY_LIMIT) as client:
-        short, long = (stores.multiply(client, inner, redundancy, lose) for inner in (SHORT, LONG))
+        short, long = (stores.multiply(client, inner, redundancy) for inner in (SHORT, LONG))
     shorter = "a tenth of the axis"
     yield Line(f"Zarr to Zarr, 3.2 GB on 1 GB, {work}", long.seconds, shorter, short.seconds, None)
     yield Line("  peak resident memory", long.resident_mb, shorter, short.resident_mb, None, "MB")
@@ -73,7 +71,3 @@ def without_parity(repeats: int) -> Iterator[Line]:
 
 def with_parity(repeats: int) -> Iterator[Line]:
     return _lines("one parity", 1)
-
-
-def with_a_lost_block(repeats: int) -> Iterator[Line]:
-    return _lines("a lost block", 1, lose=True)
