@@ -1,0 +1,86 @@
+"""Simulate each cell of a run of `strategies.py`, and compare the medians.
+
+    python benchmarks/simulator_check.py results.json
+
+The simulator gets the weather and what was measured of one machine alone: the time of a block, of loading
+a chunk and of an empty task and job, the bandwidth and the speed of mixing. It gets no time of a job that
+it is compared with; the calm time serves only to place the freeze, as it did in the benchmark.
+"""
+
+from __future__ import annotations
+
+import argparse
+import json
+import statistics
+from pathlib import Path
+
+from dask_ccam._simulation.remedies import Rescue
+from dask_ccam._simulation.scenario import Scenario
+from dask_ccam._simulation.strategies import Strategy
+from dask_ccam._simulation.study import simulate
+
+TOLERANCE = 0.25
+JOBS = 200
+
+
+def scenario_of(setup: dict, machine: dict, weather: str) -> Scenario:
+    machine = dict(machine)
+    calm = machine.pop("calm_seconds")
+    # Half of a job's overhead passes before its first task starts.
+    onset = max(0, setup["freeze_at"] * calm - machine["overhead"] / 2)
+    slow = {"slowdown": setup["slowdown"]}
+    faults = {
+        "calm": {"probability": 0},
+        "slow": {"stragglers": 1, **slow},
+        "flaky": {"probability": setup["flaky_chance"], "spell": setup["flaky_spell"], **slow},
+        "freeze": {"stragglers": 1, "fault": "freeze", "onset": onset},
+        "link": {"stragglers": 1, "fault": "link", "slowdown": machine["bandwidth"] / setup["link_rate"]},
+    }
+    return Scenario(workers=setup["workers"], grid=tuple(setup["grid"]), **machine, **faults[weather])
+
+
+def strategies_of(setup: dict) -> dict[str, Strategy]:
+    return {
+        "dask": Strategy(),
+        "rescue": Strategy(remedy=Rescue()),
+        "replication": Strategy(copies=1, remedy=Rescue()),
+        "parity": Strategy(setup["parities"], remedy=Rescue()),
+        "auto": Strategy("auto", remedy=Rescue()),
+    }
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("results", type=Path, help="from strategies.py --json")
+    path = parser.parse_args().results
+    try:
+        results = json.loads(path.read_text())
+        setup, machines, rows = results["setup"], results["machine"], results["rows"]
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        parser.error(f"{path} holds no results of strategies.py: {error!r}")
+    errors = []
+    print(f"{'':28}simulated  measured  ratio")
+    for row in rows:
+        scenario = scenario_of(setup, machines[row["blocks"]], row["weather"])
+        study = simulate(scenario, {name: strategies_of(setup)[name] for name in row["cells"]}, JOBS)
+        for name, cell in row["cells"].items():
+            simulated = study.outcomes[name].summary()["median"]
+            start = f"{row['weather']:8}{row['blocks']:7}{name:13}{simulated:9.2f}"
+            if 2 * cell["stuck"] >= len(cell["runs"]):
+                print(f"{start}{'>' + format(cell['median'], '.2f'):>10}  cut off, so not compared")
+                continue
+            ratio = simulated / cell["median"]
+            errors.append(abs(ratio - 1))
+            print(f"{start}{cell['median']:10.2f}{ratio:7.2f}{'  MISS' if errors[-1] > TOLERANCE else ''}")
+    if errors:
+        within = sum(error <= TOLERANCE for error in errors)
+        print(
+            f"\n{within} of {len(errors)} cells are within {TOLERANCE:.0%}; "
+            f"the median error is {statistics.median(errors):.0%} and the largest {max(errors):.0%}"
+        )
+
+
+if __name__ == "__main__":
+    main()
