@@ -63,6 +63,7 @@ def _check_plot(ctx: click.Context, param: click.Parameter, path: Path | None) -
 @click.option("--chunk-size", "chunk_bytes", type=Bytes(), default="50MB", help="Of each input chunk.")
 @click.option("--block-size", "block_bytes", type=Bytes(), default="50MB", help="Of each output block.")
 @click.option("--bandwidth", type=Bytes(), default="1.25GB", help="Of each worker, a second.")
+@click.option("--latency", default=0.0, help="Seconds of scheduling for each task.")
 @click.option("--load-seconds", default=0.2, help="To make an input chunk again.")
 @click.option("--scattered", is_flag=True, help="The input chunks cannot be made again.")
 @click.option(

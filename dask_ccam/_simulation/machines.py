@@ -57,7 +57,11 @@ class Machines:
         attempt = self.running[worker] = Attempt(task, worker, self.now, seconds, missing)
         if self._sends_until[worker] <= self.now:
             self._sending_debt[worker] = 0.0
-        self.proceed(attempt)
+        if self._s.latency:
+            missing.append(Data(0))  # the order to run it
+            self._work(attempt, self._s.latency)
+        else:
+            self.proceed(attempt)
         return attempt
 
     def stop(self, attempt: Attempt) -> None:

@@ -37,6 +37,7 @@ class Scenario:
     bandwidth: float = 1.25e9
     combine_rate: float = COMBINE_RATE
     sending_load: float = 0.0  # the share of a worker's CPU that it takes to send
+    latency: float = 0.0  # for a task to reach its worker, and its end to be reported
     overhead: float = 0.0  # of any job, for submitting it and collecting its result
     probability: float = 0.1  # that a worker straggles
     stragglers: int | None = None  # or exactly so many, starting with those that hold the inputs
@@ -56,7 +57,7 @@ class Scenario:
             require(0 < getattr(self, name) < math.inf, name, "positive and finite")
         for name in "bandwidth", "combine_rate":
             require(getattr(self, name) > 0, name, "positive")
-        for name in "jitter", "load_seconds", "overhead", "onset":
+        for name in "jitter", "load_seconds", "latency", "overhead", "onset":
             require(0 <= (getattr(self, name) or 0) < math.inf, name, "finite and not negative")
         for name in "probability", "sending_load":
             require(0 <= getattr(self, name) <= 1, name, "between 0 and 1")

@@ -106,6 +106,7 @@ def scenarios(draw):
         jitter=one_of(0, 0.05, 3),
         bandwidth=one_of(2e7, 1e9),
         load_seconds=one_of(None, 0, 0.2, 5),
+        latency=one_of(0, 0.1),
         sending_load=one_of(0, 1),
         probability=one_of(0, 0.1, 0.6, 0.9 if spell else 1),
         fault=one_of("slow", "freeze", "link"),

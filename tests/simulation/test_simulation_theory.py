@@ -72,6 +72,10 @@ def test_redundant_work_is_paid_for_and_not_useful(strategy, cost):
     assert summary["useful_share"] == pytest.approx(6 / cost)
 
 
+def test_each_task_pays_the_latency():
+    assert run(Strategy(), workers=3, latency=0.25).seconds == [2.5]
+
+
 def test_transfers_are_charged():
     # The one block runs where one of its two chunks is.
     assert run(Strategy(), grid=(1, 1), bandwidth=4e6).seconds == [1.25]
