@@ -12,9 +12,10 @@ import sys
 import time
 from contextlib import nullcontext
 
+import dask
 import dask.array as da
 import numpy as np
-from distributed import Client, LocalCluster, wait
+from distributed import Client, LocalCluster, futures_of
 from scipy.special import expit
 
 import dask_ccam
@@ -38,17 +39,12 @@ def scatter_data(client, rows, features):
         for parts, part in ((xs, x), (ys, y)):
             future = client.scatter(part, workers=[home], hash=False)
             parts.append(da.from_delayed(future, part.shape, float))
-    data = client.persist([da.concatenate(xs), da.concatenate(ys)])
-    wait(data)
-    return data
+    return xs, ys
 
 
-def plain_gradient(x, y, w):
-    def one_row(x, y, w):
-        return gradient(x, y, w)[None]
-
-    rows = da.blockwise(one_row, "ij", x, "ij", y, "i", w, None, adjust_chunks={"i": 1}, dtype=float)
-    return rows.sum(axis=0)
+def plain_gradient(xs, ys, w):
+    parts = (futures_of(x) + futures_of(y) for x, y in zip(xs, ys))
+    return dask.delayed(sum)([dask.delayed(gradient)(*part, w) for part in parts])
 
 
 def train(lazy_gradient, shape, steps):
@@ -61,16 +57,17 @@ def train(lazy_gradient, shape, steps):
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--workers", type=int, default=4)
-    parser.add_argument("--rows", type=int, default=2_000_000)
+    parser.add_argument("--rows", type=int, default=1_000_000)
     parser.add_argument("--features", type=int, default=100)
-    parser.add_argument("--steps", type=int, default=10)
+    parser.add_argument("--steps", type=int, default=6)
     args = parser.parse_args()
     options = {"host": "127.0.0.1", "dashboard_address": None, "silence_logs": logging.ERROR}
     with (
         LocalCluster(n_workers=args.workers, threads_per_worker=1, **options) as cluster,
         Client(cluster) as c,
     ):
-        x, y = scatter_data(c, args.rows, args.features)
+        xs, ys = scatter_data(c, args.rows, args.features)
+        x, y = da.concatenate(xs), da.concatenate(ys)
         victim, seconds, models = max(c.nthreads()), {}, []
 
         def measure(engine, lazy_gradient):
@@ -81,7 +78,7 @@ def main():
                 models.append(w)
                 print(f"{engine:6}{weather:5}{seconds[engine, weather]:7.3f} s a step", flush=True)
 
-        measure("plain", lambda w: plain_gradient(x, y, w))
+        measure("plain", lambda w: plain_gradient(xs, ys, w))
         parts = dask_ccam.replicate(x, y, redundancy=1)
         measure("coded", lambda w: dask_ccam.map_reduce(gradient, parts, args=(w,)))
     for w in models:

@@ -99,7 +99,7 @@ def _encode_floats(stripe: np.ndarray, code: StripeCode, indices: list[int]) -> 
         )
         residues.append(_residue(stripe[span], stack[span], code))
     sketch = sketch_rows(stripe, stack[: len(stripe)], row_exponents)
-    checksums = tuple(zlib.crc32(stripe[span]) for span in spans)
+    checksums = tuple(_checksum(stripe[span]) for span in spans)
     mixes = _mix(code.generator[indices], np.split(stack, code.k), stack.dtype)
     slices = ring.slice_count(code.k, code.n)
     length = -(-max(map(len, residues)) // slices) * slices
@@ -117,7 +117,9 @@ def _restore_floats(
     assert coded.sketch is not None and coded.column_exponents is not None
     row_exponents, column_exponents = coded.sketch.exponents, coded.column_exponents
     spans, dtype = piece_rows(code, rows), parity_dtype(code.dtype)
-    terms, residues, parities = [], {}, {}
+    terms = []
+    residues: dict[int, np.ndarray] = {}
+    parities: dict[int, np.ndarray] = {}
     for block in basis:
         checkpoint()
         if (j := code.piece_of(block.index)) is None:
@@ -140,10 +142,14 @@ def _restore_floats(
     for j, quanta in zip(missing, _mix(weights, terms, np.promote_types(dtype, np.float64))):
         exponents = row_exponents[spans[j], None] + columns - code.fraction_bits
         piece = unpack_residue(residues[j], as_real(quanta)[: len(exponents)], exponents, real)
-        if zlib.crc32(piece) != coded.checksums[j]:
+        if _checksum(piece) != coded.checksums[j]:
             raise InaccurateDecode("a rebuilt block differs from the one that was encoded")
         restored[j] = piece.view(code.dtype)
     return restored
+
+
+def _checksum(piece: np.ndarray) -> int:
+    return zlib.crc32(piece.data)
 
 
 def _residue(piece: np.ndarray, scaled_piece: np.ndarray, code: StripeCode) -> np.ndarray:

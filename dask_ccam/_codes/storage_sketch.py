@@ -120,7 +120,7 @@ def summarize(x: np.ndarray, scaled_x: np.ndarray) -> OperandSummary:
         sizes /= np.where(peaks > 0, peaks, 1)[:, None]
         norms = peaks * np.sqrt(np.einsum("ij,ij->i", sizes, sizes))
     nonzero = peaks != 0
-    return OperandSummary(len(x), norms, sums, nonzero if nonzero.all() else x.any(axis=0))
+    return OperandSummary(len(x), norms, sums, nonzero if nonzero.all() else np.asarray(x.any(axis=0)))
 
 
 def check(

@@ -36,7 +36,7 @@ def unpack_residue(
 
 
 def _flat(array: np.ndarray) -> np.ndarray:
-    return np.require(array, np.float64, "CAW").reshape(-1)
+    return np.require(array, np.float64, ["C", "A", "W"]).reshape(-1)
 
 
 @lazy_kernel
@@ -50,7 +50,7 @@ def _pack(quanta: np.ndarray, patterns: np.ndarray, words: np.ndarray, mantissa:
         whole = np.int64(quanta[i])
         if whole != 0:
             bits = np.float64(quanta[i]).view(np.int64)
-            count = max(0, mantissa - (((bits >> 52) & 2047) - 1023))
+            count = max(0, mantissa - int(((bits >> 52) & 2047) - 1023))
             rest = (bits >> (52 - mantissa)) & ((1 << count) - 1)
             put(np.uint64((whole & 3) | (rest << 2)), position)
             position += 2 + count
@@ -78,7 +78,7 @@ def _unpack(quanta: np.ndarray, patterns: np.ndarray, words: np.ndarray, mantiss
         whole = tag + 4 * np.int64(np.floor((quanta[i] - tag) / 4 + 0.5))
         if whole != 0:
             bits = np.float64(whole).view(np.int64)
-            count = max(0, mantissa - (((bits >> 52) & 2047) - 1023))
+            count = max(0, mantissa - int(((bits >> 52) & 2047) - 1023))
             rest = (ahead >> 2) & ((1 << count) - 1)
             quanta[i] = np.int64(bits | (rest << (52 - mantissa))).view(np.float64)
             position += 2 + count

@@ -78,7 +78,7 @@ class Message:
 
 
 def multiply(stripes: list[int], blocks: list[Block], x: np.ndarray, dtype: np.dtype) -> Message:
-    x = np.require(x, requirements="AE").reshape(len(x), -1)
+    x = np.require(np.asarray(x), requirements="A").reshape(len(x), -1)
     partials = []
     for stripe, block in zip(stripes, blocks):
         checkpoint()

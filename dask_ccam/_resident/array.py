@@ -109,7 +109,7 @@ class CodedArray:
             )
         result = np.matmul(np.empty((0, 0), self._dtype), np.empty((0, 0), x.dtype), dtype=dtype).dtype
         require_codable(result)
-        # Coded blocks are only as precise as their type, and integers wrap in it. Real ones serve a complex x.
+        # Coded blocks round or wrap in their own type, so only a real one can serve another: its complex.
         stored = np.finfo(result).dtype if result.kind == "c" and self._dtype.kind != "c" else result
         view = self._scheme.view(self._transposed != flip, stored)
         return lazy_product(self._lease, self._scheme, view, x.T if flip else x, result, flip)

@@ -77,6 +77,6 @@ async def _encode(
         a = da.from_array(a, chunks=(view.stripe_height, -1), name=False)
     lease = Lease(client, "coded", patience)
     sources = [client.persist(a)]
-    spec = CodedSpec(code, redundancy, width, view, Grid(sources[0].__dask_keys__(), a.chunks))
+    spec = CodedSpec(code, redundancy, width, view, Grid(sources[0].__dask_keys__(), sources[0].chunks))
     await lease.place(spec, sources, "Encoding")
     return CodedArray(lease, scheme, view.dtype)

@@ -31,7 +31,7 @@ class Gates:
     def add(
         self, block: tuple[int, ...], shape: tuple[int, ...], flops: float, request: object, *args: Any
     ) -> None:
-        key = (self._name, *block)
+        key: tuple[str | int, ...] = (self._name, *block)
         mark = Mark(self._terms, "gate", block, shape, flops, final=True)
         self._tasks[key] = marked(key, mark, gate, self._lease, request, *args)
 

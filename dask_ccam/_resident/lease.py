@@ -129,7 +129,7 @@ async def prepare_cluster(client: Client, redundancy: Redundancy, most: int) -> 
         redundancy = 0 if workers < 2 else min(most, 1 if workers < 6 else 2)
     if workers <= redundancy:
         raise ValueError(
-            f"redundancy={redundancy} needs at least {redundancy + 1} workers, and the cluster has {workers}. "
+            f"redundancy={redundancy} needs at least {redundancy + 1} workers; the cluster has {workers}. "
             "client.wait_for_workers() waits for more."
         )
     return workers, redundancy

@@ -61,13 +61,13 @@ def lazy_product(
 
     token = tokenize(lease, view.transposed, dtype, flip, x)
     gates = Gates(lease, "coded-matmul", token, dtype, scheme.code, scheme.redundancy)
-    order = slice(None, None, -1 if flip else 1)
+    step = -1 if flip else 1
     for i, height in enumerate(heights):
         request = Product(view, runs[i], dtype, flip)
         for j, operand in enumerate(operands):
             block, shape = ((i, j), (height, widths[j])) if widths else ((i,), (height,))
-            gates.add(block[order], shape[order], 2.0 * inner * float(np.prod(shape)), request, operand)
-    return gates.array(((heights, widths) if widths else (heights,))[order], dependencies)
+            gates.add(block[::step], shape[::step], 2.0 * inner * float(np.prod(shape)), request, operand)
+    return gates.array(((heights, widths) if widths else (heights,))[::step], dependencies)
 
 
 def _in_columns(x: np.ndarray | Array, widest: int) -> Array:

@@ -92,9 +92,7 @@ class Dataset:
     def _describe_loss(self) -> str:
         lost = [unit for unit in self.original.units if unit.lost]
         if not lost:
-            return (
-                f"{self.site.name} could not be encoded transposed or in another type; see the workers' logs"
-            )
+            return f"{self.site.name} could not be transposed or cast; see the workers' logs"
         listed = ", ".join(map(self._describe_unit, lost[:5])) + (
             f" and {len(lost) - 5} more" * (len(lost) > 5)
         )
