@@ -63,8 +63,13 @@ class _Rows:
     """A figure with a band for each worker, coloured by its state."""
 
     def __init__(self, first: Frame, left: float, right: float, **options: Any) -> None:
-        options = {"toolbar_location": None, "tools": "", "y_axis_location": None} | options
-        self.root: Any = figure(y_range=(1, 0), min_border_top=_ABOVE, **options)
+        options = {
+            "toolbar_location": None,
+            "tools": "",
+            "y_axis_location": None,
+            "y_range": (1, 0),
+        } | options
+        self.root: Any = figure(min_border_top=_ABOVE, **options)
         self.root.min_border_bottom = _BELOW
         self.root.outline_line_color = self.root.grid.grid_line_color = None
         self.root.xaxis.axis_label_text_font_style = "normal"
