@@ -29,7 +29,7 @@ def gradient(x, y, w):
 
 
 def scatter_data(client, rows, features):
-    """One partition on each worker, which is plain Dask's best case."""
+    """One partition on each worker."""
     rng = np.random.default_rng(0)
     truth, homes = rng.standard_normal(features), sorted(client.nthreads())
     xs, ys = [], []

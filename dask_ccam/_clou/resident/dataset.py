@@ -97,7 +97,7 @@ class Dataset:
             f" and {len(lost) - 5} more" * (len(lost) > 5)
         )
         return (
-            f"{self.site.name} has lost {listed}. It survives the loss of {self.spec.redundancy} workers at a "
+            f"{self.site.name} has lost {listed}. It survives losing {self.spec.redundancy} workers at a "
             "time, and Dask could not recompute the data that it was made from."
         )
 
