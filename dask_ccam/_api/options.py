@@ -7,10 +7,10 @@ from contextlib import contextmanager
 from numbers import Integral
 from typing import Any
 
-import dask.config
 from dask.utils import parse_bytes
 
 from dask_ccam._codes import CODE_NAMES
+from dask_ccam._config import setting
 from dask_ccam._graph.marks import Redundancy
 from dask_ccam._graph.plan import Settings
 
@@ -39,7 +39,7 @@ def read_redundancy(redundancy: Redundancy | None = None) -> Redundancy:
 
 
 def read_flag(key: str) -> bool:
-    value = dask.config.get(f"ccam.{key}")
+    value = setting(key)
     # Dask reads DASK_CCAM__ENABLED=false as a string, which would count as true.
     if isinstance(value, str) and value.lower() in ("true", "false"):
         return value.lower() == "true"
@@ -58,7 +58,7 @@ def read_settings(
         rescue=read_flag("rescue") and enabled,
         enabled=enabled,
         panel_bytes=_read_bytes("panel-size"),
-        task_bytes=None if dask.config.get("ccam.task-memory") is None else _read_bytes("task-memory"),
+        task_bytes=None if setting("task-memory") is None else _read_bytes("task-memory"),
         lost=lost_blocks() if enabled and lose else (),
     )
     if settings.lost and settings.redundancy == "auto":
@@ -83,11 +83,11 @@ def losing(indices: tuple[int, ...]) -> Iterator[None]:
 
 
 def _argument_or_config(key: str, argument: object) -> tuple[str, Any]:
-    return (f"ccam.{key}", dask.config.get(f"ccam.{key}")) if argument is None else (key, argument)
+    return (f"ccam.{key}", setting(key)) if argument is None else (key, argument)
 
 
 def _read_bytes(key: str) -> int:
-    value = dask.config.get(f"ccam.{key}")
+    value = setting(key)
     try:
         size = parse_bytes(value)
     except (AttributeError, OverflowError, TypeError, ValueError):

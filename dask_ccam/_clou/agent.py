@@ -14,12 +14,13 @@ from dask.typing import Key
 from dask.utils import key_split
 from distributed import Reschedule, Worker, WorkerPlugin
 
-from dask_ccam import _events, _gamma
+from dask_ccam import _events
 from dask_ccam._clou import messages
 from dask_ccam._clou.adapters.worker import Execute, Fetch, WorkerAdapter, Wrapped
 from dask_ccam._clou.fingerprint import fingerprint
 from dask_ccam._clou.messages import Findings, Orders, Pulse
 from dask_ccam._clou.policy.speed import ANY_WORK
+from dask_ccam._clou.watchdog import Watchdog
 
 if TYPE_CHECKING:
     from distributed.worker_state_machine import TaskState
@@ -70,7 +71,7 @@ class Agent(WorkerPlugin):
         self._timer: asyncio.TimerHandle | None = None
         self._interval = self._lease = self._last = self._last_cpu = 0.0
         self._probe = (0.0, 0.0)
-        self._warm = False
+        self._watchdog = Watchdog(worker, lambda: (self._last, self._interval) if self._timer else None)
         worker.stream_handlers[messages.LISTEN] = self._listen
         worker.stream_handlers[messages.ABANDON] = self._abandon
         worker.stream_handlers[messages.DISMISS] = self._dismiss
@@ -78,6 +79,7 @@ class Agent(WorkerPlugin):
     def teardown(self, worker: Worker) -> None:
         if self._timer:
             self._timer.cancel()
+        self._watchdog.stop()
         self._adapter.close()
         worker.stream_handlers.update(
             dict.fromkeys((messages.LISTEN, messages.ABANDON, messages.DISMISS), _ignore)
@@ -94,12 +96,9 @@ class Agent(WorkerPlugin):
             if (sender := self._adapter.sender_of(key)) and sender in senders:
                 self._adapter.abandon(sender)
 
-    def _listen(self, interval: float, lease: float, probe: bool, warm: bool) -> None:
+    def _listen(self, interval: float, lease: float, probe: bool) -> None:
         now = monotonic()
         self._interval, self._lease = interval, now + lease
-        if warm and not self._warm:
-            self._warm = True
-            threading.Thread(target=_gamma.warm, name="ccam-warm", daemon=True).start()
         # A sidelined worker gets no tasks by which to show that it has recovered.
         if probe and not self._running and not self._adapter.serving() and now > self._probe[1]:
             self._probe = (now, now + PROBE_SECONDS)
@@ -108,6 +107,7 @@ class Agent(WorkerPlugin):
             self._last, self._last_cpu = now, process_time()
             self._busy.clear()
             self._timer = self._loop.call_later(interval, self._beat)
+            self._watchdog.wake()
 
     def _beat(self) -> None:
         now, cpu = monotonic(), process_time()

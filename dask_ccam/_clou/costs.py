@@ -48,8 +48,7 @@ class Costs:
 
     @property
     def bandwidth(self) -> float:
-        # Dask's figure starts as a modest guess, and single transfers understate a link that they share.
-        return max(self._profiles.links.typical or 0.0, self._adapter.scheduler.bandwidth)
+        return self._profiles.links.achieved or self._adapter.scheduler.bandwidth
 
     def link(self, ws: WorkerState) -> float:
         if slow := self._profiles.links.slow.get(ws.address):

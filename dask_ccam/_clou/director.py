@@ -35,8 +35,8 @@ class Director:
         self._c = c = context
         self.residents = Residents(c.side, c.profiles)
         self.routes = Routes(c)
-        self._observer = Observer(c)
         self._races = Races(c)
+        self._observer = Observer(c, self._races)
         self._groups = Groups(c, self._races)
         self._gates = Gates(c, self._races, self.residents)
         self._placer = Placer(c, self._races)
@@ -82,6 +82,9 @@ class Director:
         if (mark and not c.fleet.ready) or (
             home in c.adapter.sidelined and c.profiles.state(home.address) == "unresponsive"
         ):
+            self._postponed.add(ts)
+            return HOLD
+        if mark and charge.rescue and self._rescuer.awaits_input(ts):
             self._postponed.add(ts)
             return HOLD
         choice = self._placer.choose(ts, charge)
@@ -209,7 +212,12 @@ class Director:
         else:
             self._rescuer.credit(task, target)
         self._accept(key, worker, self._findings.pop(source, {}))
+        self._retry_postponed()
         self.routes.review()
+
+    def _retry_postponed(self) -> None:
+        postponed, self._postponed = self._postponed, set()
+        self._c.adapter.retry_held(postponed)
 
     def worker_added(self, ws: WorkerState) -> None:
         self._c.fleet.add(ws)
@@ -250,8 +258,6 @@ class Director:
 
     def _review(self, troubled: bool) -> None:
         c = self._c
-        postponed, self._postponed = self._postponed, set()
-        c.adapter.retry_held(postponed)
         c.adapter.excuse_held(ts for ts in list(c.scheduler.unrunnable) if self._held_on_purpose(ts))
         if troubled:
             self._races.review_all()
@@ -259,6 +265,7 @@ class Director:
                 [ts for ts, charge in c.protection.charges.items() if charge.urgent and ts.state == "queued"]
             )
         self._rescuer.review(self.routes.gathered)
+        self._retry_postponed()
         self._placer.rebalance()
         self.routes.review()
 
@@ -296,6 +303,7 @@ class Director:
         c = self._c
         return [
             *c.protection.charges, *c.protection.downstream, *c.side.tasks, *self._races, *self._gates.open,
-            *self._groups.undecided, *self._groups.decided, *self._placer.leftovers(), *self._rescuer.copies, *self._versions.known,
-            *self._postponed, *self._findings, *self._victims, *self.routes.gathered, *self.residents.leftovers(),
+            *self._groups.undecided, *self._groups.decided, *self._placer.leftovers(), *self._rescuer.copies,
+            *self._versions.known, *self._postponed, *self._findings, *self._victims, *self.routes.gathered,
+            *self.residents.leftovers(),
         ]  # fmt: skip

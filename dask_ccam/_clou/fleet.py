@@ -46,7 +46,6 @@ class Post:
 class Fleet:
     def __init__(self, adapter: SchedulerAdapter, profiles: Profiles, history: History) -> None:
         self.posts: dict[str, Post] = {}
-        self.warm = False  # whether workers should load the coding kernels
         self._adapter = adapter
         self._scheduler = adapter.scheduler
         self._profiles = profiles
@@ -125,15 +124,21 @@ class Fleet:
 
     def _listen(self, address: str, lease: float, probe: bool = False) -> None:
         if self.posts[address].hired:
-            self._adapter.send(
-                address, messages.LISTEN, interval=self.interval, lease=lease, probe=probe, warm=self.warm
-            )
+            self._adapter.send(address, messages.LISTEN, interval=self.interval, lease=lease, probe=probe)
+
+    def alive(self, address: str, wall: float, cpu: float) -> None:
+        """The watchdog's word that a worker runs, though its event loop is late."""
+        if address in self.posts:
+            now = monotonic()
+            self._profiles.hear(now, address, cpu / wall)
+            self._profiles.workers[address].stalled = now
+            self._profiles.record_effort(address, Effort(now, wall, cpu, 1.0, ANY_WORK))
 
     def pulse(self, address: str, pulse: Pulse) -> None:
         post, now = self.posts.get(address), monotonic()
         if post is None:
             return
-        self._profiles.hear(now, address)
+        self._profiles.hear(now, address, pulse["cpu"] / pulse["wall"])
         post.running = {key: now - age for key, age in pulse["running"]}
         post.clogs = [max(age, self.interval) for age in pulse["cancelled"]]
         wall, stalled = pulse["wall"], pulse["lag"] > STALLED * pulse["wall"]

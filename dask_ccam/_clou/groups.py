@@ -20,7 +20,8 @@ from dask_ccam._clou.policy.redundancy import Choice, Situation, choose_redundan
 from dask_ccam._clou.protection import mark_of
 from dask_ccam._clou.races import Races
 from dask_ccam._graph.coded import coded_race, group_from_tasks
-from dask_ccam._graph.marks import Mark, Terms, find_marked
+from dask_ccam._graph.coded_group import RUN_BYTES
+from dask_ccam._graph.marks import Mark, MarkedTask, Terms, find_marked
 
 MEMORY_SHARE = 0.5  # of a worker's limit that one coded task may need
 
@@ -35,6 +36,10 @@ def _group_id(final: TaskState, mark: Mark) -> GroupId:
 
 def _label(terms: Terms) -> str:
     return f"product-{terms.token[:8]}"
+
+
+def _specs(tasks: list[tuple[TaskState, Mark]]) -> list[MarkedTask]:
+    return [spec for ts, _ in tasks if (spec := find_marked(ts.run_spec))]
 
 
 def tree_of(final: TaskState, mark: Mark) -> list[tuple[TaskState, Mark]]:
@@ -106,15 +111,13 @@ class Groups:
         if any(dep.state != "memory" and dep.state not in UNFINISHED for dep in inputs):
             return  # part of the group is long done
         situation = self._situation(len(trees), len(trees[0]), panels[0][0], inputs)
-        choice = self._choose(terms, situation)
+        chunks = sum(len(spec.operand_keys()[0]) for spec in _specs(panels[0][0]))
+        choice = self._choose(terms, situation, chunks)
         c.history.set_choice(_label(terms), terms, choice.parities, choice.reason)
         if not choice.parities:
             return
         targets = [[tree[-1][0].key for tree in row] for row in trees]
-        specs = [
-            [[spec for ts, _ in block if (spec := find_marked(ts.run_spec))] for block in row]
-            for row in panels
-        ]
+        specs = [[_specs(block) for block in row] for row in panels]
         race = coded_race(group_from_tasks(terms, targets, specs), choice.parities, c.side.new_name())
         members: dict[TaskState, Key] = {
             ts: tree[-1][0].key for row in trees for tree in row for ts, _ in tree
@@ -151,7 +154,7 @@ class Groups:
             detection=c.profiles.patience,
         )
 
-    def _choose(self, terms: Terms, s: Situation) -> Choice:
+    def _choose(self, terms: Terms, s: Situation, chunks: int) -> Choice:
         if terms.redundancy != "auto":
             choice = Choice(terms.redundancy, "as requested")
         elif len(self._c.scheduler.running) < 2:
@@ -162,7 +165,8 @@ class Groups:
             return choice
         if refusal := _codes.refusal(terms.code, s.rows, s.columns, choice.parities, terms.dtype):
             return Choice(0, refusal)
-        encoding = s.input_bytes / s.panels * (1 + (s.rows + s.columns) / 2) + s.block_bytes
+        # A parity's task reads one chunk of every row and column at least, and mixes each side.
+        encoding = max(RUN_BYTES, s.input_bytes / chunks * (1 + (s.rows + s.columns) / 2)) + s.block_bytes
         needed = max(encoding, (s.rows * s.columns + 1) * s.block_bytes)
         limit = min(
             (ws.memory_limit for ws in self._c.scheduler.running if ws.memory_limit), default=math.inf

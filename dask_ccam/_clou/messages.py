@@ -15,6 +15,8 @@ DISMISS = "ccam-dismiss"
 # Stream operations to the scheduler
 PULSE = "ccam-pulse"
 ADOPTED = "ccam-adopted"
+# A request to the scheduler, on a connection of its own
+ALIVE = "ccam_alive"
 
 LEASE = 5.0  # seconds of pulses that one LISTEN buys
 

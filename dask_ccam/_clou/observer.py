@@ -10,6 +10,7 @@ from distributed.scheduler import TaskState
 
 from dask_ccam._clou.context import Context
 from dask_ccam._clou.protection import Charge
+from dask_ccam._clou.races import Races
 from dask_ccam._clou.snapshot import Span, SpanKind
 
 _KINDS: dict[str, SpanKind] = {"encode": "parity", "parity": "parity", "decode": "decode"}
@@ -24,8 +25,9 @@ def computing(startstops: Iterable[Mapping[str, Any]]) -> tuple[float, float] | 
 
 
 class Observer:
-    def __init__(self, context: Context) -> None:
+    def __init__(self, context: Context, races: Races) -> None:
         self._c = context
+        self._races = races
 
     def _kind(self, ts: TaskState, charge: Charge) -> SpanKind:
         side = self._c.side.tasks.get(ts.key)
@@ -35,6 +37,9 @@ class Observer:
             return "rescued"
         if charge.mark is None:
             return "other"
+        heat = self._races.of(ts)
+        if heat and side and side.home and heat.blocks.index(heat.members[ts]) < heat.race.k:
+            return "plain"  # the first k blocks of resident data are the work that had to be done anyway
         return _KINDS.get(charge.mark.role, "parity" if side and not side.home else "plain")
 
     def finished(self, ts: TaskState, charge: Charge, worker: str, span: tuple[float, float]) -> None:

@@ -54,8 +54,11 @@ class Placer:
 
     def _backlog(self, ws: WorkerState, now: float) -> float:
         load, post = self._load.get(ws.address, {}), self._c.fleet.posts[ws.address]
+        # A missed pulse is no verdict yet, but a reason to prefer another worker.
+        silence = self._c.profiles.workers[ws.address].silence
+        doubt = silence if silence > placement.LATE_PULSES * self._c.fleet.interval else 0.0
         if len(ws.processing) + len(post.clogs) < ws.nthreads:
-            return 1e-4 * len(ws.processing)
+            return doubt + 1e-4 * len(ws.processing)
         seconds = self._total.get(ws.address, 0.0) + sum(post.clogs)
         for key, since in post.running.items():
             if (ts := self._c.scheduler.tasks.get(key)) in load:
@@ -64,7 +67,7 @@ class Placer:
                 seconds += max(usual - elapsed, 0.1 * usual, elapsed - usual) - usual
         if (others := len(ws.processing) - len(load)) > 0:
             seconds += ws.occupancy * others / len(ws.processing)
-        return seconds / ws.nthreads
+        return doubt + seconds / ws.nthreads
 
     def _candidates(self, ts: TaskState, charge: Charge, workers: Iterable[WorkerState]) -> list[Candidate]:
         c, now = self._c, monotonic()
@@ -128,7 +131,9 @@ class Placer:
         if ts.actor or self._dask_can_place(ts, charge) or not (workers := self.usable(ts, charge)):
             return None
         candidates = self._candidates(ts, charge, self._shortlist(ts, workers))
-        return self._c.scheduler.workers[placement.choose(candidates, self._c.costs.seconds(ts)).address]
+        c = self._c
+        saturated = c.protection.panels > c.scheduler.total_nthreads
+        return c.scheduler.workers[placement.choose(candidates, c.costs.seconds(ts), saturated).address]
 
     def idle_workers(self) -> list[WorkerState]:
         c = self._c

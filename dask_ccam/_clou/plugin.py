@@ -43,7 +43,11 @@ class Clou(SchedulerPlugin):
 
     def attach(self) -> None:
         scheduler, director = self._scheduler, self.director
-        handlers = {"gather": director.routes.gather, "ccam_report": self.snapshot}
+        handlers = {
+            "gather": director.routes.gather,
+            "ccam_report": self.snapshot,
+            messages.ALIVE: self._alive,
+        }
         self.context.adapter.hook(self, handlers | director.residents.handlers)
         # These two stay for good: an unknown message would close the stream of the worker that sent it.
         scheduler.stream_handlers[messages.PULSE] = self._pulse
@@ -123,6 +127,9 @@ class Clou(SchedulerPlugin):
 
     def _pulse(self, worker: str, pulse: messages.Pulse) -> None:
         self._fenced(self.context.fleet.pulse, worker, pulse)
+
+    def _alive(self, worker: str, wall: float, cpu: float) -> None:
+        self._fenced(self.context.fleet.alive, worker, wall, cpu)
 
     def _adopted(self, worker: str, source: Key, key: Key, stored: dict[str, Any] | None) -> None:
         self._flush()  # what came before this message may have made the value unwanted

@@ -36,7 +36,6 @@ class Races:
         self._heats[heat] = on_exhausted
         self._of_task.update(dict.fromkeys(members, heat))
         self._c.history.groups.append(heat.row)
-        self._c.fleet.warm = True
         # Each coded task runs just after the plain ones on the same inputs, which can then be freed.
         last_on: dict[int, TaskState] = {}
         for ts in sorted(members, key=lambda ts: ts.priority or ()):

@@ -47,12 +47,14 @@ class Rescuer:
         self._moves: Counter[Key] = Counter()
         self._failures: Counter[Key] = Counter()
         self._evacuated: set[Key] = set()
+        self._weighed: set[TaskState] = set()  # stranded results that the last review left to be fetched
 
     def idle(self) -> None:
         """No protected job is running."""
         self._moves.clear()
         self._failures.clear()
         self._evacuated.clear()
+        self._weighed.clear()
 
     def clear(self) -> None:
         for ts in list(self.copies):
@@ -64,10 +66,19 @@ class Rescuer:
         for ts in list(self.copies):
             self.reconsider(ts)
         threads = sum(ws.nthreads for ws in c.scheduler.running - c.adapter.sidelined)
+        self._weighed.clear()
         for ws in c.adapter.sidelined:
             if ws.address in c.profiles.workers:
                 self._relieve(ws, now, gathered, max(1, threads))
         self._copy_overdue(now)
+
+    def awaits_input(self, ts: TaskState) -> bool:
+        """Whether a ready task is best placed later, once it is known where a stranded input turns up."""
+        c = self._c
+        return bool(c.adapter.sidelined) and any(
+            not c.adapter.available(dep) and (dep in self.copies or dep not in self._weighed)
+            for dep in ts.dependencies
+        )
 
     def reconsider(self, ts: TaskState) -> None:
         """Cancel a second copy that is no longer needed, or has not begun when its straggler is back."""
@@ -114,6 +125,7 @@ class Rescuer:
         silent = profile.state == "unresponsive"
         idle = len(self._placer.idle_workers())
         held_up = sorted(self._held_up(ws, gathered), key=lambda ts: ts.priority or ())
+        self._weighed.update(ts for ts in held_up if not silent or c.costs.redo_seconds(ts) is None)
         # A silent worker may have begun its next tasks since its last pulse.
         unseen = [ts for ts in held_up if ts.processing_on is ws][: ws.nthreads if silent else 0]
         committed = sum(

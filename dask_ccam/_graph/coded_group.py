@@ -13,7 +13,7 @@ from dask_ccam._graph.marks import MarkedTask, Terms
 
 # A parity reads a chunk from every row and column. It takes a whole panel at once if that stays within
 # this size or the size of a plain panel's inputs, and otherwise a shorter run.
-RUN_BYTES = 2**27
+RUN_BYTES = 2**25
 
 
 @dataclass(frozen=True)

@@ -61,13 +61,16 @@ def _run(mark: Mark, func: Callable[..., Any], *args: Any) -> Any:
 
 
 class MarkedTask(Task):
-    """A task that carries a `Mark` and is never fused, so that the plugin finds it as it was built."""
+    """A task that carries a `Mark` and is kept from fusion, so that the plugin finds it as it was built."""
 
     __slots__ = ()
 
     @property
     def block_fusion(self) -> bool:
-        return True
+        # A panel that is in no group may swallow the task that loads its one input, which saves memory.
+        # Its sum is still marked, so the plugin looks after it as an ancestor.
+        mark = self.mark
+        return mark.final or mark.role != "panel" or mark.terms.redundancy != 0
 
     @property
     def mark(self) -> Mark:

@@ -9,12 +9,12 @@ from contextlib import suppress
 from typing import TYPE_CHECKING, Any, cast
 from uuid import uuid4
 
-import dask.config
 from dask.utils import parse_timedelta
 from distributed import Client, futures_of, get_client
 from distributed.core import clean_exception
 
 from dask_ccam._api.install import install
+from dask_ccam._config import setting
 from dask_ccam._graph.marks import Redundancy
 from dask_ccam._graph.resident_spec import CodedSpec, ReplicatedSpec, ResidentDataLost
 from dask_ccam._resident.progress import Progress
@@ -111,7 +111,7 @@ def require_client(client: Client | None, caller: str) -> Client:
 
 
 def read_patience() -> float:
-    value = dask.config.get("ccam.repair-delay")
+    value = setting("repair-delay")
     try:
         seconds = parse_timedelta(value)
     except (AttributeError, IndexError, KeyError, TypeError, ValueError):

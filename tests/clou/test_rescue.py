@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from cluster_tools import ccam_cluster, plugin_of, start_worker, totals, until
 from distributed import futures_of, wait
-from holding import Hold, frozen, operands, plain_block, role
+from holding import Hold, frozen, operands, role
 from numpy.testing import assert_allclose
 
 import dask_ccam
@@ -140,33 +140,30 @@ async def test_data_that_fails_to_recompute_is_kept(c, s, *workers, monkeypatch)
 
 @pytest.mark.parametrize("redundancy", [0, 1])
 @pytest.mark.parametrize("fault", ["freeze", "die"])
-@ccam_cluster(workers=5)
+@ccam_cluster(config=UNFUSED | {"distributed.scheduler.active-memory-manager.start": False})
 async def test_an_input_that_comes_out_differently_is_not_mixed(c, s, *workers, fault, redundancy):
     a = da.ones((8, 8), chunks=8).map_blocks(Source.changing, meta=np.empty((0, 0)))
-    b = da.ones((8, 24), chunks=8)
+    b = da.ones((8, 24), chunks=8).map_blocks(np.copy)
     x = dask_ccam.matmul(a, b, redundancy=redundancy)
-    late = lambda key, mark: plain_block((0, 2))(key, mark) or role("parity")(key, mark)  # noqa: E731
-    with Hold(workers, late) as hold:
-        future = c.compute(x)
-        await until(lambda: len(hold.held) > redundancy and s.tasks[x.name, 0, 0].who_has)
-        await until(lambda: s.tasks[x.name, 0, 1].who_has)
-        source = next(ts for ts in s.tasks[x.name, 0, 0].dependencies if "changing" in str(ts.key))
-        keep = s.tasks[x.name, 0, 0].who_has | s.tasks[x.name, 0, 1].who_has
-        victim = next(worker for worker, key in hold.held if "product" in str(key))
-        assert s.workers[victim.address] not in keep
-        for ws in source.who_has - {s.workers[victim.address]}:
-            s.remove_replica(source, ws)
-            if not ws.processing:
-                s.worker_send(ws.address, {"op": "free-keys", "keys": [source.key], "stimulus_id": "test"})
-            else:
-                next(worker for worker in workers if worker.address == ws.address).batched_stream.comm.abort()
-        with frozen(victim):
-            if fault == "die":
-                victim.batched_stream.comm.abort()
-            await until(lambda: any("differently" in event["message"] for event in totals(s)["events"]))
-            hold.free.set()
-            result = await future
-    assert len(np.unique(result.round(6))) == 1
+    with Hold(workers, lambda key, mark: key == (b.name, 0, 2)) as hold:
+        future = c.compute(x, optimize_graph=False)
+        await until(lambda: hold.held and s.tasks[x.name, 0, 0].who_has and s.tasks[x.name, 0, 1].who_has)
+        old = next(w.data[x.name, 0, 0][0, 0] for w in workers if (x.name, 0, 0) in w.data)
+        async with start_worker(s) as victim:
+            source = s.tasks[a.name, 0, 0]
+            await until(lambda: plugin_of(s).context.fleet.posts[victim.address].hired)
+            s.request_acquire_replicas(victim.address, [source.key], stimulus_id="test")
+            await until(lambda: s.workers[victim.address] in source.who_has)
+            for ws in source.who_has - {s.workers[victim.address]}:
+                s.request_remove_replicas(ws.address, [source.key], stimulus_id="test")
+            with frozen(victim):
+                if fault == "die":
+                    victim.batched_stream.comm.abort()
+                await until(lambda: any("differently" in event["message"] for event in totals(s)["events"]))
+                hold.free.set()
+                result = await future
+    assert_allclose(result, result[0, 2 * 8])
+    assert result[0, 0] > old
 
 
 class Journal:

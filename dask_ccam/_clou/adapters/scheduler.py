@@ -177,7 +177,11 @@ class SchedulerAdapter:
     def eligible(self, ts: TaskState) -> Collection[WorkerState]:
         """The workers that the task's restrictions allow."""
         valid = self.scheduler.valid_workers(ts)
-        return self.scheduler.running if valid is None or (not valid and ts.loose_restrictions) else valid
+        if valid is None or (
+            ts.loose_restrictions and not ts.resource_restrictions and valid <= self.sidelined
+        ):
+            return self.scheduler.running
+        return valid
 
     def would_queue(self, ts: TaskState) -> bool:
         """Whether Dask holds this task back until a thread is free, which bounds memory."""

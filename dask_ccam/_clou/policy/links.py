@@ -11,6 +11,7 @@ MIN_BYTES = 500_000  # smaller transfers measure latency
 MIN_WAIT = 0.6  # a receiver that was busy, or waited less, has no complaint about the link
 SLOW_RATIO = 0.15
 MEMORY = 60.0
+FADE = 0.97  # per transfer
 MAX_PAIRS = 2000
 
 Pair = tuple[str, str]  # sender, receiver
@@ -61,6 +62,7 @@ class Links:
 
     def __init__(self) -> None:
         self.typical: float | None = None
+        self._bytes = self._seconds = 0.0
         self.slow: dict[str, Transfer] = {}
         self._transfers: dict[Pair, Transfer] = {}
         self._changed = False
@@ -73,6 +75,9 @@ class Links:
         transfer = Transfer(now, nbytes / seconds, min(seconds, waited), finished)
         slow = transfer.bandwidth < SLOW_RATIO * (self.typical or 0)
         complaint = slow and transfer.waited >= MIN_WAIT
+        if finished and not complaint:
+            self._bytes = FADE * self._bytes + nbytes
+            self._seconds = FADE * self._seconds + seconds
         # A transfer that was slow for another reason must not clear a link of an earlier complaint.
         if not complaint and (not finished or (slow and pair in self._transfers)):
             return
@@ -81,6 +86,11 @@ class Links:
         if len(self._transfers) > MAX_PAIRS:
             del self._transfers[next(iter(self._transfers))]
         self._changed = True
+
+    @property
+    def achieved(self) -> float | None:
+        """What sound links have lately delivered, the receivers' own delays included."""
+        return self._bytes / self._seconds if self._seconds else None
 
     def forget(self, worker: str) -> None:
         """Drop a worker's transfers, because it left or because its CPU explains them."""

@@ -10,6 +10,7 @@ TRANSFER_WEIGHT = 1.5
 # A move must gain this share of the task's time, and this many seconds, to outweigh noisy estimates.
 MOVE_GAIN = 0.25
 MOVE_FLOOR = 0.05
+LATE_PULSES = 1.5
 JAM_FLOOR = 0.5
 JAM_FACTOR = 3.0
 
@@ -32,9 +33,18 @@ def finish_time(candidate: Candidate, seconds: float) -> float:
     return (candidate.backlog + seconds) / candidate.speed + TRANSFER_WEIGHT * candidate.transfer
 
 
-def choose(candidates: Iterable[Candidate], seconds: float) -> Candidate:
-    """The best worker. One fault should cost a coded group one block, so spreading comes before speed."""
-    return min(candidates, key=lambda c: (c.sidelined, c.siblings, c.host_siblings, finish_time(c, seconds)))
+def choose(candidates: Iterable[Candidate], seconds: float, saturated: bool = False) -> Candidate:
+    """The best worker. One fault should cost a coded group one block, so spreading comes before speed.
+
+    On a `saturated` cluster a worker that looks free will soon have work of its own, so a transfer
+    buys less than it seems to.
+    """
+
+    def rank(c: Candidate) -> tuple[bool, int, int, float]:
+        penalty = TRANSFER_WEIGHT * c.transfer if saturated else 0.0
+        return c.sidelined, c.siblings, c.host_siblings, finish_time(c, seconds) + penalty
+
+    return min(candidates, key=rank)
 
 
 def worth_moving(here: Candidate, there: Candidate, seconds: float) -> bool:

@@ -71,8 +71,11 @@ class Profiles:
     def state(self, worker: str) -> WorkerState:
         return self.workers[worker].state if worker in self.workers else "unresponsive"
 
-    def hear(self, now: float, worker: str) -> None:
+    def hear(self, now: float, worker: str, cpu_rate: float = 0.0) -> None:
         profile = self.workers[worker]
+        # A late answer from a worker that was computing all along is the cluster's habit, not a fault.
+        if now - profile.heard > MAX_PULSE_GAP and cpu_rate and not self.is_idle(now, cpu_rate):
+            self._gaps.append((now, now - profile.heard))
         profile.heard = max(profile.heard, now)
 
     def record_effort(self, worker: str, effort: Effort) -> None:
@@ -84,9 +87,6 @@ class Profiles:
             self._cpu.record(effort.time, (effort.kind, "thread"), worker, rate / effort.threads)
         if rate >= speeds.MIN_CPU_RATE and profile.state == "healthy":
             self._cpu.record(effort.time, ANY_WORK, worker, min(1.0, rate / effort.threads))
-        # A late answer from a worker that was computing all along is the cluster's habit, not a fault.
-        if effort.wall > MAX_PULSE_GAP and not self.is_idle(effort.time, rate):
-            self._gaps.append((effort.time, effort.wall))
 
     def record_rest(self, worker: str) -> None:
         """An interval in which a worker had time to spare. Odd stalls between such do not add up."""
@@ -139,7 +139,16 @@ class Profiles:
                     profile.since = profile.heard if state == "unresponsive" else now - speeds.MIN_EVIDENCE
                 profile.state = state
                 changed.append(worker)
+        self._centre_speeds()
         return changed
+
+    def _centre_speeds(self) -> None:
+        """Noise puts each worker a little behind the others, so measure from the middle one."""
+        heard = [profile for profile in self.workers.values() if profile.state != "unresponsive"]
+        middle = min(1.0, statistics.median_high(p.speed for p in heard)) if heard else 1.0
+        for profile in heard:
+            speed = profile.speed / max(middle, MIN_SPEED)
+            profile.speed = 1.0 if speed > LIKE_PEERS_ABOVE else max(speed, MIN_SPEED)
 
     def _judge(self, now: float, worker: str, profile: Profile) -> tuple[WorkerState, str]:
         if profile.silence > self.patience:
@@ -147,8 +156,7 @@ class Profiles:
             return "unresponsive", f"silent for {profile.silence:.1f} s"
         cpu = speeds.cpu_speed(worker, profile.efforts, self._cpu, now)
         timed = self._timed_speed(now, worker)
-        speed = min(1.0 if cpu is None else cpu, 1.0 if timed is None else timed)
-        profile.speed = 1.0 if speed > LIKE_PEERS_ABOVE else max(speed, MIN_SPEED)
+        profile.speed = min(1.0 if cpu is None else cpu, 1.0 if timed is None else timed)
         threshold = SLOW_BELOW if profile.state == "healthy" else RECOVERED_ABOVE
         if cpu is not None and cpu < threshold:
             self.links.forget(worker)

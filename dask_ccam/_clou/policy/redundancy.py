@@ -12,7 +12,7 @@ COMBINE_RATE = 4e9  # bytes a second through the encode and decode kernels
 STRANDED_BLOCKS = 10.0
 # A parity must save this share of a block's time, or it is not worth the cluster's CPU.
 MINIMUM_GAIN = 0.01
-BOOKKEEPING = 0.01  # seconds that its tasks cost the scheduler and the workers, however small
+BOOKKEEPING = 0.03  # seconds that its tasks cost the scheduler and the workers, however small
 
 PRIOR_CHANCE = 0.005
 PRIOR_WEIGHT = 10.0
@@ -80,7 +80,7 @@ def expected_delay(s: Situation, parities: int) -> float:
     if s.recomputable:
         delay *= min(1.0, s.threads / max(1, s.other_tasks)) ** 2
     idle = max(0, s.threads - s.other_tasks) // s.panels
-    serving = parities * _parity_input_bytes(s) / s.bandwidth / 2 / s.threads
+    serving = parities * _parity_input_bytes(s) / s.bandwidth / min(s.threads, s.rows + s.columns)
     displacing = max(0, parities - idle) * (s.block_seconds + _handling(s, _parity_input_bytes(s)))
     waves = max(1.0, s.other_tasks / s.threads)
     # In a short job a parity without a thread is a wave of its own; in a long one it is spread thin.

@@ -1,0 +1,17 @@
+# Sourced by the CI scripts.
+scratch=$(mktemp -d)
+trap 'rm -rf "$scratch"' EXIT
+
+# Activate a new virtual environment with these pip requirements.
+fresh_venv() {
+    local venv
+    venv=$(mktemp -d -p "$scratch")
+    python3 -m venv "$venv"
+    source "$venv/bin/activate"
+    pip install --quiet "$@"
+}
+
+# The dashboard's browser test skips without Chromium.
+if [ -n "${CI:-}" ] && ! command -v chromium >/dev/null && [ "$(id -u)" = 0 ]; then
+    (apt-get update -qq && apt-get install -y -qq chromium) >/dev/null || echo "Chromium could not be installed"
+fi

@@ -1,0 +1,192 @@
+"""The decisions, without a cluster."""
+
+from dataclasses import replace
+
+import pytest
+
+from dask_ccam._clou.policy import grouping, placement, redundancy, rescue
+from dask_ccam._clou.policy.links import Links
+from dask_ccam._clou.policy.placement import Candidate
+from dask_ccam._clou.policy.profiles import Profiles
+from dask_ccam._clou.policy.redundancy import Situation, Weather, choose_redundancy
+from dask_ccam._clou.policy.speed import ANY_WORK, Effort
+
+INTERVAL = 0.1
+
+
+class Clock:
+    """Four workers that report CPU rates once an interval. None is silence."""
+
+    def __init__(self):
+        self.now, self.profiles = 0.0, Profiles()
+        for name in "abcd":
+            self.profiles.add(0.0, name, name)
+
+    def run(self, seconds, kinds="mmmm", **rates):
+        for _ in range(round(seconds / INTERVAL)):
+            self.now += INTERVAL
+            for name, kind in zip("abcd", kinds):
+                if (rate := rates.get(name, 1.0)) is not None:
+                    self.profiles.hear(self.now, name)
+                    self.profiles.record_effort(name, Effort(self.now, INTERVAL, rate * INTERVAL, 1.0, kind))
+            self.profiles.review(self.now, INTERVAL)
+        return {
+            name: profile.state
+            for name, profile in self.profiles.workers.items()
+            if profile.state != "healthy"
+        }
+
+
+def test_a_frozen_worker_is_suspected_within_a_second_and_taken_back():
+    clock = Clock()
+    assert clock.run(0.2, a=None) == {}
+    assert clock.run(0.8, a=None) == {"a": "unresponsive"}
+    assert clock.run(0.1) == {}
+
+
+def test_a_slow_worker_is_suspected_before_it_finishes_a_task_and_taken_back():
+    clock = Clock()
+    assert clock.run(0.5, a=0.1) == {"a": "slow"}
+    assert clock.profiles.workers["a"].speed == pytest.approx(0.1)
+    assert clock.run(0.6) == {}
+
+
+def test_half_speed_is_noted_but_is_no_fault():
+    clock = Clock()
+    assert clock.run(1.0, a=0.5) == {}
+    assert clock.profiles.workers["a"].speed == pytest.approx(0.5)
+
+
+def test_a_cluster_that_is_slow_or_silent_all_over_has_no_straggler():
+    clock = Clock()
+    clock.run(2.0)
+    for _ in range(20):
+        assert clock.run(0.1, a=0.1, b=0.1, c=0.1, d=0.1) == {}
+    assert clock.run(3.0, a=None, b=None, c=None, d=None) == {}
+
+
+def test_waiting_for_io_is_not_being_slow():
+    assert Clock().run(2.0, kinds=["read", "m", "m", "m"], a=0.01) == {}
+    assert Clock().run(2.0, kinds=["read", "read", "read", "m"], a=0.001, b=0.02, c=0.02) == {}
+
+
+def test_a_stalled_process_is_slow_whatever_it_runs():
+    assert Clock().run(0.5, kinds=[ANY_WORK, "m", "m", "m"], a=0.05) == {"a": "slow"}
+
+
+def test_patience_grows_where_busy_workers_answer_late():
+    clock = Clock()
+    clock.run(1.0)
+    clock.run(0.7, b=None)
+    clock.profiles.hear(clock.now, "b", cpu_rate=1.0)
+    assert clock.run(0.7, a=None) == {}
+    assert clock.run(0.4, a=None) == {"a": "unresponsive"}
+
+
+def test_skewed_sizes_are_not_slowness_but_low_throughput_is():
+    clock = Clock()
+    for _ in range(2):
+        for name, flops, seconds in [("b", 1, 0.1), ("c", 1, 0.1), ("a", 50, 5.0), ("d", 1, 1.0)]:
+            clock.profiles.record_throughput(clock.now, name, "product", flops, seconds)
+    assert clock.run(0.1) == {"d": "slow"}
+
+
+def links_after(*transfers):
+    links = Links()
+    for pair in ["bc", "cd", "db"]:
+        links.record(0.0, tuple(pair), 1e8, 0.1, 0.0, True)
+    links.review(0.0)
+    for pair, waited in transfers:
+        links.record(10.0, tuple(pair), 1e7, 2.0, waited, False)
+    links.review(10.0)
+    return set(links.slow)
+
+
+def test_slow_transfers_are_blamed_on_the_end_that_they_share():
+    assert links_after(("ab", 2.0), ("ac", 2.0)) == {"a"}
+    assert links_after(("ba", 2.0), ("ca", 2.0)) == {"a"}
+
+
+def test_a_busy_receiver_blames_no_link():
+    assert links_after(("ab", 0.1)) == set()
+
+
+def test_a_half_as_fast_worker_gets_less_work_but_some():
+    workers = [Candidate("fast"), Candidate("half", speed=0.5)]
+    for _ in range(30):
+        placement.choose(workers, 1.0).backlog += 1.0
+    assert [worker.backlog for worker in workers] == [20, 10]
+
+
+@pytest.mark.parametrize(
+    "worse", [{"sidelined": True}, {"siblings": 1}, {"host_siblings": 1}, {"transfer": 2.0}, {"backlog": 2.0}]
+)
+def test_placement_avoids(worse):
+    assert (
+        placement.choose([Candidate("worse", **worse), Candidate("better", backlog=1.0)], 1.0).address
+        == "better"
+    )
+
+
+def test_a_move_must_gain_clearly_and_more_so_to_join_a_sibling():
+    assert not placement.worth_moving(Candidate("a", backlog=0.1), Candidate("b"), 1.0)
+    assert placement.worth_moving(Candidate("a", backlog=1.0), Candidate("b"), 1.0)
+    assert not placement.worth_moving(Candidate("a", backlog=1.0), Candidate("b", siblings=1), 1.0)
+    assert placement.worth_moving(Candidate("a", backlog=9.0), Candidate("b", siblings=1), 1.0)
+    assert not placement.worth_moving(Candidate("a", backlog=9.0), Candidate("b", sidelined=True), 1.0)
+
+
+def test_rescue_begins_once_waiting_has_cost_more_than_redoing():
+    assert not rescue.worth_rescuing(1.0, None, redo=600.0, idle_thread=True)
+    assert rescue.worth_rescuing(100.0, None, redo=600.0, idle_thread=True)
+    assert not rescue.worth_rescuing(100.0, None, redo=600.0, idle_thread=False)
+    assert rescue.worth_rescuing(0.3, 9.0, redo=1.0, idle_thread=False)
+    assert not rescue.worth_rescuing(0.3, 0.2, redo=1.0, idle_thread=True)
+    assert not rescue.overdue(1e6, None)
+
+
+HEAVY = Situation(
+    rows=3, columns=2, block_seconds=60.0, input_bytes=1e8, block_bytes=5e7, bandwidth=1e9,
+    threads=12, other_tasks=6, chance=0.005,
+)  # fmt: skip
+
+
+def parities(**changes):
+    choice = choose_redundancy(replace(HEAVY, **changes))
+    assert choice.reason
+    return choice.parities
+
+
+def test_auto_adds_parity_on_idle_threads_only():
+    assert parities() == 1
+    assert parities(other_tasks=1600) == parities(threads=6) == 0
+
+
+def test_auto_adds_none_where_it_cannot_pay():
+    assert parities(block_seconds=0.05, chance=0.3) == 0
+    assert parities(block_seconds=0.001, input_bytes=1e3, block_bytes=1e3) == 0
+
+
+def test_auto_adds_more_in_bad_weather_and_for_irreplaceable_inputs():
+    assert parities(chance=0.15) > parities()
+    assert parities(recomputable=False, chance=0.02) > parities(chance=0.02)
+
+
+def test_bad_weather_is_forgotten_with_calm_blocks_and_with_time():
+    weather = Weather()
+    for block in range(30):
+        weather.record(0.0, hit=block % 5 == 0)
+    assert weather.chance(0.0) > 0.1
+    assert weather.chance(3600.0) == pytest.approx(redundancy.PRIOR_CHANCE)
+    for _ in range(200):
+        weather.record(1.0, hit=False)
+    assert weather.chance(1.0) < 0.01
+
+
+def test_groups_are_the_rectangles_that_a_slice_leaves():
+    assert grouping.rectangles([(0, 0), (0, 1), (1, 0), (1, 1)], (2, 2)) == [
+        [[(0, 0), (0, 1)], [(1, 0), (1, 1)]]
+    ]
+    assert grouping.rectangles([(0, 0), (1, 1)], (2, 2)) == [[[(0, 0)]], [[(1, 1)]]]
+    assert grouping.rectangles([(1, 0), (2, 0)], (2, 2)) == [[[(1, 0)]], [[(2, 0)]]]
+    assert grouping.rectangles([(0, 0, 0), (1, 0, 0)], (2, 2)) == [[[(0, 0, 0)]], [[(1, 0, 0)]]]
