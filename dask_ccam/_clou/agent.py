@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     from distributed.worker_state_machine import TaskState
 
 PROBE_SECONDS = 0.3
+CANCELLED = ("cancelled", "resumed")  # the latter: now wanted as an input, from another worker
 
 
 def _ignore(**_: Any) -> None:
@@ -127,8 +128,8 @@ class Agent(WorkerPlugin):
             lag=now - self._last - self._interval,
             busy=sum(busy.values()),
             kind=max(busy, key=busy.__getitem__, default=ANY_WORK),
-            running=[(key, age) for key, state, age in running if state != "cancelled"],
-            cancelled=[age for _, state, age in running if state == "cancelled"],
+            running=[(key, age) for key, state, age in running if state not in CANCELLED],
+            cancelled=[(key, age) for key, state, age in running if state in CANCELLED],
             transfers=transfers,
         )
         self._last, self._last_cpu = now, cpu
@@ -155,7 +156,7 @@ class Agent(WorkerPlugin):
     async def _execute_watched(self, ts: TaskState, execute: Execute, orders: Orders) -> Any:
         spec: Any = ts.run_spec
         findings = Findings()
-        watch = _events.Watch(cancelled=lambda: ts.state == "cancelled")
+        watch = _events.Watch(cancelled=lambda: ts.state in CANCELLED)
         _events.watch.set(watch)
         wrapped: Any = Wrapped(spec, lambda spec, values: _run_watched(spec, values, orders, findings))
         if not spec.is_coro and "executor" not in (ts.annotations or {}):

@@ -96,7 +96,9 @@ class Director:
     def _refuse(self, ts: TaskState, worker: str) -> None:
         """None of the workers that may run a task has the package."""
         post = self._c.fleet.posts.get(worker)
-        if ts.state == "no-worker" and post and post.error:
+        if ts.state != "no-worker":
+            return
+        if post and post.error:
             self._c.adapter.fail_held(ts, failure_from(ImportError(self._c.fleet.complaint(worker))))
         else:
             self._postponed.add(ts)

@@ -41,6 +41,7 @@ class Post:
     idle_for: float = 0.0  # seconds in which it has used next to no CPU, though free to
     running: dict[Key, float] = field(default_factory=dict)  # since when
     clogs: list[float] = field(default_factory=list)  # seconds that cancelled tasks should still take
+    ghosts: set[Key] = field(default_factory=set)  # tasks taken from it that it may still be running
 
 
 class Fleet:
@@ -140,7 +141,8 @@ class Fleet:
             return
         self._profiles.hear(now, address, pulse["cpu"] / pulse["wall"])
         post.running = {key: now - age for key, age in pulse["running"]}
-        post.clogs = [max(age, self.interval) for age in pulse["cancelled"]]
+        post.clogs = [max(age, self.interval) for _, age in pulse["cancelled"]]
+        post.ghosts = {key for key, _ in pulse["cancelled"]}
         wall, stalled = pulse["wall"], pulse["lag"] > STALLED * pulse["wall"]
         if stalled:
             self._profiles.workers[address].stalled = now
@@ -178,7 +180,7 @@ class Fleet:
                 probe = busy and self._profiles.state(address) == "slow"
                 self._listen(address, messages.LEASE if listening else 0.0, probe)
                 if not listening:
-                    post.running, post.clogs = {}, []
+                    post.running, post.clogs, post.ghosts = {}, [], set()
         # After a stall of the scheduler's own, most pulses are still unread.
         self._unread = now - self._reviewed > OWN_STALL and not self._unread
         self._reviewed = now

@@ -46,5 +46,5 @@ class Pulse(TypedDict):
     busy: float  # thread seconds spent in tasks
     kind: str  # the prefix of the task that ran longest
     running: list[tuple[Key, float]]  # with the seconds so far
-    cancelled: list[float]  # the same for cancelled tasks that still hold a thread
+    cancelled: list[tuple[Key, float]]  # the same for cancelled tasks that still hold a thread
     transfers: list[tuple[str, float, float, bool]]  # sender, bytes, seconds, finished

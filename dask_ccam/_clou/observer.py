@@ -57,6 +57,8 @@ class Observer:
         """A task has been taken off its worker, or the worker has died."""
         c = self._c
         post = c.fleet.posts.get(worker)
+        if post:
+            post.ghosts.add(ts.key)
         if post and (since := post.running.pop(ts.key, None)) is not None:
             elapsed = monotonic() - since
             post.clogs.append(max(c.costs.seconds(ts) - elapsed, c.fleet.interval))

@@ -80,12 +80,22 @@ class Placer:
                 backlog=self._backlog(ws, now),
                 speed=c.profiles.workers[ws.address].speed,
                 transfer=c.costs.transfer_seconds(ts, charge.mark, ws),
-                sidelined=ws in c.adapter.sidelined or ws is rival or not c.fleet.posts[ws.address].hired,
+                sidelined=ws is rival or self._unfit(ws, ts),
                 siblings=siblings[ws],
                 host_siblings=hosts[ws.host] if hosts else 0,
             )
             for ws in workers
         ]
+
+    def _unfit(self, ws: WorkerState, ts: TaskState) -> bool:
+        post = self._c.fleet.posts[ws.address]
+        if ws in self._c.adapter.sidelined or not post.hired:
+            return True
+        # A worker cannot fetch a key while it is still computing that key itself.
+        return any(
+            (dep.key in post.ghosts or dep.key in post.running) and ws not in (dep.who_has or ())
+            for dep in ts.dependencies
+        )
 
     def _rival(self, ts: TaskState) -> WorkerState | None:
         """The worker that is computing the key which `ts` is to replace."""
@@ -112,7 +122,7 @@ class Placer:
         return c.adapter.would_queue(ts) or not (
             c.adapter.sidelined
             or c.profiles.links.slow
-            or any(post.clogs or not post.hired for post in c.fleet.posts.values())
+            or any(post.clogs or post.ghosts or not post.hired for post in c.fleet.posts.values())
             or any(profile.speed < 1 for profile in c.profiles.workers.values())
         )
 

@@ -43,7 +43,7 @@ class Clou(SchedulerPlugin):
 
     def attach(self) -> None:
         scheduler, director = self._scheduler, self.director
-        handlers = {
+        handlers: dict[str, Callable[..., Any]] = {
             "gather": director.routes.gather,
             "ccam_report": self.snapshot,
             messages.ALIVE: self._alive,
@@ -117,7 +117,10 @@ class Clou(SchedulerPlugin):
     # Hooks and messages
 
     def place(self, ts: TaskState) -> WorkerState | Literal["hold"] | None:
-        return self._fenced(self.director.place, ts) if ts in self.context.protection.charges else None
+        if ts not in self.context.protection.charges:
+            return None
+        choice = self._fenced(self.director.place, ts)
+        return choice
 
     def brief(self, ts: TaskState) -> messages.Orders | None:
         return self._fenced(self.director.brief, ts) if ts in self.context.protection.charges else None
@@ -137,7 +140,7 @@ class Clou(SchedulerPlugin):
 
     # Dask's plugin interface
 
-    def update_graph(self, scheduler: Scheduler, *, tasks: list[Key], **kwargs: Any) -> None:  # type: ignore[override]
+    def update_graph(self, scheduler: Scheduler, *, tasks: list[Key], **kwargs: Any) -> None:
         was_busy = self.director.busy
         self._fenced(self.director.admit, map(scheduler.tasks.__getitem__, tasks))
         if not was_busy:

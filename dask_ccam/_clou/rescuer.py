@@ -222,7 +222,7 @@ class Rescuer:
             rate = self._c.profiles.usual_throughput(now, (mark.terms.token, mark.role), but=worker)
             done = ts.group.states["memory"] or ts.group.duration
             return mark.flops / rate if rate else self._c.costs.mark_seconds(mark) if done else None
-        done = len(ts.group) - sum(ts.group.states[state] for state in UNFINISHED)  # type: ignore[index]
+        done = len(ts.group) - sum(n for state, n in ts.group.states.items() if state in UNFINISHED)
         # The sum over all that are done, because chunks may differ in size a lot.
         return ts.group.duration if done >= MIN_PEERS_DONE else None
 

@@ -72,8 +72,8 @@ class SideTasks:
         if any(dep not in known or known[dep].state == "erred" for dep in outside) or any(
             home not in self.scheduler.workers for home in homes.values()
         ):
-            for key in wanted if on_done else ():
-                self._defer(partial(on_done, key, False))  # type: ignore[arg-type]
+            for key in wanted:
+                self._defer(partial(self._report, key, SideTask(on_done=on_done), False))
             return
         for ts in self._adapter.add_tasks(tasks, known.get(like) if like else None, homes):
             self.tasks[ts.key] = SideTask(home=homes.get(ts.key), pin=pin)

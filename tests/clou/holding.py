@@ -18,7 +18,8 @@ def operands(rows=3, columns=2, inner=1, size=8, seed=0):
 
 
 def mark_on(worker, key):
-    task = find_marked(worker.state.tasks[key].run_spec)
+    spec = worker.state.tasks[key].run_spec
+    task = find_marked(getattr(spec, "spec", spec))  # the agent wraps a task while it runs
     return task.mark if task else None
 
 

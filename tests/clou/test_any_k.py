@@ -254,10 +254,11 @@ async def test_one_worker(c, s, worker, *, redundancy):
     assert totals(s)["workers"][worker.address]["latency"]["count"] >= 6
 
 
+@pytest.mark.parametrize("side", [12, pytest.param(40, marks=pytest.mark.slow)])
 @ccam_cluster(workers=4)
-async def test_auto_runs_next_to_no_parity_while_threads_have_other_work(c, s, *workers):
-    a, b, expected = operands(rows=40, columns=40, size=2)
+async def test_auto_runs_next_to_no_parity_while_threads_have_other_work(c, s, *workers, side):
+    a, b, expected = operands(rows=side, columns=side, size=2)
     x = dask_ccam.matmul(a, b)
     assert_allclose(await c.compute(x.sum()), expected.sum())
-    assert totals(s)["parity_blocks"] < 0.05 * 200
+    assert totals(s)["parity_blocks"] < 0.05 * side * side / 8
     assert totals(s)["products"][-1]["reason"]

@@ -62,7 +62,7 @@ async def test_each_stage_of_a_job_is_rescued(c, s, *workers, stage):
 async def test_a_gram_matrix_is_rescued(c, s, *workers):
     x = da.random.default_rng(0).random((400, 10), chunks=(20, 10))
     expected = await c.compute(x.T @ x)
-    with Hold(workers, first(role("panel"))) as hold:
+    with Hold(workers, first(lambda key, mark: "panel" in str(key))) as hold:
         future = c.compute(dask_ccam.matmul(x.T, x))
         await until(lambda: hold.held)
         with frozen(hold.held[0][0]):
@@ -253,6 +253,15 @@ async def test_a_task_that_may_run_nowhere_else_waits(c, s, *workers):
             workers[0].address
         }
     assert_allclose(await future, expected)
+
+
+@ccam_cluster(config=UNFUSED)
+async def test_a_loose_restriction_gives_way(c, s, *workers):
+    a, b, expected = operands()
+    a = c.persist(a, workers=[workers[0].address], allow_other_workers=True)
+    await wait(a)
+    with frozen(workers[0]):
+        assert_allclose(await c.compute(dask_ccam.matmul(a, b)), expected)
 
 
 @ccam_cluster()
