@@ -65,6 +65,7 @@ class Placer:
                 # A task that has outlasted its estimate will likely go on for as long again.
                 usual, elapsed = load[ts], now - since
                 seconds += max(usual - elapsed, 0.1 * usual, elapsed - usual) - usual
+        seconds += placement.TRANSFER_WEIGHT * self._c.adapter.awaited_bytes(ws) / self._c.costs.bandwidth
         if (others := len(ws.processing) - len(load)) > 0:
             seconds += ws.occupancy * others / len(ws.processing)
         return doubt + seconds / ws.nthreads

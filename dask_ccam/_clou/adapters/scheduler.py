@@ -170,6 +170,10 @@ class SchedulerAdapter:
         if worker in self.scheduler.stream_comms:
             self.scheduler.worker_send(worker, {"op": op, **fields})
 
+    def awaited_bytes(self, ws: WorkerState) -> float:
+        """What the worker has yet to fetch for its tasks."""
+        return ws._network_occ
+
     def available(self, ts: TaskState) -> bool:
         """Whether a worker in good standing holds the result."""
         return bool(ts.who_has) and not self.sidelined.issuperset(ts.who_has or ())

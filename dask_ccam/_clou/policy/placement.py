@@ -5,8 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-# A transfer takes time from its sender too.
-TRANSFER_WEIGHT = 1.5
+# An idle worker fetches from several senders at once. On a saturated cluster a transfer takes time from
+# the tasks at both of its ends, and a worker that looks free will soon have work of its own.
+TRANSFER_WEIGHT = 0.7
+SATURATED_WEIGHT = 3.0
 # A move must gain this share of the task's time, and this many seconds, to outweigh noisy estimates.
 MOVE_GAIN = 0.25
 MOVE_FLOOR = 0.05
@@ -34,14 +36,10 @@ def finish_time(candidate: Candidate, seconds: float) -> float:
 
 
 def choose(candidates: Iterable[Candidate], seconds: float, saturated: bool = False) -> Candidate:
-    """The best worker. One fault should cost a coded group one block, so spreading comes before speed.
-
-    On a `saturated` cluster a worker that looks free will soon have work of its own, so a transfer
-    buys less than it seems to.
-    """
+    """The best worker. One fault should cost a coded group one block, so spreading comes before speed."""
 
     def rank(c: Candidate) -> tuple[bool, int, int, float]:
-        penalty = TRANSFER_WEIGHT * c.transfer if saturated else 0.0
+        penalty = (SATURATED_WEIGHT - TRANSFER_WEIGHT) * c.transfer if saturated else 0.0
         return c.sidelined, c.siblings, c.host_siblings, finish_time(c, seconds) + penalty
 
     return min(candidates, key=rank)
