@@ -5,11 +5,13 @@ from __future__ import annotations
 import asyncio
 import hashlib
 import importlib
+import pickle
 import threading
 from collections import defaultdict
 from time import monotonic, process_time
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 from dask.typing import Key
 from dask.utils import key_split
 from distributed import Reschedule, Worker, WorkerPlugin
@@ -49,6 +51,8 @@ def _run_watched(spec: Any, values: dict[Key, Any], orders: Orders, findings: Fi
         raise Reschedule from None  # it may have been asked for again meanwhile
     if orders.get("witness_result") and (digest := fingerprint(result)) is not None:
         findings["result"] = digest
+    if result is None or (type(result) is np.ndarray and result.size == 0):
+        findings["receipt"] = pickle.dumps(result)
     return result
 
 

@@ -131,6 +131,8 @@ class Director:
             self._waiting(ts)
         elif charge := c.protection.charges.get(ts):
             self._advance(ts, charge, start, finish, span, details)
+        if start == "memory":
+            self._rescuer.receipts.pop(ts, None)
         if finish == "forgotten":
             c.protection.downstream.pop(ts, None)
             self._groups.decided.discard(ts)
@@ -197,6 +199,8 @@ class Director:
     def _accept(self, key: Key, worker: str, findings: Findings) -> None:
         self._c.history.totals.update(findings.get("counts", {}))
         self._versions.finished(key, worker, findings)
+        if "receipt" in findings and (ts := self._c.scheduler.tasks[key]) in self._c.protection.downstream:
+            self._rescuer.receipts[ts] = findings["receipt"]
 
     # From outside them
 
@@ -286,6 +290,7 @@ class Director:
         self._groups.clear()
         self._postponed.clear()
         self._versions.known.clear()
+        self._rescuer.receipts.clear()
         c.protection.admit(gates)
         for ts in sides:
             c.protection.charges[ts] = Charge(None, rescue=False)
@@ -307,5 +312,5 @@ class Director:
             *c.protection.charges, *c.protection.downstream, *c.side.tasks, *self._races, *self._gates.open,
             *self._groups.undecided, *self._groups.decided, *self._placer.leftovers(), *self._rescuer.copies,
             *self._versions.known, *self._postponed, *self._findings, *self._victims, *self.routes.gathered,
-            *self.residents.leftovers(),
+            *self._rescuer.receipts, *self.residents.leftovers(),
         ]  # fmt: skip

@@ -49,7 +49,8 @@ class Gates:
             self._fail(ts, failure_from(error))
             return
         if race is not None:
-            self._races.start(race, key_split(ts.key), {ts: ts.key}, partial(self._exhausted, ts))
+            label = f"{key_split(ts.key)}-{task.mark.terms.token[:8]}"
+            self._races.start(race, label, {ts: ts.key}, partial(self._exhausted, ts))
 
     def _exhausted(self, ts: TaskState, heat: Heat) -> None:
         self._races.stop(heat)

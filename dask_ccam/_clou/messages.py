@@ -35,6 +35,7 @@ class Findings(TypedDict, total=False):
     counts: dict[str, int]
     inputs: list[tuple[Key, int]]
     result: int
+    receipt: bytes  # the pickled result, if it is empty
 
 
 class Pulse(TypedDict):

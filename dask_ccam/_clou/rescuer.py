@@ -7,6 +7,7 @@ nothing but the copy's work.
 
 from __future__ import annotations
 
+import pickle
 from collections import Counter
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
@@ -23,6 +24,7 @@ from dask_ccam._clou.policy import rescue as policy
 from dask_ccam._clou.protection import mark_of
 from dask_ccam._clou.purity import repeatable
 from dask_ccam._clou.races import Races
+from dask_ccam._graph.task_spec import Task
 
 MAX_MOVES = 2  # a task that holds the GIL silences every worker that it is moved to
 MAX_FAILED_COPIES = 2
@@ -44,6 +46,8 @@ class Rescuer:
         self._gates = gates
         self._placer = placer
         self.copies: dict[TaskState, Copy] = {}
+        # A finished write must not run again, but all that it left in memory is an empty value.
+        self.receipts: dict[TaskState, bytes] = {}
         self._moves: Counter[Key] = Counter()
         self._failures: Counter[Key] = Counter()
         self._evacuated: set[Key] = set()
@@ -94,6 +98,9 @@ class Rescuer:
     def _cancel(self, ts: TaskState) -> None:
         self._c.side.release([self.copies.pop(ts).key])
 
+    def _redo_seconds(self, ts: TaskState) -> float | None:
+        return 0.0 if ts in self.receipts else self._c.costs.redo_seconds(ts)
+
     def _has_elsewhere(self, ts: TaskState, straggler: WorkerState) -> bool:
         sidelined = self._c.adapter.sidelined
         return any(ws is not straggler and ws not in sidelined for ws in self._c.adapter.eligible(ts))
@@ -125,7 +132,7 @@ class Rescuer:
         silent = profile.state == "unresponsive"
         idle = len(self._placer.idle_workers())
         held_up = sorted(self._held_up(ws, gathered), key=lambda ts: ts.priority or ())
-        self._weighed.update(ts for ts in held_up if not silent or c.costs.redo_seconds(ts) is None)
+        self._weighed.update(ts for ts in held_up if not silent or self._redo_seconds(ts) is None)
         # A silent worker may have begun its next tasks since its last pulse.
         unseen = [ts for ts in held_up if ts.processing_on is ws][: ws.nthreads if silent else 0]
         committed = sum(
@@ -142,7 +149,7 @@ class Rescuer:
                 side and side.adopt_as and ts.who_has
             ):
                 continue
-            redo, waited = c.costs.redo_seconds(ts), now - profile.since
+            redo, waited = self._redo_seconds(ts), now - profile.since
             # A move throws away what the worker has fetched, so it needs more than a moment's silence.
             movable = ts.processing_on is ws and (side or not started) and self._moves[ts.key] < MAX_MOVES
             if movable and (not silent or waited > policy.HICCUP or (side and side.adopt_as)):
@@ -192,9 +199,10 @@ class Rescuer:
             return
         assert ts.run_spec is not None
         key = f"ccam-rescue-{c.side.new_name()}"
+        spec = Task(key, pickle.loads, self.receipts[ts]) if ts in self.receipts else ts.run_spec
         self.copies[ts] = Copy(key, ws.address, overdue)
         c.side.submit(
-            {key: ts.run_spec},
+            {key: spec},
             [key],
             on_done=lambda _, ok: self._copy_done(ts, ok),
             like=ts.key,

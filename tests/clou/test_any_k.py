@@ -137,17 +137,15 @@ async def test_decoding_survives_delayed(c, s, *workers):
 
 
 @pytest.mark.parametrize("fault", [raising(ValueError()), raising(MemoryError()), die])
-@ccam_cluster(workers=6, config={"distributed.scheduler.allowed-failures": 1})
+@ccam_cluster(workers=6, nthreads=6, config={"distributed.scheduler.allowed-failures": 1})
 async def test_a_failing_parity_is_only_lost(c, s, *workers, fault):
     a, b, expected = operands(rows=2)
     sabotage(workers, role("parity", "encode"), fault)
     with Hold(workers, role("panel")):
-        future = c.compute(dask_ccam.matmul(a, b, redundancy=2))
-        await until(
-            lambda: any(heat.exhausted or len(heat._lost) == 2 for heat in plugin_of(s).director._races)
-        )
+        future = c.compute(dask_ccam.matmul(a, b, redundancy=1))
+        await until(lambda: any(heat._lost for heat in plugin_of(s).director._races))
     assert_allclose(await future, expected)
-    assert len(s.workers) >= 4
+    assert len(s.workers) == (5 if fault is die else 6)  # it gets no second worker to kill
 
 
 @ccam_cluster(workers=4, worker_kwargs={"memory_limit": "40 MB"}, config={

@@ -191,6 +191,17 @@ async def test_a_write_is_never_run_twice(c, s, *workers, fuse):
     assert len(Journal.writes) == len(set(map(str, Journal.writes))) == 6
 
 
+@ccam_cluster()
+async def test_a_finished_write_on_a_frozen_worker_is_neither_waited_for_nor_repeated(c, s, *workers):
+    a, b, _ = operands()
+    Journal.writes.clear()
+    x = c.persist(da.store(dask_ccam.matmul(a, b), Journal(), lock=False, compute=False))
+    await wait(x)
+    with frozen(holder_of(s, workers, futures_of(x)[0].key)):
+        await c.gather(futures_of(x))
+    assert len(Journal.writes) == 6
+
+
 @pytest.mark.parametrize("how", ["annotation", "config"])
 @ccam_cluster(config=UNFUSED)
 async def test_users_can_exempt_tasks(c, s, *workers, how):
