@@ -113,7 +113,7 @@ class Heat:
             for ts, block in self.members.items()
             if ts.state in UNFINISHED
             and ts.key not in self._c.fleet.running(ts)
-            and (block in self.coded or any(dep.who_has and not available(dep) for dep in ts.dependencies))
+            and (block in self.coded or any(self._c.adapter.stranded(dep) for dep in ts.dependencies))
             and not any(dep in self.members for dep in ts.dependencies)
         }
         dependable = [
@@ -150,7 +150,8 @@ class Heat:
             arrived, stranded = arrived + stranded, []
         for target, attempt in list(self._attempts.items()):
             ts = c.scheduler.tasks.get(attempt)
-            if target not in owed or (ts and any(dep.key not in arrived for dep in ts.dependencies)):
+            stuck = ts and (c.adapter.stranded(ts) or any(dep.key not in arrived for dep in ts.dependencies))
+            if stuck or target not in owed:
                 c.side.release([self._attempts.pop(target)])
         if len(arrived) >= self.race.k:
             for target in owed:

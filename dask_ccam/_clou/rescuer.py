@@ -26,7 +26,6 @@ from dask_ccam._clou.purity import repeatable
 from dask_ccam._clou.races import Races
 from dask_ccam._graph.task_spec import Task
 
-MAX_MOVES = 2  # a task that holds the GIL silences every worker that it is moved to
 MAX_FAILED_COPIES = 2
 SLOW_ROUND_TRIP = 0.02  # seconds at full speed that any answer from a worker takes
 MIN_PEERS_DONE = 3
@@ -92,7 +91,8 @@ class Rescuer:
         task = c.scheduler.tasks.get(copy.key)
         begun = task is not None and (task.state == "memory" or task.key in c.fleet.running(task))
         suspect = c.scheduler.workers.get(copy.straggler) in c.adapter.sidelined
-        if not c.side.wanted_by_user(ts) or not (begun or suspect or copy.overdue):
+        stranded = task is not None and c.adapter.stranded(task)  # its worker stopped before filing it
+        if stranded or not c.side.wanted_by_user(ts) or not (begun or suspect or copy.overdue):
             self._cancel(ts)
 
     def _cancel(self, ts: TaskState) -> None:
@@ -150,9 +150,9 @@ class Rescuer:
             ):
                 continue
             redo, waited = self._redo_seconds(ts), now - profile.since
-            # A move throws away what the worker has fetched, so it needs more than a moment's silence.
-            movable = ts.processing_on is ws and (side or not started) and self._moves[ts.key] < MAX_MOVES
-            if movable and (not silent or waited > policy.HICCUP or (side and side.adopt_as)):
+            hurried = not silent or bool(side and side.adopt_as)
+            movable = ts.processing_on is ws and (side or not started)
+            if movable and waited >= policy.wait_before_move(self._moves[ts.key], hurried):
                 if redo is not None:
                     self._move(ts, ws)
                 continue

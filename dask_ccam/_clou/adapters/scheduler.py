@@ -178,6 +178,10 @@ class SchedulerAdapter:
         """Whether a worker in good standing holds the result."""
         return bool(ts.who_has) and not self.sidelined.issuperset(ts.who_has or ())
 
+    def stranded(self, ts: TaskState) -> bool:
+        """Whether only sidelined workers hold the result."""
+        return bool(ts.who_has) and not self.available(ts)
+
     def eligible(self, ts: TaskState) -> Collection[WorkerState]:
         """The workers that the task's restrictions allow."""
         valid = self.scheduler.valid_workers(ts)

@@ -26,6 +26,15 @@ def worth_rescuing(waited: float, remaining: float | None, redo: float, idle_thr
     return max(waited, remaining) > redo
 
 
+def wait_before_move(moves: int, hurried: bool) -> float:
+    """How long a straggler keeps a task that has been moved `moves` times.
+
+    A move throws away what the worker has fetched. And a task that holds the GIL silences every worker
+    that it goes to, so it has to be given ever longer.
+    """
+    return 0.0 if hurried and moves < 2 else HICCUP * 4.0 ** min(max(0, moves - 1), 20)
+
+
 def remaining_time(seconds: float, elapsed: float, slow_for: float, speed: float) -> float:
     """How much longer a slowed worker needs for a task that takes its peers `seconds`."""
     slowed = min(elapsed, slow_for)
