@@ -6,7 +6,7 @@ import subprocess
 import sys
 
 import pytest
-from cluster_tools import LOOPBACK, ccam_cluster, plugin_of, start_worker, totals, until
+from cluster_tools import LOOPBACK, assert_clean, ccam_cluster, plugin_of, start_worker, totals, until
 from distributed import Client, Scheduler, Worker
 from holding import Hold, operands, role
 from numpy.testing import assert_allclose
@@ -109,3 +109,10 @@ async def test_a_worker_without_the_package_is_named_and_avoided(c: Client, s, b
 def test_install_needs_a_client():
     with pytest.raises(RuntimeError, match="Client"):
         dask_ccam.install()
+
+
+def test_a_cluster_of_threads():
+    a, b, expected = operands()
+    with Client(processes=False, n_workers=2, dashboard_address=None) as client:
+        assert_allclose(dask_ccam.matmul(a, b, redundancy=1).compute(), expected)
+        client.sync(assert_clean, client.cluster.scheduler)

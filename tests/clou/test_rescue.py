@@ -308,3 +308,16 @@ async def test_an_error_in_the_plugin_leaves_a_plain_computation(c, s, *workers,
         await asyncio.sleep(0)
         plugin.errors.clear()
     assert "go on as plain Dask" in caplog.text
+
+
+@ccam_cluster()
+async def test_without_parity_a_straggler_changes_no_bit(c, s, *workers):
+    a, b, _ = operands(inner=9)
+    calm = await c.compute(dask_ccam.matmul(a, b, redundancy=0))
+    await until(lambda: not s.tasks)
+    with Hold(workers, first(role("panel"))) as hold:
+        future = c.compute(dask_ccam.matmul(a, b, redundancy=0))
+        await until(lambda: hold.held)
+        with frozen(hold.held[0][0]):
+            assert (await future).tobytes() == calm.tobytes()
+    assert totals(s)["rescued_tasks"] >= 1
