@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 import threading
+from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
@@ -19,9 +20,10 @@ logger = logging.getLogger(__name__)
 BUNDLE = 8  # vectors: one for the magnitudes, then those for the matrix itself
 _STRIP_BYTES = 2**19
 _STRIP_ROWS = 512  # the kernel adds rows one after another, so its rounding grows with their number
-_WORTH_COMPILING = 2**20  # elements
+_WORTH_COMPILING = 2**22  # elements, over all sweeps
 
 _kernels: dict[np.dtype, Callable[..., None] | None] = {}  # None while one is on its way
+_swept: Counter[np.dtype] = Counter()
 _lock = threading.Lock()
 
 
@@ -74,11 +76,12 @@ def _try_to_load(dtype: np.dtype) -> None:
 
 
 def _ready_kernel(matrix: Any) -> Callable[..., None] | None:
-    """No task waits for the kernel: the first large matrix has a thread load it."""
+    """No task waits for the kernel: a thread loads it once NumPy has done enough of its work."""
     if type(matrix) is not np.ndarray or matrix.dtype not in (np.float32, np.float64):
         return None
     with _lock:
-        if matrix.dtype not in _kernels and matrix.size >= _WORTH_COMPILING:
+        _swept[matrix.dtype] += matrix.size
+        if matrix.dtype not in _kernels and _swept[matrix.dtype] >= _WORTH_COMPILING:
             _kernels[matrix.dtype] = None
             # Not a daemon: an interpreter that exits while LLVM is running can crash.
             threading.Thread(
@@ -125,5 +128,7 @@ def _sweep_by_products(
 def _product(a: Any, b: Any) -> np.ndarray:
     if is_sparse(a) or is_sparse(b):
         return panel_product([a], [b], a.dtype)
+    if a.dtype.char in "gG":
+        return a.dot(b)  # long doubles have no BLAS, and this loop is twice as fast as matmul's
     product = beside(a, b) @ beside(b, a)
     return product.get() if is_on_device(product) else product
