@@ -18,6 +18,7 @@ from dask_ccam._clou.adapters.scheduler import SchedulerAdapter
 from dask_ccam._clou.agent import Agent
 from dask_ccam._clou.history import History
 from dask_ccam._clou.messages import Pulse
+from dask_ccam._clou.policy.links import idle_seconds
 from dask_ccam._clou.policy.profiles import Profiles
 from dask_ccam._clou.policy.speed import ANY_WORK, Effort
 
@@ -38,7 +39,7 @@ class Post:
 
     hired: bool = False
     error: str = ""
-    idle_for: float = 0.0  # seconds in which it has used next to no CPU, though free to
+    idle_for: float = 0.0  # seconds in which it has had CPU time to spare
     running: dict[Key, float] = field(default_factory=dict)  # since when
     clogs: list[float] = field(default_factory=list)  # seconds that cancelled tasks should still take
     ghosts: set[Key] = field(default_factory=set)  # tasks taken from it that it may still be running
@@ -159,8 +160,8 @@ class Fleet:
                 waited = min(post.idle_for, self._profiles.workers[sender].responsive_for(now))
                 pair = sender, address
                 self._profiles.links.record(now, pair, nbytes * sharing, seconds, waited, finished)
-        idle = not stalled and self._profiles.is_idle(now, pulse["cpu"] / wall)
-        post.idle_for = post.idle_for + wall if idle else 0.0
+        load = 1.0 if stalled else self._profiles.load(now, pulse["cpu"] / wall)
+        post.idle_for = idle_seconds(post.idle_for, wall, load)
 
     def review(self, busy: bool) -> None:
         """Keep the pulses coming while there is work, judge the workers, and sideline the stragglers."""

@@ -13,6 +13,7 @@ SLOW_RATIO = 0.15
 MEMORY = 60.0
 FADE = 0.97  # per transfer
 MAX_PAIRS = 2000
+BUSY_ABOVE = 0.8  # of the CPU time that a working peer uses
 
 Pair = tuple[str, str]  # sender, receiver
 
@@ -23,6 +24,14 @@ class Transfer:
     bandwidth: float  # only an upper bound if it has not finished
     waited: float  # seconds that the receiver had nothing else to do
     finished: bool
+
+
+def idle_seconds(before: float, wall: float, load: float) -> float:
+    """How long a receiver has had time to spare, after `wall` more seconds at `load` times a peer's CPU use.
+
+    Reading a trickle takes some CPU time too, so only a load near a working peer's starts the count again.
+    """
+    return 0.0 if load > BUSY_ABOVE else before + wall * min(1.0, 2 * (1 - load / BUSY_ABOVE))
 
 
 def typical_bandwidth(transfers: Collection[Transfer]) -> float | None:

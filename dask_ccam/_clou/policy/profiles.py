@@ -74,7 +74,7 @@ class Profiles:
     def hear(self, now: float, worker: str, cpu_rate: float = 0.0) -> None:
         profile = self.workers[worker]
         # A late answer from a worker that was computing all along is the cluster's habit, not a fault.
-        if now - profile.heard > MAX_PULSE_GAP and cpu_rate and not self.is_idle(now, cpu_rate):
+        if now - profile.heard > MAX_PULSE_GAP and self.load(now, cpu_rate) >= IDLE_BELOW:
             self._gaps.append((now, now - profile.heard))
         profile.heard = max(profile.heard, now)
 
@@ -96,8 +96,9 @@ class Profiles:
                 (e for e in profile.efforts if e.kind != ANY_WORK), profile.efforts.maxlen
             )
 
-    def is_idle(self, now: float, cpu_rate: float) -> bool:
-        return cpu_rate < IDLE_BELOW * (self._cpu.usual(now, ANY_WORK) or 1.0)
+    def load(self, now: float, cpu_rate: float) -> float:
+        """A use of CPU time, as a share of a working peer's."""
+        return cpu_rate / (self._cpu.usual(now, ANY_WORK) or 1.0)
 
     def record_latency(self, worker: str, seconds: float) -> None:
         profile = self.workers[worker]
