@@ -4,14 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
 from functools import partial
-from typing import Any, Literal
+from typing import Any
 
 from dask.typing import Key
 from distributed.metrics import monotonic, time
 from distributed.scheduler import TaskState, WorkerState
 
-from dask_ccam._clou import messages, ordering
-from dask_ccam._clou.adapters.scheduler import HOLD, UNFINISHED, failure_from
+from dask_ccam._clou import messages
+from dask_ccam._clou.adapters.scheduler import HOLD, QUEUE, UNFINISHED, Placement, failure_from
 from dask_ccam._clou.context import Context
 from dask_ccam._clou.gates import Gates
 from dask_ccam._clou.groups import Groups
@@ -24,6 +24,7 @@ from dask_ccam._clou.rescuer import Rescuer
 from dask_ccam._clou.resident import Residents
 from dask_ccam._clou.routes import Routes
 from dask_ccam._clou.snapshot import Snapshot
+from dask_ccam._clou.streams import Streams
 from dask_ccam._clou.versions import Versions
 
 RESIDENT_TICK = 0.2
@@ -39,7 +40,8 @@ class Director:
         self._observer = Observer(c, self._races)
         self._groups = Groups(c, self._races)
         self._gates = Gates(c, self._races, self.residents)
-        self._placer = Placer(c, self._races)
+        self._streams = Streams(c)
+        self._placer = Placer(c, self._races, self._streams)
         self._rescuer = Rescuer(c, self._races, self._gates, self._placer)
         self._versions = Versions(c, self._races, self._placer)
         self._postponed: set[TaskState] = set()  # held until a worker can take them
@@ -57,19 +59,20 @@ class Director:
     def admit(self, submitted: Iterable[TaskState]) -> None:
         c = self._c
         marked = c.protection.admit(ts for ts in submitted if ts.key not in c.side.tasks)
-        for order in ordering.sweeps(marked):
-            c.adapter.reorder(order)
+        self._streams.admit(marked)
         for ts, mark in marked:
             if ts.state in UNFINISHED:
                 self._groups.waiting(ts, mark)
         if marked and not self.busy:
             c.fleet.review(busy=True)
 
-    def place(self, ts: TaskState) -> WorkerState | Literal["hold"] | None:
+    def place(self, ts: TaskState) -> Placement:
         c = self._c
         charge = c.protection.charges.get(ts)
         if charge is None:
             return None
+        if ts.state == "queued":
+            return self._placer.choose(ts, charge) if ts in self._streams.panels else None
         side, mark = c.side.tasks.get(ts.key), charge.mark
         if mark and mark.role == "gate":
             self._gates.request(ts)
@@ -87,11 +90,17 @@ class Director:
         if mark and charge.rescue and self._rescuer.awaits_input(ts):
             self._postponed.add(ts)
             return HOLD
+        if self._can_wait(ts, charge) and c.adapter.must_wait_for_slot(ts):
+            return QUEUE
         choice = self._placer.choose(ts, charge)
         if choice is None and mark and (eligible := c.adapter.eligible(ts)):
             c.defer(partial(self._refuse, ts, next(iter(eligible)).address))
             return HOLD
         return choice
+
+    def _can_wait(self, ts: TaskState, charge: Charge) -> bool:
+        hurried = charge.urgent or ts in self._placer.destinations or self._races.of(ts)
+        return ts in self._streams.panels and not hurried
 
     def _refuse(self, ts: TaskState, worker: str) -> None:
         """None of the workers that may run a task has the package."""
@@ -137,6 +146,7 @@ class Director:
             c.protection.downstream.pop(ts, None)
             self._groups.decided.discard(ts)
             self._placer.destinations.pop(ts, None)
+            self._streams.panels.pop(ts, None)
             self._findings.pop(key, None)
         if side:
             c.side.transition(key, start, finish)
@@ -176,6 +186,7 @@ class Director:
                 worker = details["worker"]
                 findings = (details.get("metadata") or {}).get(messages.NAME, {})
                 self._observer.finished(ts, charge, worker, span)
+                self._streams.finished(ts, worker)
                 if side and side.adopt_as:
                     self._findings[ts.key] = findings
                 else:
@@ -187,7 +198,7 @@ class Director:
                     if side:
                         self._deadly.add(worker)
         if finish == "processing":
-            self._placer.book(ts, charge)
+            self._placer.book(ts)
             if charge.mark or side:
                 c.adapter.keep_from_thieves(ts)
         elif finish not in UNFINISHED:
@@ -272,6 +283,8 @@ class Director:
             )
         self._rescuer.review(self.routes.gathered)
         self._retry_postponed()
+        # A queued panel may have gone to the worker that has its inputs, and left the free slot open.
+        c.adapter.fill_slots()
         self._placer.rebalance()
         self.routes.review()
 
@@ -288,6 +301,7 @@ class Director:
         c.protection.clear()
         self._placer.clear()
         self._groups.clear()
+        self._streams.panels.clear()
         self._postponed.clear()
         self._versions.known.clear()
         self._rescuer.receipts.clear()
@@ -312,5 +326,5 @@ class Director:
             *c.protection.charges, *c.protection.downstream, *c.side.tasks, *self._races, *self._gates.open,
             *self._groups.undecided, *self._groups.decided, *self._placer.leftovers(), *self._rescuer.copies,
             *self._versions.known, *self._postponed, *self._findings, *self._victims, *self.routes.gathered,
-            *self._rescuer.receipts, *self.residents.leftovers(),
+            *self._rescuer.receipts, *self._streams.panels, *self.residents.leftovers(),
         ]  # fmt: skip

@@ -15,23 +15,24 @@ from dask_ccam._clou.policy.placement import Candidate
 from dask_ccam._clou.protection import Charge
 from dask_ccam._clou.purity import repeatable
 from dask_ccam._clou.races import Races
+from dask_ccam._clou.streams import Streams
 
 SHORTLIST = 16  # least loaded workers that are weighed, besides those that hold an input
 
 
 class Placer:
-    def __init__(self, context: Context, races: Races) -> None:
+    def __init__(self, context: Context, races: Races, streams: Streams) -> None:
         self._c = context
         self._races = races
+        self._streams = streams
         self._load: defaultdict[str, dict[TaskState, float]] = defaultdict(dict)
         self._total: defaultdict[str, float] = defaultdict(float)
         self._booked: dict[TaskState, str] = {}
         self.destinations: dict[TaskState, WorkerState] = {}  # for tasks that are about to be placed again
 
-    def book(self, ts: TaskState, charge: Charge) -> None:
+    def book(self, ts: TaskState) -> None:
         ws = ts.processing_on
         assert ws
-        charge.placed = monotonic()
         seconds = self._c.costs.seconds(ts)
         self._load[ws.address][ts] = seconds
         self._total[ws.address] += seconds
@@ -143,8 +144,9 @@ class Placer:
             return None
         candidates = self._candidates(ts, charge, self._shortlist(ts, workers))
         c = self._c
-        saturated = c.protection.panels > c.scheduler.total_nthreads
-        return c.scheduler.workers[placement.choose(candidates, c.costs.seconds(ts), saturated).address]
+        streamed = ts in self._streams.panels
+        weight = placement.transfer_weight(c.protection.panels, c.scheduler.total_nthreads, streamed)
+        return c.scheduler.workers[placement.choose(candidates, c.costs.seconds(ts), weight).address]
 
     def idle_workers(self) -> list[WorkerState]:
         c = self._c

@@ -7,7 +7,7 @@ import logging
 from collections import deque
 from collections.abc import Callable
 from functools import partial
-from typing import Any, Literal, TypeVar
+from typing import Any, TypeVar
 
 from dask.typing import Key
 from distributed import Scheduler, SchedulerPlugin
@@ -15,6 +15,7 @@ from distributed.metrics import time
 from distributed.scheduler import TaskState, WorkerState
 
 from dask_ccam._clou import messages
+from dask_ccam._clou.adapters.scheduler import Placement
 from dask_ccam._clou.context import Context
 from dask_ccam._clou.director import Director
 from dask_ccam._clou.snapshot import Snapshot
@@ -116,7 +117,7 @@ class Clou(SchedulerPlugin):
 
     # Hooks and messages
 
-    def place(self, ts: TaskState) -> WorkerState | Literal["hold"] | None:
+    def place(self, ts: TaskState) -> Placement:
         if ts not in self.context.protection.charges:
             return None
         choice = self._fenced(self.director.place, ts)

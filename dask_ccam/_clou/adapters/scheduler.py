@@ -9,6 +9,7 @@ from __future__ import annotations
 import math
 import pickle
 from collections.abc import Callable, Collection, Iterable, Mapping
+from functools import partial
 from time import monotonic, time
 from typing import TYPE_CHECKING, Any, Literal, Protocol
 
@@ -24,6 +25,9 @@ if TYPE_CHECKING:
 OWNER = "dask-ccam"  # the client in whose name side tasks are wanted
 UNFINISHED = frozenset({"waiting", "queued", "no-worker", "processing"})
 HOLD: Literal["hold"] = "hold"
+QUEUE: Literal["queue"] = "queue"
+
+Placement = WorkerState | Literal["hold", "queue"] | None
 
 Failure = tuple[Any, Any]  # an exception and its traceback, serialized
 
@@ -31,8 +35,11 @@ Failure = tuple[Any, Any]  # an exception and its traceback, serialized
 class Hooks(Protocol):
     """Called from inside the scheduler's transitions. They never raise."""
 
-    def place(self, ts: TaskState) -> WorkerState | Literal["hold"] | None:
-        """A worker for a ready task, HOLD to keep it back, or None to let Dask decide."""
+    def place(self, ts: TaskState) -> Placement:
+        """A worker for a ready task, HOLD to keep it back, QUEUE to await a thread, or None for Dask's way.
+
+        A task that leaves the queue cannot be kept back.
+        """
 
     def brief(self, ts: TaskState) -> messages.Orders | None: ...
 
@@ -70,6 +77,7 @@ class SchedulerAdapter:
     def __init__(self, scheduler: Scheduler) -> None:
         self.scheduler = scheduler
         self.sidelined: frozenset[WorkerState] = frozenset()
+        self.doubted: set[str] = set()  # workers to fetch from only if no other will do
         self._patches = Patches()
         self._stealing = scheduler.extensions.get("stealing")
 
@@ -93,28 +101,24 @@ class SchedulerAdapter:
     def _hook_transitions(self, hooks: Hooks) -> None:
         s = self.scheduler
         table: dict[Any, Any] = dict(s._TRANSITIONS_TABLE)
-        from_waiting, from_no_worker = table["waiting", "processing"], table["no-worker", "processing"]
 
-        def start_waiting(_: Scheduler, key: Key, stimulus_id: str) -> Any:
+        def start(by_dask: Callable[..., Any], _: Scheduler, key: Key, stimulus_id: str) -> Any:
             ts = s.tasks[key]
             choice = hooks.place(ts)
             if choice is None:
-                return from_waiting(s, key, stimulus_id)
+                return by_dask(s, key, stimulus_id)
             if choice == HOLD:
-                return {key: "no-worker"}, {}, {}
-            return s._add_to_processing(ts, choice, stimulus_id=stimulus_id)
-
-        def start_held(_: Scheduler, key: Key, stimulus_id: str) -> Any:
-            ts = s.tasks[key]
-            choice = hooks.place(ts)
-            if choice is None:
-                return from_no_worker(s, key, stimulus_id)
-            if choice == HOLD:
+                return {key: "no-worker"} if ts.state == "waiting" else {}, {}, {}
+            s.unrunnable.pop(ts, None)
+            if choice == QUEUE:
+                ts.state = "queued"
+                s.queued.add(ts)
                 return {}, {}, {}
-            s.unrunnable.pop(ts)
+            s.queued.discard(ts)
             return s._add_to_processing(ts, choice, stimulus_id=stimulus_id)
 
-        table["waiting", "processing"], table["no-worker", "processing"] = start_waiting, start_held
+        for ready in ("waiting", "no-worker", "queued"):
+            table[ready, "processing"] = partial(start, table[ready, "processing"])
         table["released", "memory"] = _store_adopted
         self._patches.set(s, "_TRANSITIONS_TABLE", table)
 
@@ -125,7 +129,7 @@ class SchedulerAdapter:
             msg = task_to_msg(ts, *args, **kwargs)
             if (orders := hooks.brief(ts)) is not None:
                 msg["annotations"] = {**msg["annotations"], messages.NAME: orders}
-                if self.sidelined:
+                if self.sidelined or self.doubted:
                     msg["who_has"] = {dep.key: self.sources(dep) for dep in ts.dependencies}
             return msg
 
@@ -164,7 +168,10 @@ class SchedulerAdapter:
             if self.scheduler.workers.get(ws.address) is ws:
                 self.scheduler.check_idle_saturated(ws)
         if changed:
-            self.scheduler.stimulus_queue_slots_maybe_opened(stimulus_id=_stimulus("sideline"))
+            self.fill_slots()
+
+    def fill_slots(self) -> None:
+        self.scheduler.stimulus_queue_slots_maybe_opened(stimulus_id=_stimulus("fill"))
 
     def send(self, worker: str, op: str, **fields: Any) -> None:
         if worker in self.scheduler.stream_comms:
@@ -195,10 +202,18 @@ class SchedulerAdapter:
         """Whether Dask holds this task back until a thread is free, which bounds memory."""
         return math.isfinite(self.scheduler.WORKER_SATURATION) and self.scheduler.is_rootish(ts)
 
+    def must_wait_for_slot(self, ts: TaskState) -> bool:
+        """Whether every worker is full, and Dask's queue can take the task."""
+        s = self.scheduler
+        restricted = ts.worker_restrictions or ts.host_restrictions or ts.resource_restrictions
+        full = not s.idle_task_count and not s.running <= self.sidelined
+        return full and not restricted and math.isfinite(s.WORKER_SATURATION)
+
     def sources(self, ts: TaskState) -> list[str]:
         """Where to fetch a result from."""
         holders = ts.who_has or set()
-        return [ws.address for ws in holders - self.sidelined or holders]
+        addresses = [ws.address for ws in holders - self.sidelined or holders]
+        return [address for address in addresses if address not in self.doubted] or addresses
 
     def refresh_sources(self, ws: WorkerState, tasks: Iterable[TaskState]) -> None:
         if who_has := {ts.key: self.sources(ts) for ts in tasks}:
@@ -212,6 +227,19 @@ class SchedulerAdapter:
         if ws in (ts.who_has or ()) and len(ts.who_has or ()) > 1 and not self._read_on(ts, ws):
             self.scheduler.remove_replica(ts, ws)
             self.send(ws.address, "free-keys", keys=[ts.key], stimulus_id=_stimulus("drop"))
+
+    def drops_replicas(self) -> bool:
+        """Users who want their copies kept turn Dask's active memory manager off."""
+        manager = self.scheduler.extensions.get("amm")
+        return bool(manager and manager.running)
+
+    def drop_idle_replicas(self, ts: TaskState, keep: Collection[WorkerState]) -> None:
+        """Drop the copies that no task is reading, except on `keep`. Not while one is being fetched."""
+        holders = ts.who_has or set()
+        readers = {waiter.processing_on for waiter in ts.waiters or () if waiter.processing_on}
+        if readers <= holders:
+            for ws in holders.difference(readers, keep):
+                self.scheduler.request_remove_replicas(ws.address, [ts.key], stimulus_id=_stimulus("drop"))
 
     @staticmethod
     def _read_on(ts: TaskState, ws: WorkerState) -> bool:

@@ -1,4 +1,4 @@
-"""Which of the output blocks that a job needs are coded together, and in what order they run."""
+"""Which of the output blocks that a job needs are coded together."""
 
 from __future__ import annotations
 
@@ -6,9 +6,6 @@ from collections import defaultdict
 from collections.abc import Iterable
 
 Block = tuple[int, ...]
-
-# About how many partial sums of a block are alive at once in its tree.
-LIVE_PARTIAL_SUMS = 4
 
 
 def rectangles(blocks: Iterable[Block], group_shape: tuple[int, int]) -> list[list[list[Block]]]:
@@ -20,11 +17,3 @@ def rectangles(blocks: Iterable[Block], group_shape: tuple[int, int]) -> list[li
     for (head, i, _), columns in columns_of.items():
         groups[head, i // group_shape[0], tuple(columns)].append([(*head, i, j) for j in columns])
     return list(groups.values())
-
-
-def inner_axis_first(height: float, width: float, inner: float) -> bool:
-    """Whether to sweep the inner axis once for all blocks, and not finish one block after another.
-
-    Finishing block by block keeps the smaller operand in memory; a sweep keeps the partial sums.
-    """
-    return LIVE_PARTIAL_SUMS * height * width <= min(height, width) * inner

@@ -5,10 +5,14 @@ from __future__ import annotations
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+from dask_ccam._clou.policy.streaming import MIN_WAVES
+
 # An idle worker fetches from several senders at once. On a saturated cluster a transfer takes time from
 # the tasks at both of its ends, and a worker that looks free will soon have work of its own.
 TRANSFER_WEIGHT = 0.7
 SATURATED_WEIGHT = 3.0
+# In a long product a worker that falls behind for a moment catches up, so moving its inputs seldom pays.
+STREAMING_WEIGHT = 12.0
 # A move must gain this share of the task's time, and this many seconds, to outweigh noisy estimates.
 MOVE_GAIN = 0.25
 MOVE_FLOOR = 0.05
@@ -30,17 +34,23 @@ class Candidate:
     host_siblings: int = 0  # and on its host
 
 
-def finish_time(candidate: Candidate, seconds: float) -> float:
+def transfer_weight(panels: int, threads: int, streamed: bool) -> float:
+    """What a second of transfer costs while so many panels are unfinished."""
+    if panels <= threads:
+        return TRANSFER_WEIGHT
+    return STREAMING_WEIGHT if streamed and panels > MIN_WAVES * threads else SATURATED_WEIGHT
+
+
+def finish_time(candidate: Candidate, seconds: float, weight: float = TRANSFER_WEIGHT) -> float:
     """When a task that takes the peers `seconds` would be done."""
-    return (candidate.backlog + seconds) / candidate.speed + TRANSFER_WEIGHT * candidate.transfer
+    return (candidate.backlog + seconds) / candidate.speed + weight * candidate.transfer
 
 
-def choose(candidates: Iterable[Candidate], seconds: float, saturated: bool = False) -> Candidate:
+def choose(candidates: Iterable[Candidate], seconds: float, weight: float = TRANSFER_WEIGHT) -> Candidate:
     """The best worker. One fault should cost a coded group one block, so spreading comes before speed."""
 
     def rank(c: Candidate) -> tuple[bool, int, int, float]:
-        penalty = (SATURATED_WEIGHT - TRANSFER_WEIGHT) * c.transfer if saturated else 0.0
-        return c.sidelined, c.siblings, c.host_siblings, finish_time(c, seconds) + penalty
+        return c.sidelined, c.siblings, c.host_siblings, finish_time(c, seconds, weight)
 
     return min(candidates, key=rank)
 
