@@ -192,6 +192,7 @@ class Director:
                 else:
                     self._accept(ts.key, worker, findings)
             else:
+                charge.hit |= self._rescuer.overtaken(ts)
                 self._observer.interrupted(ts, charge, worker)
                 if worker not in c.scheduler.workers:
                     self._victims.setdefault(worker, []).append(ts)

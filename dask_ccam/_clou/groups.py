@@ -16,7 +16,7 @@ from dask_ccam._clou.context import Context
 from dask_ccam._clou.costs import recomputable, result_bytes
 from dask_ccam._clou.heat import Heat
 from dask_ccam._clou.policy.grouping import Block, rectangles
-from dask_ccam._clou.policy.redundancy import Choice, Situation, choose_redundancy
+from dask_ccam._clou.policy.redundancy import Choice, Situation, choose_redundancy, combine_rate
 from dask_ccam._clou.protection import mark_of
 from dask_ccam._clou.races import Races
 from dask_ccam._graph.coded import coded_race, group_from_tasks
@@ -139,19 +139,22 @@ class Groups:
         foreign = sum(len(ws.processing) for ws in workers) - sum(
             ts in c.protection.charges for ws in workers for ts in ws.processing if len(ws.processing) < 100
         )
+        seconds, now = sum(c.costs.mark_seconds(part) for _, part in panels), monotonic()
         return Situation(
             rows=rows,
             columns=columns,
-            block_seconds=sum(c.costs.mark_seconds(part) for _, part in panels),
+            block_seconds=seconds,
             input_bytes=math.prod(stack) * (height + width) * inner * mark.terms.dtype.itemsize,
             block_bytes=result_bytes(mark),
             bandwidth=c.costs.bandwidth,
             threads=max(1, sum(ws.nthreads for ws in workers)),
             other_tasks=c.protection.panels + foreign,
-            chance=c.weather.chance(monotonic()),
+            chance=c.weather.chance(now),
             recomputable=all(recomputable(dep) for dep in inputs if dep.state == "memory"),
             panels=len(panels),
             detection=c.profiles.patience,
+            progress=c.weather.progress(now),
+            combine_rate=combine_rate(flops / seconds, mark.terms.dtype),
         )
 
     def _choose(self, terms: Terms, s: Situation, chunks: int) -> Choice:

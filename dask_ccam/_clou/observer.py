@@ -68,7 +68,7 @@ class Observer:
 
     def _learn_weather(self, charge: Charge, hit: bool) -> None:
         if charge.mark and charge.mark.role == "panel":
-            self._c.weather.record(monotonic(), hit)
+            self._c.weather.record(monotonic(), hit, charge.progress)
 
     def running(self) -> list[Span]:
         c, now, clock = self._c, time(), monotonic()

@@ -19,7 +19,7 @@ class Charge:
     rescue: bool
     urgent: bool = False  # a second copy waits for it, so it skips the queue of root tasks
     hit: bool = False  # it has met a straggler
-    placed: float = 0.0
+    progress: float | None = None  # the share of it that was done by then
 
 
 def mark_of(ts: TaskState) -> Mark | None:

@@ -16,9 +16,9 @@ from dask.typing import Key
 from distributed.metrics import monotonic, time
 from distributed.scheduler import TaskState, WorkerState
 
-from dask_ccam._clou.adapters.scheduler import UNFINISHED
 from dask_ccam._clou.context import Context
 from dask_ccam._clou.gates import Gates
+from dask_ccam._clou.overdue import overdue_tasks
 from dask_ccam._clou.placer import Placer
 from dask_ccam._clou.policy import rescue as policy
 from dask_ccam._clou.protection import mark_of
@@ -28,7 +28,6 @@ from dask_ccam._graph.task_spec import Task
 
 MAX_FAILED_COPIES = 2
 SLOW_ROUND_TRIP = 0.02  # seconds at full speed that any answer from a worker takes
-MIN_PEERS_DONE = 3
 
 
 @dataclass
@@ -97,6 +96,11 @@ class Rescuer:
 
     def _cancel(self, ts: TaskState) -> None:
         self._c.side.release([self.copies.pop(ts).key])
+        self._doubt()
+
+    def _doubt(self) -> None:
+        """A copy is not to wait for its inputs on the worker that it stands in for."""
+        self._c.adapter.doubted = {copy.straggler for copy in self.copies.values() if copy.overdue}
 
     def _redo_seconds(self, ts: TaskState) -> float | None:
         return 0.0 if ts in self.receipts else self._c.costs.redo_seconds(ts)
@@ -108,10 +112,12 @@ class Rescuer:
     def _held_up(self, ws: WorkerState, gathered: Collection[TaskState]) -> Iterator[TaskState]:
         c = self._c
         charges = c.protection.charges
-        lasting = monotonic() - c.profiles.workers[ws.address].since > policy.HICCUP
+        since = c.profiles.workers[ws.address].since
+        lasting = monotonic() - since > policy.HICCUP
         for ts in ws.processing:
             if charge := charges.get(ts):
                 charge.hit |= lasting
+                charge.progress = (since - c.fleet.running(ts).get(ts.key, since)) / c.costs.seconds(ts)
                 if charge.rescue:
                     yield ts
         for ts in ws.has_what:
@@ -201,6 +207,7 @@ class Rescuer:
         key = f"ccam-rescue-{c.side.new_name()}"
         spec = Task(key, pickle.loads, self.receipts[ts]) if ts in self.receipts else ts.run_spec
         self.copies[ts] = Copy(key, ws.address, overdue)
+        self._doubt()
         c.side.submit(
             {key: spec},
             [key],
@@ -214,6 +221,11 @@ class Rescuer:
         if ts in self.copies:
             self._cancel(ts)
 
+    def overtaken(self, ts: TaskState) -> bool:
+        """Whether the task's second copy has finished."""
+        copy = self._c.scheduler.tasks.get(self.copies[ts].key) if ts in self.copies else None
+        return copy is not None and copy.state == "memory"
+
     def credit(self, source: TaskState, target: TaskState) -> None:
         if (copy := self.copies.get(target)) and copy.key == source.key:
             self._count(copy.straggler, f"a second copy of {target.key} finished first")
@@ -224,39 +236,18 @@ class Rescuer:
         if profile := self._c.profiles.workers.get(straggler):
             profile.rescued_tasks += 1
 
-    def _usual_seconds(self, ts: TaskState, worker: str, now: float) -> float | None:
-        """What the task's like took on other workers, where that can be told."""
-        if mark := mark_of(ts):
-            rate = self._c.profiles.usual_throughput(now, (mark.terms.token, mark.role), but=worker)
-            done = ts.group.states["memory"] or ts.group.duration
-            return mark.flops / rate if rate else self._c.costs.mark_seconds(mark) if done else None
-        done = len(ts.group) - sum(n for state, n in ts.group.states.items() if state in UNFINISHED)
-        # The sum over all that are done, because chunks may differ in size a lot.
-        return ts.group.duration if done >= MIN_PEERS_DONE else None
-
     def _copy_overdue(self, now: float) -> None:
+        """Copy the tasks that take too long on workers that look well."""
         c = self._c
-        for address, post in list(c.fleet.posts.items()):
-            for key, since in post.running.items():
-                ts = c.scheduler.tasks.get(key)
-                if (
-                    not policy.overdue(now - since, 0.0)
-                    or ts is None
-                    or ts in self.copies
-                    or key in c.side.tasks
-                ):
-                    continue
-                charge, ws, heat = c.protection.charges.get(ts), ts.processing_on, self._races.of(ts)
-                if (
-                    charge
-                    and charge.rescue
-                    and ws
-                    and ws.address == address
-                    and policy.overdue(now - since, self._usual_seconds(ts, address, now))
-                    and not (heat and heat.decoding(ts))
-                    and any(idle is not ws for idle in self._placer.idle_workers())
-                    and self._has_elsewhere(ts, ws)
-                    and repeatable(ts)
-                ):
-                    charge.hit = True
-                    self._copy(ts, ws, overdue=True)
+        for ts, stuck in overdue_tasks(c, now):
+            ws, heat = ts.processing_on, self._races.of(ts)
+            if (
+                ws
+                and ts not in self.copies
+                and not (heat and (heat.decoding(ts) or not stuck))
+                and any(idle is not ws for idle in self._placer.idle_workers())
+                and self._has_elsewhere(ts, ws)
+                and repeatable(ts)
+            ):
+                c.protection.charges[ts].hit |= stuck
+                self._copy(ts, ws, overdue=True)

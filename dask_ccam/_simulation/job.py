@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from dask_ccam._clou.policy import placement
+from dask_ccam._clou.policy.redundancy import DECODE_SPEEDUP
 from dask_ccam._simulation.machines import Attempt, Data, Machines
 from dask_ccam._simulation.scenario import Scenario
 from dask_ccam._simulation.sky import Sky
@@ -39,6 +40,7 @@ class Task:
     queued: int = 0
     done: bool = False  # or no longer needed
     hit: bool = False  # by a straggler, as far as the plugin can tell
+    progress: float | None = None  # the share of it that was done by then
 
 
 class Job:
@@ -52,6 +54,7 @@ class Job:
         self.durations: list[float] = []  # of the finished blocks
         self.useful_seconds = 0.0
         self.decoded = 0
+        self.hasty = False  # late blocks get a second copy at once
         self.owed = scenario.blocks
         self._random = random.Random(seed)
         self._queue: deque[Task] = deque()
@@ -116,7 +119,7 @@ class Job:
             for worker, held in at_hand.items()
         ]
         mixing = 0.0 if task.role == "plain" else nbytes / s.combine_rate
-        multiplying = 0.0 if task.target else s.block_seconds
+        mixing, multiplying = (mixing / DECODE_SPEEDUP, 0.0) if task.target else (mixing, s.block_seconds)
         worker = int(placement.choose(candidates, mixing + multiplying).address)
         seats[worker] += 1
         del idle[worker]

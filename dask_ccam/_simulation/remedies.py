@@ -32,9 +32,14 @@ class Speculation:
                 job.submit(attempt.task)
 
 
+def _pulse_seconds(s: Scenario) -> float:
+    """Large clusters report less often."""
+    return max(fleet.PULSE_INTERVAL, s.workers / fleet.PULSES_PER_SECOND)
+
+
 def detection_seconds(s: Scenario) -> float:
-    """How long a fault lasts before the plugin notices. Large clusters report less often."""
-    pulse = max(fleet.PULSE_INTERVAL, s.workers / fleet.PULSES_PER_SECOND)
+    """How long a fault lasts before the plugin notices."""
+    pulse = _pulse_seconds(s)
     if s.fault == "freeze":
         return profiles.patience(pulse, usual_gap=0.0)
     return max(pulse, links.MIN_WAIT if s.fault == "link" else redundancy.DETECTION)
@@ -51,12 +56,12 @@ class Rescue:
         self._judge_workers(job)
         for worker, since in machines.shunned.items():
             if attempt := machines.running.get(worker):
-                attempt.task.hit = True
+                _note_hit(job, attempt, since)
                 if self.copies:
                     self._relieve(job, attempt, machines.now - since)
             for reader in list(machines.readers.get(worker, ())) if self.copies else ():
                 self._reroute(job, reader, machines.now - since)
-        if self.copies and rescue.overdue(machines.now, job.scenario.block_seconds):
+        if self.copies and (job.hasty or rescue.overdue(machines.now, job.scenario.block_seconds)):
             self._copy_overdue(job)
 
     def _judge_workers(self, job: Job) -> None:
@@ -112,12 +117,26 @@ class Rescue:
                 machines.load_instead(reader)
 
     def _copy_overdue(self, job: Job) -> None:
+        s, now = job.scenario, job.machines.now
+        stragglers = job.sky.stragglers(now)
+        usual = s.block_seconds * (1 + s.jitter) if job.durations else None
         for attempt in job.machines.running.values() if job.idle else ():
-            task, elapsed = attempt.task, job.machines.now - attempt.step_started
-            alone = task.role == "plain" and not (attempt.missing or task.decode or _has_twin(task))
-            if alone and rescue.overdue(elapsed, job.scenario.block_seconds):
-                task.hit = True
+            task, elapsed = attempt.task, now - attempt.step_started
+            if task.role != "plain" or attempt.missing or task.decode or _has_twin(task):
+                continue
+            since = stragglers.get(attempt.worker, now)
+            silent_pulses = (now - since) / _pulse_seconds(s) if s.fault == "freeze" else 0.0
+            late = job.hasty and not task.group.parities and rescue.late(elapsed, usual, silent_pulses)
+            if late or rescue.overdue(elapsed, s.block_seconds):
+                if attempt.worker in stragglers:
+                    _note_hit(job, attempt, since)
                 job.submit(task, urgent=True)
+
+
+def _note_hit(job: Job, attempt: Attempt, since: float) -> None:
+    if not attempt.task.hit:
+        done = 0.0 if attempt.missing else since - attempt.step_started
+        attempt.task.hit, attempt.task.progress = True, done / job.scenario.block_seconds
 
 
 def _covered(job: Job, group: Group) -> bool:

@@ -23,6 +23,14 @@ class Strategy:
     remedy: Speculation | Rescue | None = None
 
 
+@dataclass(frozen=True)
+class Outlook:
+    """What the plugin has learned of the weather."""
+
+    chance: float
+    progress: float
+
+
 def standard_strategies(parities: int = 2, rescue: bool = True) -> dict[str, Strategy]:
     return {
         "uncoded": Strategy(),
@@ -45,8 +53,7 @@ def planned_groups(s: Scenario) -> list[BlockGroup]:
     return list(plan(Product(left, right, dtype), Settings(redundancy=1)).groups())
 
 
-def layouts(s: Scenario, groups: list[BlockGroup], redundancy: Redundancy, chance: float) -> list[Layout]:
-    """`chance` is what the plugin has learned of a block's chance to meet a straggler."""
+def layouts(s: Scenario, groups: list[BlockGroup], redundancy: Redundancy, outlook: Outlook) -> list[Layout]:
     if redundancy != "auto":
         return [(group.rows, group.columns, redundancy) for group in groups]
     result, tasks = [], s.blocks
@@ -60,9 +67,11 @@ def layouts(s: Scenario, groups: list[BlockGroup], redundancy: Redundancy, chanc
             bandwidth=s.bandwidth,
             threads=s.workers,
             other_tasks=tasks,
-            chance=chance,
+            chance=outlook.chance,
             recomputable=s.load_seconds is not None,
             detection=detection_seconds(s),
+            progress=outlook.progress,
+            combine_rate=s.combine_rate,
         )
         parities = choose_redundancy(situation).parities if s.workers > 1 else 0
         result.append((group.rows, group.columns, parities))

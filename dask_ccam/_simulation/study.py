@@ -10,11 +10,12 @@ from typing import Any
 import numpy as np
 
 from dask_ccam._clou.policy.redundancy import Weather
+from dask_ccam._clou.policy.rescue import STORMY_CHANCE
 from dask_ccam._graph.plan import BlockGroup
 from dask_ccam._simulation.job import Job
 from dask_ccam._simulation.scenario import Scenario
 from dask_ccam._simulation.sky import Sky
-from dask_ccam._simulation.strategies import Strategy, layouts, planned_groups
+from dask_ccam._simulation.strategies import Outlook, Strategy, layouts, planned_groups
 
 LEARNING_JOBS = 3  # that "auto" sees before it is timed
 REVIEW_SECONDS = 0.05
@@ -66,9 +67,10 @@ def default_jobs(s: Scenario) -> int:
     return min(1000, max(25_000 // size, min(100, 100_000 // size), 1))
 
 
-def run_job(s: Scenario, groups: list[BlockGroup], strategy: Strategy, chance: float, seed: str) -> Job:
+def run_job(s: Scenario, groups: list[BlockGroup], strategy: Strategy, outlook: Outlook, seed: str) -> Job:
     sky = Sky(s, f"sky {seed}")
-    job = Job(s, layouts(s, groups, strategy.redundancy, chance), strategy.copies, sky, f"jitter {seed}")
+    job = Job(s, layouts(s, groups, strategy.redundancy, outlook), strategy.copies, sky, f"jitter {seed}")
+    job.hasty = strategy.redundancy == "auto" and outlook.chance >= STORMY_CHANCE
     machines, remedy = job.machines, strategy.remedy
     next_review = REVIEW_SECONDS if remedy else math.inf
     while job.owed:
@@ -85,11 +87,12 @@ def _outcome(s: Scenario, groups: list[BlockGroup], strategy: Strategy, jobs: in
     weather, clock, seconds, totals = Weather(), 0.0, [], np.zeros(4)
     learns = strategy.redundancy == "auto"
     for number in range(-LEARNING_JOBS if learns else 0, jobs):
-        job = run_job(s, groups, strategy, weather.chance(clock), f"{seed} {number}")
+        outlook = Outlook(weather.chance(clock), weather.progress(clock))
+        job = run_job(s, groups, strategy, outlook, f"{seed} {number}")
         clock += job.machines.now + s.overhead
         for group in job.groups if learns else ():
             for task in group.plain:
-                weather.record(clock, task.hit)
+                weather.record(clock, task.hit, task.progress)
         if number >= 0:
             seconds.append(job.machines.now + s.overhead)
             parities = sum(len(group.parities) for group in job.groups) / len(groups)

@@ -4,8 +4,8 @@ from dataclasses import replace
 
 import pytest
 
-from dask_ccam._clou.policy import grouping, placement, redundancy, rescue
-from dask_ccam._clou.policy.links import Links
+from dask_ccam._clou.policy import grouping, placement, redundancy, rescue, streaming
+from dask_ccam._clou.policy.links import Links, idle_seconds
 from dask_ccam._clou.policy.placement import Candidate
 from dask_ccam._clou.policy.profiles import Profiles
 from dask_ccam._clou.policy.redundancy import Situation, Weather, choose_redundancy
@@ -111,6 +111,12 @@ def test_a_busy_receiver_blames_no_link():
     assert links_after(("ab", 0.1)) == set()
 
 
+def test_reading_a_trickle_counts_as_waiting_but_computing_does_not():
+    assert idle_seconds(1.0, wall=0.1, load=0.3) == pytest.approx(1.1)
+    assert 1.0 < idle_seconds(1.0, wall=0.1, load=0.6) < 1.1
+    assert idle_seconds(1.0, wall=0.1, load=1.0) == 0
+
+
 def test_a_half_as_fast_worker_gets_less_work_but_some():
     workers = [Candidate("fast"), Candidate("half", speed=0.5)]
     for _ in range(30):
@@ -145,6 +151,13 @@ def test_rescue_begins_once_waiting_has_cost_more_than_redoing():
     assert not rescue.overdue(1e6, None)
 
 
+def test_a_block_is_late_behind_its_peers_or_on_a_quiet_worker():
+    assert not rescue.late(elapsed=1.2, usual=1.0, silent_pulses=1.0)
+    assert not rescue.late(elapsed=100.0, usual=None, silent_pulses=1.0)
+    assert rescue.late(elapsed=1.5, usual=1.0, silent_pulses=1.0)
+    assert rescue.late(elapsed=0.1, usual=None, silent_pulses=2.0)
+
+
 HEAVY = Situation(
     rows=3, columns=2, block_seconds=60.0, input_bytes=1e8, block_bytes=5e7, bandwidth=1e9,
     threads=12, other_tasks=6, chance=0.005,
@@ -172,6 +185,21 @@ def test_auto_adds_more_in_bad_weather_and_for_irreplaceable_inputs():
     assert parities(recomputable=False, chance=0.02) > parities(chance=0.02)
 
 
+def test_auto_leaves_early_faults_to_rescue():
+    assert parities(chance=0.15, progress=0.0) == 0 < parities(chance=0.15, progress=0.8)
+
+
+def test_the_weather_tells_how_late_faults_strike():
+    early, late = Weather(), Weather()
+    for _ in range(10):
+        early.record(0.0, hit=True, progress=-3.0)
+        late.record(0.0, hit=True, progress=0.9)
+        late.record(0.0, hit=False)
+    assert 0 < early.progress(0.0) < 0.1
+    assert 0.8 < late.progress(0.0) < 0.9
+    assert late.progress(3600.0) == pytest.approx(redundancy.PRIOR_PROGRESS)
+
+
 def test_bad_weather_is_forgotten_with_calm_blocks_and_with_time():
     weather = Weather()
     for block in range(30):
@@ -190,3 +218,25 @@ def test_groups_are_the_rectangles_that_a_slice_leaves():
     assert grouping.rectangles([(0, 0), (1, 1)], (2, 2)) == [[[(0, 0)]], [[(1, 1)]]]
     assert grouping.rectangles([(1, 0), (2, 0)], (2, 2)) == [[[(1, 0)]], [[(2, 0)]]]
     assert grouping.rectangles([(0, 0, 0), (1, 0, 0)], (2, 2)) == [[[(0, 0, 0)]], [[(1, 0, 0)]]]
+
+
+def test_the_sweep_keeps_the_smallest_of_the_three_matrices():
+    assert streaming.sweep(height=100, width=100, inner=10_000) == "inner"
+    assert streaming.sweep(height=10_000, width=100, inner=100) == "rows"
+    assert streaming.sweep(height=100, width=10_000, inner=100) == "columns"
+
+
+def test_only_many_waves_of_large_panels_are_streamed():
+    assert streaming.worth_streaming(panels=100, panel_bytes=16e6, threads=4)
+    assert not streaming.worth_streaming(panels=100, panel_bytes=16e6, threads=50)
+    assert not streaming.worth_streaming(panels=100, panel_bytes=1e3, threads=4)
+
+
+def test_a_cluster_wider_than_a_step_gets_enough_copies_to_keep_busy():
+    assert streaming.copies(workers=4, panels_per_step=16) == 1
+    assert streaming.copies(workers=40, panels_per_step=16) == 3
+
+
+def test_transfers_weigh_less_as_a_streamed_product_ends():
+    weights = [placement.transfer_weight(panels, threads=4, streamed=True) for panels in (100, 10, 4)]
+    assert weights[0] > weights[1] > weights[2]

@@ -9,10 +9,12 @@ import numpy as np
 import pytest
 from cluster_tools import ccam_cluster, plugin_of, start_worker, totals, until
 from distributed import futures_of, wait
+from distributed.metrics import monotonic
 from holding import Hold, frozen, operands, role
 from numpy.testing import assert_allclose
 
 import dask_ccam
+from dask_ccam._clou.policy import rescue
 
 UNFUSED = {"optimization.fuse.active": False}
 
@@ -105,6 +107,18 @@ async def test_the_gather_of_a_result_does_not_wait_for_its_frozen_holder(c, s, 
     await wait(future)
     with frozen(holder_of(s, workers, future.key)):
         assert_allclose(await future, expected.sum())
+
+
+@ccam_cluster(workers=7)
+async def test_in_stormy_weather_a_late_block_is_copied_without_a_verdict(c, s, *workers, monkeypatch):
+    monkeypatch.setattr(rescue, "OVERDUE_FLOOR", 1e6)
+    for _ in range(5):
+        plugin_of(s).context.weather.record(monotonic(), hit=True)
+    a, b, expected = operands()
+    with Hold(workers, first(role("panel"))):
+        assert_allclose(await c.compute(dask_ccam.matmul(a, b)), expected)
+    assert totals(s)["rescued_tasks"] >= 1
+    assert not plugin_of(s).context.adapter.doubted
 
 
 class Source:

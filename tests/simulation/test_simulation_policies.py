@@ -121,7 +121,7 @@ def scenarios(draw):
 def test_every_job_ends_with_its_books_balanced(scenario, parities, rescuing):
     groups = strategies.planned_groups(scenario)
     for strategy in strategies.standard_strategies(parities, rescuing).values():
-        job = run_job(scenario, groups, strategy, 0.1, "")
+        job = run_job(scenario, groups, strategy, strategies.Outlook(0.1, 0.5), "")
         machines, least = job.machines, scenario.blocks * scenario.block_seconds
         assert job.decoded + len(job.durations) == scenario.blocks
         assert not machines.running and not any(machines.readers.values())

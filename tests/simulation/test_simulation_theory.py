@@ -6,6 +6,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from dask_ccam._clou.policy.redundancy import DECODE_SPEEDUP
 from dask_ccam._simulation.remedies import Speculation
 from dask_ccam._simulation.scenario import Scenario
 from dask_ccam._simulation.sky import WORKER_TTL, Sky
@@ -93,7 +94,7 @@ def test_a_sender_serves_one_reader_at_a_time_and_may_pay_with_its_cpu():
 
 def test_encoding_and_decoding_are_charged():
     outcome = run(Strategy(1), stragglers=1, block_bytes=2e6, combine_rate=1e8)
-    encoding, decoding = 5 * 1e6 / 1e8, 6 * 2e6 / 1e8
+    encoding, decoding = 5 * 1e6 / 1e8, 6 * 2e6 / 1e8 / DECODE_SPEEDUP
     assert outcome.seconds == [pytest.approx(encoding + 1 + decoding)]
     assert outcome.decoded_blocks == 1
 

@@ -5,9 +5,18 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 
+import numpy as np
+
+from dask_ccam._clou.policy.rescue import LATE_FACTOR, STORMY_CHANCE
+
 MAX_PARITIES = 3
 DETECTION = 0.4  # seconds until a straggler is suspected
-COMBINE_RATE = 4e9  # bytes a second through the encode and decode kernels
+COMBINE_RATE = 4e9  # bytes a second through the encoder and the guard
+# One element's way through those takes as long as this many of a product's operations. They are bound
+# by memory, except in long doubles, where the product is slow as well.
+COMBINE_FLOPS = 100
+LONG_DOUBLE_COMBINE_FLOPS = 30
+DECODE_SPEEDUP = 2.0  # a decode checks only its result, and an encode all its inputs
 # Rescue cannot replace an input that only the straggler holds; such a wait is priced at this many blocks.
 STRANDED_BLOCKS = 10.0
 # A parity must save this share of a block's time, or it is not worth the cluster's CPU.
@@ -16,6 +25,7 @@ BOOKKEEPING = 0.03  # seconds that its tasks cost the scheduler and the workers,
 
 PRIOR_CHANCE = 0.005
 PRIOR_WEIGHT = 10.0
+PRIOR_PROGRESS = 0.5
 HALF_LIFE_SECONDS = 120.0
 HALF_LIFE_BLOCKS = 40.0
 
@@ -36,6 +46,8 @@ class Situation:
     recomputable: bool = True
     panels: int = 1  # tasks per block
     detection: float = DETECTION
+    progress: float = PRIOR_PROGRESS  # the share of a task that is done when a fault strikes
+    combine_rate: float = COMBINE_RATE
 
 
 @dataclass(frozen=True)
@@ -48,8 +60,14 @@ def _at_most(losses: int, blocks: int, chance: float) -> float:
     return sum(math.comb(blocks, x) * chance**x * (1 - chance) ** (blocks - x) for x in range(losses + 1))
 
 
-def _handling(s: Situation, nbytes: float) -> float:
-    return nbytes / s.bandwidth + nbytes / COMBINE_RATE
+def combine_rate(flops_per_second: float, dtype: np.dtype) -> float:
+    """Bytes a second that a worker encodes, judged by how fast it multiplies."""
+    flops = LONG_DOUBLE_COMBINE_FLOPS if dtype.char in "gG" else COMBINE_FLOPS
+    return max(1.0, flops_per_second) / flops * dtype.itemsize
+
+
+def _handling(s: Situation, nbytes: float, speedup: float = 1.0) -> float:
+    return nbytes / s.bandwidth + nbytes / s.combine_rate / speedup
 
 
 def _parity_input_bytes(s: Situation) -> float:
@@ -59,15 +77,18 @@ def _parity_input_bytes(s: Situation) -> float:
 def decode_delay(s: Situation) -> float:
     """How much later than the plain blocks a lost one is ready by way of a parity."""
     encoding = _handling(s, _parity_input_bytes(s)) - s.input_bytes / s.bandwidth
-    return encoding / s.panels + _handling(s, (s.rows * s.columns - 1) * s.block_bytes)
+    return encoding / s.panels + _handling(s, (s.rows * s.columns - 1) * s.block_bytes, DECODE_SPEEDUP)
 
 
 def rescue_delay(s: Situation) -> float:
-    """The same by way of a second copy, for a fault halfway through."""
+    """The same by way of a second copy."""
     task = s.block_seconds / s.panels
     if not s.recomputable:
         return s.detection + STRANDED_BLOCKS * task
-    return s.detection + task / 2 + s.input_bytes / s.panels / s.bandwidth
+    start = s.progress * task + s.detection
+    if s.chance >= STORMY_CHANCE:
+        start = min(start, LATE_FACTOR * task)
+    return start + s.input_bytes / s.panels / s.bandwidth
 
 
 def expected_delay(s: Situation, parities: int) -> float:
@@ -98,6 +119,8 @@ def choose_redundancy(s: Situation) -> Choice:
         return Choice(parities, f"{where}, and {odds}")
     if s.threads <= s.other_tasks:
         return Choice(0, "every thread has other work, so rescue alone is cheaper")
+    if s.chance >= STORMY_CHANCE:
+        return Choice(0, f"{odds}, so a late block gets a second copy at once; parity would not pay")
     if decode_delay(s) >= rescue_delay(s):
         return Choice(0, "the blocks are light for their bytes, so a second copy beats decoding")
     return Choice(0, f"parity would not pay while {odds}")
@@ -105,19 +128,26 @@ def choose_redundancy(s: Situation) -> Choice:
 
 @dataclass
 class Weather:
-    """The chance that a block meets a straggler, learned from recent blocks and fading with time."""
+    """How often and how late blocks meet a straggler, learned from recent blocks and fading with time."""
 
     hits: float = 0.0
+    lost: float = 0.0  # the sum of those blocks' progress
     blocks: float = 0.0
     updated: float = 0.0
 
     def _fade(self, now: float) -> float:
         return 0.5 ** (max(0.0, now - self.updated) / HALF_LIFE_SECONDS)
 
-    def record(self, now: float, hit: bool) -> None:
+    def record(self, now: float, hit: bool, progress: float | None = None) -> None:
         fade = self._fade(now) * 0.5 ** (1 / HALF_LIFE_BLOCKS)
+        progress = self.progress(now) if progress is None else min(1.0, max(0.0, progress))
+        self.lost = self.lost * fade + hit * progress
         self.hits, self.blocks, self.updated = self.hits * fade + hit, self.blocks * fade + 1, now
 
     def chance(self, now: float) -> float:
         fade = self._fade(now)
         return (self.hits * fade + PRIOR_CHANCE * PRIOR_WEIGHT) / (self.blocks * fade + PRIOR_WEIGHT)
+
+    def progress(self, now: float) -> float:
+        fade = self._fade(now)
+        return (self.lost * fade + PRIOR_PROGRESS) / (self.hits * fade + 1)

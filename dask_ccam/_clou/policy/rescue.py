@@ -14,6 +14,12 @@ HICCUP = 1.0
 OVERDUE_FACTOR = 4.0
 OVERDUE_FLOOR = 2.0
 
+# Once this share of blocks meets a straggler, "auto" does not wait for a verdict on a late block's worker.
+STORMY_CHANCE = 0.03
+LATE_FACTOR = 1.3
+LATE_FLOOR = 0.05
+LATE_SILENCE = 1.7  # pulses
+
 
 def worth_rescuing(waited: float, remaining: float | None, redo: float, idle_thread: bool) -> bool:
     """Whether to start a second copy of work that takes `redo` seconds elsewhere.
@@ -45,6 +51,12 @@ def remaining_time(seconds: float, elapsed: float, slow_for: float, speed: float
 def overdue(elapsed: float, usual: float | None) -> bool:
     """Whether one task is stuck on a worker that looks well, as behind a failing disk."""
     return elapsed > OVERDUE_FLOOR + OVERDUE_FACTOR * (math.inf if usual is None else usual)
+
+
+def late(elapsed: float, usual: float | None, silent_pulses: float) -> bool:
+    """Whether, in stormy weather, a block that takes its peers `usual` seconds is worth an idle thread."""
+    behind = usual is not None and elapsed > LATE_FLOOR + LATE_FACTOR * usual
+    return behind or silent_pulses > LATE_SILENCE
 
 
 def parity_covers(k: int, dependable_blocks: int) -> bool:
