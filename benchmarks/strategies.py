@@ -4,14 +4,14 @@
     python benchmarks/strategies.py -b heavy -w freeze -s rescue parity auto
 
 The job is a product of 3 x 2 blocks, whose five input chunks are persisted on five workers. At the start
-the blocks are sized to take a worker 0.3 s (light) or 0.6 s (heavy).
+the blocks are sized to take a worker 0.3 s (light) or 1 s (heavy).
 
     slow     a worker that holds a chunk is ten times slower throughout
     flaky    every 0.3 s, each worker is ten times slower with a chance of 20%
     freeze   a worker that is multiplying stops for good, 60% of the way through
     link     a worker that holds a chunk sends 1 MB/s
 
-In each row `auto` goes first, after three jobs to learn from, and the fixed strategies then take turns.
+In each row `auto` has three jobs to learn from, and then the strategies take turns.
 The n-th run of every strategy meets the same faults. Every answer is checked against NumPy.
 """
 
@@ -49,7 +49,7 @@ DASK_CUT_OFF, CUT_OFF = 4, 6
 
 def prepare(cluster: Machines, blocks: Blocks) -> Blocks:
     """Have the workers load their kernels, and size the blocks to them."""
-    cluster.client.run(jobs.time_kernels, Blocks(64, 64, blocks.dtype))
+    cluster.client.run(jobs.load_kernels)
     for seed in range(4):
         run_job(cluster, blocks, STRATEGIES["parity"], "unpaced", seed, 0, 60)
     return jobs.fit(cluster, blocks)
@@ -78,10 +78,9 @@ def measure_row(
     if "auto" in runs:
         for number in range(LEARNING_JOBS):
             run("auto", args.runs + number)
-        runs["auto"] = [run("auto", number) for number in range(args.runs)]
     for number in range(args.runs):
         for name, done in runs.items():
-            if name != "auto" and not (name == "dask" and done and done[-1].stuck):
+            if not (name == "dask" and done and done[-1].stuck):
                 done.append(run(name, number))
     return {name: summarise(done) for name, done in runs.items()}
 

@@ -16,7 +16,10 @@ from cluster import LINKED, SHARE, WORKERS, Machines
 from distributed import Future, Scheduler, Worker, wait
 
 import dask_ccam
-from dask_ccam._gamma import combine
+from dask_ccam._codes.blocks import parity
+from dask_ccam._codes.scheme import Scheme
+from dask_ccam._gamma import panel_product, warm
+from dask_ccam._gamma.sweep import load_kernel
 
 ROWS, COLUMNS = 3, 2  # of output blocks, so two of the eight workers would idle
 
@@ -50,8 +53,8 @@ class Blocks:
         return replace(self, side=side, inner=side)
 
     def chunk(self, index: int) -> np.ndarray:
-        shape = (self.side, self.inner) if index < ROWS else (self.inner, self.side)
-        return np.random.default_rng(index).random(shape).astype(self.dtype, copy=False)
+        chunk = np.random.default_rng(index).random((self.side, self.inner)).astype(self.dtype, copy=False)
+        return chunk if index < ROWS else chunk.T  # without BLAS, a strided product is erratic
 
     @cached_property
     def column_sums(self) -> np.ndarray:
@@ -64,7 +67,7 @@ class Blocks:
 
 # A float64 block that is heavy for its bytes takes minutes. Long doubles have no BLAS, so a small block
 # of them has the same ratio of arithmetic to traffic.
-BLOCKS = {"light": Blocks(540, 2400, "float64", 0.3), "heavy": Blocks(235, 235, "longdouble", 0.6)}
+BLOCKS = {"light": Blocks(540, 2400, "float64", 0.3), "heavy": Blocks(280, 280, "longdouble", 1.0)}
 
 
 @dataclass(frozen=True)
@@ -188,11 +191,21 @@ def _seconds(function: Callable[..., object], *arguments: object) -> float:
     return time.monotonic() - start
 
 
+def load_kernels() -> None:
+    """On a paced worker, compiling in the background would take the time of several jobs."""
+    warm()
+    load_kernel()
+
+
 def time_kernels(blocks: Blocks) -> dict[str, float]:
     load = _seconds(blocks.chunk, 0)
-    lefts = [blocks.chunk(index) for index in range(ROWS)]
-    mixing = _seconds(combine, lefts, np.linspace(1, 2, ROWS), lefts[0].shape, blocks.dtype)
-    return {"load_seconds": load, "combine_rate": ROWS * lefts[0].nbytes / mixing}
+    chunks = [blocks.chunk(index) for index in range(ROWS + COLUMNS)]
+    lefts, rights, dtype = chunks[:ROWS], chunks[ROWS:], np.dtype(blocks.dtype)
+    sides = (blocks.side,) * ROWS, (blocks.side,) * COLUMNS
+    scheme = Scheme("rkrp", *sides, 1, dtype, blocks.inner, (False, False))
+    coded = _seconds(parity, scheme, scheme.k, lefts, rights)
+    encoding = max(coded - _seconds(panel_product, lefts[:1], rights[:1], dtype), 0.05 * coded)
+    return {"load_seconds": load, "combine_rate": sum(chunk.nbytes for chunk in chunks) / encoding}
 
 
 def _last_transfer_seconds(dask_worker: Worker) -> float:
