@@ -4,7 +4,7 @@
 
 The simulator gets the weather and what was measured of one machine alone: the time of a block, of loading
 a chunk and of an empty task and job, the bandwidth and the speed of mixing. It gets no time of a job that
-it is compared with; the calm time serves only to place the freeze, as it did in the benchmark.
+it is compared with.
 """
 
 from __future__ import annotations
@@ -25,9 +25,8 @@ JOBS = 200
 
 def scenario_of(setup: dict, machine: dict, weather: str) -> Scenario:
     machine = dict(machine)
-    calm = machine.pop("calm_seconds")
-    # Half of a job's overhead passes before its first task starts.
-    onset = max(0, setup["freeze_at"] * calm - machine["overhead"] / 2)
+    del machine["calm_seconds"]
+    onset = machine.pop("onset")
     slow = {"slowdown": setup["slowdown"]}
     faults = {
         "calm": {"probability": 0},

@@ -8,7 +8,7 @@ the blocks are sized to take a worker 0.3 s (light) or 1 s (heavy).
 
     slow     a worker that holds a chunk is ten times slower throughout
     flaky    every 0.3 s, each worker is ten times slower with a chance of 20%
-    freeze   a worker that is multiplying stops for good, 60% of the way through
+    freeze   a worker that is multiplying stops for good, 70% of the way through its block
     link     a worker that holds a chunk sends 1 MB/s
 
 In each row `auto` has three jobs to learn from, and then the strategies take turns.
@@ -68,11 +68,12 @@ def summarise(runs: list[Run]) -> dict:
 
 
 def measure_row(
-    cluster: Machines, blocks: Blocks, weather: str, calm: float, args: argparse.Namespace
+    cluster: Machines, blocks: Blocks, weather: str, machine: dict, args: argparse.Namespace
 ) -> dict:
     def run(name: str, number: int) -> Run:
-        limit = calm * (DASK_CUT_OFF if name == "dask" else CUT_OFF)
-        return run_job(cluster, blocks, STRATEGIES[name], weather, 1000 * args.seed + number, calm, limit)
+        limit = machine["calm_seconds"] * (DASK_CUT_OFF if name == "dask" else CUT_OFF)
+        seed = 1000 * args.seed + number
+        return run_job(cluster, blocks, STRATEGIES[name], weather, seed, machine["onset"], limit)
 
     runs: dict[str, list[Run]] = {name: [] for name in STRATEGIES if name in args.strategies}
     if "auto" in runs:
@@ -136,7 +137,7 @@ def main() -> None:
     setup = {
         "workers": WORKERS, "grid": [jobs.ROWS, jobs.COLUMNS], "parities": PARITIES,
         "slowdown": jobs.SLOWDOWN, "flaky_chance": jobs.FLAKY_CHANCE, "flaky_spell": jobs.FLAKY_SPELL,
-        "freeze_at": jobs.FREEZE_AT, "link_rate": jobs.LINK_RATE,
+        "link_rate": jobs.LINK_RATE,
     }  # fmt: skip
     fitted, measured, rows = {}, {}, []
     with machines() as cluster:
@@ -154,7 +155,7 @@ def main() -> None:
         # In this order, because `auto` remembers the weather.
         for weather in sorted(set(args.weather), key=WEATHERS.index):
             for name, machine in measured.items():
-                cells = measure_row(cluster, fitted[name], weather, machine["calm_seconds"], args)
+                cells = measure_row(cluster, fitted[name], weather, machine, args)
                 rows.append({"weather": weather, "blocks": name, "cells": cells, "auto": judge(cells)})
                 show(rows[-1])
                 if args.json:

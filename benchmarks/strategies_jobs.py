@@ -27,7 +27,7 @@ WEATHERS = ("calm", "slow", "flaky", "freeze", "link")
 SLOWDOWN = 10.0
 FLAKY_CHANCE = 0.2
 FLAKY_SPELL = 0.3  # seconds, which is less than it takes to suspect a worker
-FREEZE_AT = 0.6  # of a calm job's time
+FREEZE_AT = 0.7  # of a block's time, from the moment that the blocks are sent out
 LINK_RATE = 1e6  # bytes a second
 
 POLL = 0.01
@@ -109,9 +109,9 @@ def _multiplying(cluster: Machines) -> list[int]:
     ]
 
 
-def _faults(cluster: Machines, weather: str, victim: int, calm: float, seed: int) -> Iterator[float]:
+def _faults(cluster: Machines, weather: str, victim: int, onset: float, seed: int) -> Iterator[float]:
     """Brings on the weather step by step, each time giving the job's age at which to go on."""
-    rng = np.random.default_rng(seed)
+    rng, start = np.random.default_rng(seed), time.monotonic()
     if weather != "unpaced":
         cluster.pace({victim: 1 / SLOWDOWN} if weather == "slow" else None)
     if weather == "link":
@@ -122,7 +122,9 @@ def _faults(cluster: Machines, weather: str, victim: int, calm: float, seed: int
             cluster.pace(dict.fromkeys(slow.tolist(), 1 / SLOWDOWN))
             yield spell * FLAKY_SPELL
     elif weather == "freeze":
-        yield FREEZE_AT * calm
+        while not _multiplying(cluster):
+            yield 0.0
+        yield time.monotonic() - start + onset
         while not (busy := _multiplying(cluster)):
             yield 0.0
         cluster.pace({busy[rng.integers(len(busy))]: 0.0})
@@ -156,7 +158,7 @@ def _recover(cluster: Machines) -> dict:
 
 
 def run_job(
-    cluster: Machines, blocks: Blocks, multiply: Multiply, weather: str, seed: int, calm: float, limit: float
+    cluster: Machines, blocks: Blocks, multiply: Multiply, weather: str, seed: int, onset: float, limit: float
 ) -> Run:
     """Time `multiply(a, b).sum(axis=0)` on persisted operands. The seed alone decides the weather."""
     others = [index for index in range(WORKERS) if index != LINKED]
@@ -165,7 +167,7 @@ def run_job(
         homes[0] = LINKED
     chunks = _place_chunks(cluster, blocks, homes)
     before = _recover(cluster)
-    faults = _faults(cluster, weather, homes[0], calm, seed)
+    faults = _faults(cluster, weather, homes[0], onset, seed)
     next_fault, cpu, start = next(faults), cluster.cpu_seconds(), time.monotonic()
     result = cluster.client.compute(multiply(*_operands(blocks, chunks)).sum(axis=0))
     while not result.done() and (age := time.monotonic() - start) < limit:
@@ -268,4 +270,5 @@ def measure_machine(cluster: Machines, blocks: Blocks) -> dict[str, float]:
     overheads = [run_job(cluster, empty, multiply, "calm", seed, 0, 60).seconds for seed in range(3)]
     sizes = {"chunk_bytes": blocks.nbytes(blocks.inner), "block_bytes": blocks.nbytes(blocks.side)}
     overhead = max(0.0, statistics.median(overheads) - machine["latency"])
-    return machine | sizes | {"overhead": overhead} | _time_calm_jobs(cluster, blocks, multiply)
+    machine |= sizes | {"overhead": overhead} | _time_calm_jobs(cluster, blocks, multiply)
+    return machine | {"onset": FREEZE_AT * machine["block_seconds"]}
