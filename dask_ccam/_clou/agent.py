@@ -97,8 +97,10 @@ class Agent(WorkerPlugin):
 
     def _abandon(self, senders: list[str], keys: list[Key]) -> None:
         """Stop fetching these keys from these senders; the scheduler has named others."""
-        for key in keys:
-            if (sender := self._adapter.sender_of(key)) and sender in senders:
+        replaced = {self._adapter.sender_of(key) for key in keys}
+        for sender in senders:
+            # There is one transfer at a time from each sender, so a useless one holds up the next.
+            if sender in replaced or self._adapter.fetches_in_vain(sender):
                 self._adapter.abandon(sender)
 
     def _listen(self, interval: float, lease: float, probe: bool) -> None:

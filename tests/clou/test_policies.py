@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 
 from dask_ccam._clou.policy import grouping, placement, redundancy, rescue, streaming
-from dask_ccam._clou.policy.links import Links, idle_seconds
+from dask_ccam._clou.policy.links import Links, Transfer, idle_seconds
 from dask_ccam._clou.policy.placement import Candidate
 from dask_ccam._clou.policy.profiles import Profiles
 from dask_ccam._clou.policy.redundancy import Situation, Weather, choose_redundancy
@@ -105,6 +105,11 @@ def links_after(*transfers):
 def test_slow_transfers_are_blamed_on_the_end_that_they_share():
     assert links_after(("ab", 2.0), ("ac", 2.0)) == {"a"}
     assert links_after(("ba", 2.0), ("ca", 2.0)) == {"a"}
+
+
+def test_a_transfer_that_is_still_running_gets_less_benefit_of_the_doubt():
+    assert Transfer(0.0, bandwidth=2e8, waited=1.0, finished=False).is_slow(typical=1e9)
+    assert not Transfer(0.0, bandwidth=2e8, waited=1.0, finished=True).is_slow(typical=1e9)
 
 
 def test_a_busy_receiver_blames_no_link():

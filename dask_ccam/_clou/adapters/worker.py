@@ -94,6 +94,11 @@ class WorkerAdapter:
             fetch.abandoned = True
             fetch.task.cancel()
 
+    def fetches_in_vain(self, sender: str) -> bool:
+        """Whether the tasks that a transfer was for are gone. Dask lets it finish all the same."""
+        fetch, tasks = self.fetches.get(sender), self.worker.state.tasks
+        return bool(fetch and all(key in tasks and tasks[key].state == "cancelled" for key in fetch.keys))
+
     def sender_of(self, key: Key) -> str | None:
         return next((sender for sender, fetch in self.fetches.items() if key in fetch.keys), None)
 

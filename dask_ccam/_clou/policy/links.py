@@ -10,6 +10,7 @@ from dataclasses import dataclass
 MIN_BYTES = 500_000  # smaller transfers measure latency
 MIN_WAIT = 0.6  # a receiver that was busy, or waited less, has no complaint about the link
 SLOW_RATIO = 0.15
+UNFINISHED_SLOW_RATIO = 0.25  # of a bound, which the real figure is likely to be well below
 MEMORY = 60.0
 FADE = 0.97  # per transfer
 MAX_PAIRS = 2000
@@ -24,6 +25,9 @@ class Transfer:
     bandwidth: float  # only an upper bound if it has not finished
     waited: float  # seconds that the receiver had nothing else to do
     finished: bool
+
+    def is_slow(self, typical: float) -> bool:
+        return self.bandwidth < typical * (SLOW_RATIO if self.finished else UNFINISHED_SLOW_RATIO)
 
 
 def idle_seconds(before: float, wall: float, load: float) -> float:
@@ -41,11 +45,7 @@ def typical_bandwidth(transfers: Collection[Transfer]) -> float | None:
 
 def blame(transfers: dict[Pair, Transfer], typical: float) -> dict[str, Transfer]:
     """The fewest workers that explain the slow transfers, each with its latest one."""
-    slow = {
-        pair: t
-        for pair, t in transfers.items()
-        if t.waited >= MIN_WAIT and t.bandwidth < SLOW_RATIO * typical
-    }
+    slow = {pair: t for pair, t in transfers.items() if t.waited >= MIN_WAIT and t.is_slow(typical)}
     if not slow:
         return {}
     since = min(t.time - t.waited for t in slow.values())
@@ -82,7 +82,7 @@ class Links:
         if nbytes < MIN_BYTES or seconds <= 0:
             return
         transfer = Transfer(now, nbytes / seconds, min(seconds, waited), finished)
-        slow = transfer.bandwidth < SLOW_RATIO * (self.typical or 0)
+        slow = transfer.is_slow(self.typical or 0)
         complaint = slow and transfer.waited >= MIN_WAIT
         if finished and not complaint:
             self._bytes = FADE * self._bytes + nbytes
