@@ -24,6 +24,7 @@ class Heat:
         self.race = race
         self._changed = changed
         self.blocks, self.targets = list(race.blocks), list(race.targets)
+        self.originals = {key: race.original(block) for block, key in enumerate(self.blocks)}
         self.coded = [key for key in self.blocks if key not in self.targets]
         self.members: dict[TaskState, Key] = {}  # every task behind a block or target, and that key
         self.seats: dict[Key, set[WorkerState]] = {}  # where each block's tasks have been sent
@@ -116,11 +117,11 @@ class Heat:
             and (block in self.coded or any(self._c.adapter.stranded(dep) for dep in ts.dependencies))
             and not any(dep in self.members for dep in ts.dependencies)
         }
-        dependable = [
-            ts
+        dependable = {
+            self.originals[ts.key]
             for ts in self._live_blocks()
             if available(ts) or (ts.state in UNFINISHED and ts.key not in troubled | stalled | self.benched)
-        ]
+        }
         return parity_covers(self.race.k, len(dependable))
 
     def decoding(self, ts: TaskState) -> bool:

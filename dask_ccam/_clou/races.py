@@ -107,7 +107,13 @@ class Races:
         heat = self._of_task.get(ts)
         if heat is None:
             return Counter()
-        return Counter(ws for block, seats in heat.seats.items() if block != heat.members[ts] for ws in seats)
+        own, counts = heat.members[ts], Counter[WorkerState]()
+        for block, seats in heat.seats.items():
+            if block != own:
+                # A copy beside its original covers nothing, so any other worker is better.
+                twin = heat.originals.get(block, -1) == heat.originals.get(own)
+                counts.update(dict.fromkeys(seats, len(heat.blocks) if twin else 1))
+        return counts
 
     def clear(self) -> None:
         for heat in list(self._heats):

@@ -49,6 +49,9 @@ class CodedRace:
     def tasks(self) -> Mapping[Key, GraphNode]:
         return self._tasks
 
+    def original(self, block: int) -> int:
+        return block % self.k if self.scheme.replicated else block
+
     def decode(self, key: Key, target: int, arrived: Sequence[int]) -> GraphNode | None:
         chosen = self.scheme.choose(target, arrived)
         if chosen is None:

@@ -34,6 +34,9 @@ class Race(Protocol):
     def tasks(self) -> Mapping[Key, GraphNode]:
         """The tasks behind every block that is not a target. They may depend on keys of the user's graph."""
 
+    def original(self, block: int) -> int:
+        """The first of the blocks with this one's value. Copies of a block count once towards k."""
+
     def decode(self, key: Key, target: int, arrived: Sequence[int]) -> GraphNode | None:
         """The task `key` that gives `targets[target]`, or None if these blocks do not determine it.
 

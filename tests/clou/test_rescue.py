@@ -15,6 +15,7 @@ from numpy.testing import assert_allclose
 
 import dask_ccam
 from dask_ccam._clou.policy import rescue
+from dask_ccam._clou.protection import mark_of
 
 UNFUSED = {"optimization.fuse.active": False}
 
@@ -31,6 +32,12 @@ def holder_of(s, workers, key):
 async def suspected(s, worker):
     """Wait until the worker has been sidelined for long enough for any rescue to have begun."""
     await until(lambda: totals(s)["workers"][worker.address]["silence"] > 2.0)
+
+
+def seats_of(s, *roles):
+    """The block and the worker of each task of these roles that has been sent out."""
+    marks = {ts: mark_of(ts) for ws in s.workers.values() for ts in ws.processing}
+    return [(mark.block, ts.processing_on) for ts, mark in marks.items() if mark and mark.role in roles]
 
 
 def first(matches):
@@ -58,6 +65,28 @@ async def test_each_stage_of_a_job_is_rescued(c, s, *workers, stage):
         with frozen(hold.held[0][0]):
             assert_allclose(await future, -expected.sum())
     assert totals(s)["rescued_tasks"] >= 1
+
+
+@ccam_cluster(workers=4)
+async def test_a_block_and_its_replica_run_on_different_workers(c, s, *workers):
+    a, b, expected = operands()
+    a, b = c.persist([a, b])
+    await wait([a, b])
+    with Hold(workers, role("panel", "parity")):
+        future = c.compute(dask_ccam.matmul(a, b, code="replication", redundancy=1))
+        await until(lambda: len(seats := seats_of(s, "panel", "parity")) == 12 and len(set(seats)) == 12)
+    assert_allclose(await future, expected)
+
+
+@ccam_cluster(workers=6)
+async def test_replicas_of_other_blocks_do_not_cover_a_block_whose_two_workers_froze(c, s, *workers):
+    a, b, expected = operands(rows=3, columns=1)
+    count = itertools.count()
+    with Hold(workers, lambda key, mark: mark and mark.block == (0, 0) and next(count) < 2) as hold:
+        future = c.compute(dask_ccam.matmul(a, b, code="replication", redundancy=1))
+        await until(lambda: len(hold.held) == 2)
+        with frozen(hold.held[0][0]), frozen(hold.held[1][0]):
+            assert_allclose(await future, expected)
 
 
 @ccam_cluster()
@@ -98,6 +127,23 @@ async def test_a_stuck_transfer_turns_to_another_holder(c, s, *workers):
         workers[2].update_data({future.key: data})
         s.add_keys(workers[2].address, [future.key])
         assert_allclose(await result, data @ data)
+
+
+@ccam_cluster(workers=2)
+async def test_a_transfer_that_nobody_waits_for_makes_way_for_the_next(c, s, sender, receiver):
+    unwanted = await c.scatter(np.zeros(8), workers=[sender.address])
+    chunks = await c.scatter({("eye", 0, 0): np.eye(8)}, workers=[sender.address])
+    a = da.Array(chunks, "eye", ((8,), (8,)), dtype=float)
+    with frozen(sender):
+        reader = c.submit(len, unwanted, workers=[receiver.address])
+        await until(lambda: receiver.state.in_flight_tasks)
+        await reader.cancel()
+        await until(lambda: receiver.state.tasks[unwanted.key].state == "cancelled")
+        with dask.annotate(workers=[receiver.address]):
+            x = dask_ccam.matmul(a, a)
+        result = c.compute(x, optimize_graph=False)
+        await until(lambda: [ts.key for ts in receiver.state.in_flight_tasks] == list(chunks))
+    assert_allclose(await result, np.eye(8))
 
 
 @ccam_cluster()

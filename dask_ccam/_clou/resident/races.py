@@ -49,6 +49,9 @@ class ResidentRace(ABC):
     def tasks(self) -> Mapping[Key, GraphNode]:
         return self._tasks
 
+    def original(self, block: int) -> int:
+        return block
+
     def decode(self, key: Key, target: int, arrived: Sequence[int]) -> GraphNode | None:
         if (chosen := self._choose(arrived)) is None:
             return None
