@@ -15,6 +15,7 @@ import time
 import uuid
 
 import dask.array as da
+import numpy as np
 from distributed import Client, LocalCluster
 
 import dask_ccam
@@ -23,25 +24,24 @@ TASKS = 20_000
 ROUNDS = 4
 
 
-def unrelated_graph(client: Client) -> float:
-    name = f"leaf-{uuid.uuid4().hex}"
-    graph: dict = {(name, i): (abs, i) for i in range(TASKS - TASKS // 20)}
-    leaves = list(graph)
-    sums = {(f"sum-{name}", i): (sum, leaves[i :: TASKS // 20]) for i in range(TASKS // 20)}
+def unrelated_graph(tasks: int = TASKS) -> float:
+    """Tasks that do next to nothing, so that the time is the scheduler's."""
+    leaves = da.ones(tasks * 19 // 20, chunks=1, name=f"leaf-{uuid.uuid4().hex}")
+    graph = da.reduction(leaves, np.sum, np.sum, dtype=float, split_every=20)
     gc.collect()
     start = time.perf_counter()
-    client.get(graph | sums, list(sums))
+    graph.compute()
     return time.perf_counter() - start
 
 
 def main() -> None:
     options = {"host": "127.0.0.1", "dashboard_address": None, "silence_logs": logging.ERROR}
     with LocalCluster(n_workers=2, threads_per_worker=1, **options) as cluster, Client(cluster) as client:
-        unrelated_graph(client)
+        unrelated_graph(1000)
         times: dict[bool, list[float]] = {False: [], True: []}
         for installed in [False, True, True, False] * (ROUNDS // 2):
             (dask_ccam.install if installed else dask_ccam.uninstall)(client)
-            times[installed].append(unrelated_graph(client))
+            times[installed].append(unrelated_graph())
         plain, plugged = (statistics.median(times[installed]) for installed in (False, True))
         print(
             f"unrelated graph: {plain:.2f} s plain, {plugged:.2f} s with the plugin, {plugged / plain:.3f}x"
