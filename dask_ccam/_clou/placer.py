@@ -18,6 +18,7 @@ from dask_ccam._clou.races import Races
 from dask_ccam._clou.streams import Streams
 
 SHORTLIST = 16  # least loaded workers that are weighed, besides those that hold an input
+LONG_TASK = 0.5  # seconds; Dask's guess for a task that it has never seen does not count
 
 
 class Placer:
@@ -186,14 +187,14 @@ class Placer:
     def _move_last(self, victim: WorkerState, thief: WorkerState, now: float) -> bool:
         c = self._c
         load, running = self._load[victim.address], c.fleet.posts[victim.address].running
-        # Dask steals ordinary tasks well enough, except that it cannot see a jam.
+        # Dask steals short ordinary tasks well enough, except that it cannot see a jam.
         jammed = self._jammed(victim, now)
         waiting = [
             ts
             for ts in load
             if ts.key not in running
             and ts.processing_on is victim
-            and (jammed or c.protection.charges[ts].mark or ts.key in c.side.tasks)
+            and (jammed or load[ts] > LONG_TASK or c.protection.charges[ts].mark or ts.key in c.side.tasks)
         ]
         for ts in heapq.nlargest(3, waiting, key=lambda ts: ts.priority or ()):
             charge = c.protection.charges[ts]

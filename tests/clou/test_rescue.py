@@ -14,10 +14,14 @@ from holding import Hold, frozen, operands, role
 from numpy.testing import assert_allclose
 
 import dask_ccam
-from dask_ccam._clou.policy import rescue
+from dask_ccam._clou.policy import placement, rescue
 from dask_ccam._clou.protection import mark_of
 
 UNFUSED = {"optimization.fuse.active": False}
+LONG_LOADS = {
+    "distributed.scheduler.default-task-durations": {"copy": "100s"},
+    "distributed.scheduler.work-stealing": False,
+}
 
 
 def state_of(s, worker):
@@ -165,6 +169,20 @@ async def test_in_stormy_weather_a_late_block_is_copied_without_a_verdict(c, s, 
         assert_allclose(await c.compute(dask_ccam.matmul(a, b)), expected)
     assert totals(s)["rescued_tasks"] >= 1
     assert not plugin_of(s).context.adapter.doubted
+
+
+@ccam_cluster(workers=1, config=UNFUSED | LONG_LOADS)
+async def test_an_idle_worker_takes_a_long_ancestor_that_dask_leaves_waiting(c, s, busy, *, monkeypatch):
+    monkeypatch.setattr(placement, "JAM_FLOOR", 1e6)
+    monkeypatch.setattr(rescue, "OVERDUE_FLOOR", 1e6)
+    a, b, expected = operands(rows=1, columns=1)
+    with Hold([busy], lambda key, mark: "copy" in str(key)) as hold:
+        future = c.compute(dask_ccam.matmul(a, b), optimize_graph=False)
+        await until(lambda: hold.held and busy.state.ready)
+        async with start_worker(s) as idle:
+            await until(lambda: any("copy" in str(key) for key in idle.data))
+            hold.free.set()
+            assert_allclose(await future, expected)
 
 
 class Source:
