@@ -128,6 +128,8 @@ class Director:
         return ts not in self._c.protection.charges or thief not in self._c.adapter.sidelined
 
     def transition(self, key: Key, start: str, finish: str, details: Mapping[str, Any]) -> None:
+        if start == finish == "no-worker":
+            return  # held again, which Dask reports too; acting on that could retry the task for ever
         c, span = self._c, None
         if start == "processing" and finish == "memory":
             span = computing(details.get("startstops", ()))

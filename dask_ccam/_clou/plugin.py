@@ -23,6 +23,7 @@ from dask_ccam._clou.snapshot import Snapshot
 logger = logging.getLogger(__name__)
 
 BUSY_TICK = 0.04
+MAX_FLUSH = 10_000  # deferred calls in a row; then the scheduler gets a turn, even if they never end
 IDLE_TICK = 0.2
 
 T = TypeVar("T")
@@ -103,8 +104,11 @@ class Clou(SchedulerPlugin):
         self._deferred.append(func)
 
     def _flush(self) -> None:
-        while self._deferred and not self._stopped:
+        for _ in range(MAX_FLUSH):
+            if not self._deferred or self._stopped:
+                return
             self._fenced(self._deferred.popleft())
+        self._loop.call_soon(self._flush)
 
     def _wake(self, delay: float) -> None:
         if self._timer:

@@ -14,8 +14,10 @@ from holding import Hold, frozen, operands, role
 from numpy.testing import assert_allclose
 
 import dask_ccam
+from dask_ccam._clou.heat import Heat
 from dask_ccam._clou.policy import placement, rescue
 from dask_ccam._clou.protection import mark_of
+from dask_ccam._clou.rescuer import Rescuer
 
 UNFUSED = {"optimization.fuse.active": False}
 LONG_LOADS = {
@@ -183,6 +185,39 @@ async def test_an_idle_worker_takes_a_long_ancestor_that_dask_leaves_waiting(c, 
             await until(lambda: any("copy" in str(key) for key in idle.data))
             hold.free.set()
             assert_allclose(await future, expected)
+
+
+@ccam_cluster()
+async def test_holding_a_block_of_a_lost_race_does_not_spin(c, s, *workers, monkeypatch):
+    review, reviews = Heat.review, []
+
+    def lost(heat):
+        owed, heat.exhausted = review(heat), True
+        reviews.append(heat)
+        return owed
+
+    a, b, expected = operands()
+    with monkeypatch.context() as patch:
+        patch.setattr(Heat, "review", lost)
+        patch.setattr(Rescuer, "awaits_input", lambda self, ts: len(reviews) < 5000)
+        future = c.compute(dask_ccam.matmul(a, b, redundancy=1))
+        await until(lambda: len(reviews) >= 3)
+        assert len(reviews) < 5000
+    assert_allclose(await future, expected)
+
+
+@ccam_cluster(workers=1)
+async def test_endless_deferred_work_leaves_the_scheduler_its_turn(c, s, worker):
+    calls, stop = itertools.count(), asyncio.Event()
+
+    def again():
+        if not stop.is_set() and next(calls) < 10**7:
+            plugin_of(s).context.defer(again)
+
+    again()
+    await asyncio.sleep(0.01)
+    stop.set()
+    assert next(calls) < 10**7
 
 
 class Source:
