@@ -38,6 +38,7 @@ class Clou(SchedulerPlugin):
         self._scheduler = scheduler
         self._loop = asyncio.get_running_loop()
         self._deferred: deque[Callable[[], None]] = deque()
+        self._flush_due = False
         self._stopped = False
         self._timer: asyncio.TimerHandle | None = None
         self.context = Context(scheduler, self._defer)
@@ -99,13 +100,15 @@ class Clou(SchedulerPlugin):
             return None
 
     def _defer(self, func: Callable[[], None]) -> None:
-        if not self._deferred:
+        if not self._flush_due:
+            self._flush_due = True
             self._loop.call_soon(self._flush)
         self._deferred.append(func)
 
     def _flush(self) -> None:
         for _ in range(MAX_FLUSH):
             if not self._deferred or self._stopped:
+                self._flush_due = False
                 return
             self._fenced(self._deferred.popleft())
         self._loop.call_soon(self._flush)

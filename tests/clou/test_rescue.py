@@ -201,7 +201,8 @@ async def test_holding_a_block_of_a_lost_race_does_not_spin(c, s, *workers, monk
         patch.setattr(Heat, "review", lost)
         patch.setattr(Rescuer, "awaits_input", lambda self, ts: len(reviews) < 5000)
         future = c.compute(dask_ccam.matmul(a, b, redundancy=1))
-        await until(lambda: len(reviews) >= 3)
+        await until(lambda: reviews)
+        await asyncio.sleep(0.1)
         assert len(reviews) < 5000
     assert_allclose(await future, expected)
 
