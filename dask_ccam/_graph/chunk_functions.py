@@ -37,6 +37,23 @@ def add(partials: Sequence[Any], dtype: np.dtype, result_dtype: np.dtype) -> Any
     return total if result_dtype == dtype else total.astype(result_dtype)
 
 
+def multiply_triangle(*arguments: Any) -> Any:
+    """`multiply` for a part of a symmetric block, which travels as one triangle."""
+    part = multiply(*arguments)
+    return _gamma.pack_triangle(part) if type(part) is np.ndarray else part
+
+
+def add_triangles(
+    partials: Sequence[Any], dtype: np.dtype, result_dtype: np.dtype, side: int, final: bool
+) -> Any:
+    if all(part.ndim == 1 for part in partials):
+        total = add(partials, dtype, result_dtype)
+        return _gamma.unpack_triangle(total, side) if final else total
+    # Some chunks are not of the type that their array declares, so their products were left whole.
+    whole = [_gamma.unpack_triangle(part, side) if part.ndim == 1 else part for part in partials]
+    return add(whole, dtype, result_dtype)
+
+
 def multiply_foreign(
     lefts: Sequence[Any],
     rights: Sequence[Any],

@@ -101,6 +101,7 @@ def _terms(plan: Plan, token: str) -> Terms:
 
 class _BlockBuilder:
     def __init__(self, plan: Plan, token: str) -> None:
+        self.plan = plan
         self.product = product = plan.product
         self.terms = _terms(plan, token)
         self.marks = plan.settings.enabled
@@ -108,9 +109,7 @@ class _BlockBuilder:
         self.depths = [sum(product.depths[inner] for inner in panel) for panel in self.panels]
         kinds = {product.left.kind, product.right.kind}
         dtypes = product.dtype, product.left.dtype, product.right.dtype
-        native = kinds <= {"numpy", "cupy", "sparse"} and all(dtype.kind in "biufc" for dtype in dtypes)
-        self.multiply = chunk_functions.multiply if native else chunk_functions.multiply_foreign
-        self.add = chunk_functions.add if native else chunk_functions.add_foreign
+        self.native = kinds <= {"numpy", "cupy", "sparse"} and all(dtype.kind in "biufc" for dtype in dtypes)
         # A row of blocks shares its lists of left chunks, and a column its right ones.
         self._operands: dict[tuple, list[List]] = {}
 
@@ -121,6 +120,7 @@ class _BlockBuilder:
         level = self.panel_tasks(block, key)
         tasks: Tasks = {task.key: task for task in level}
         starts = [panel[0] for panel in self.panels]
+        _, add = self._functions(block)
         height = 0
         while len(level) > 1:
             final = len(level) <= SUM_FAN_IN
@@ -135,10 +135,11 @@ class _BlockBuilder:
                 task = self._task(
                     key if final else (f"ccam-sum-{self.terms.token}", *block, height, len(sums)),
                     Mark(self.terms, "sum", block, shape, flops, starts[first], final),
-                    self.add,
+                    add,
                     List(*(TaskRef(part.key) for part in parts)),
                     product.partial_dtype,
                     product.dtype if final else product.partial_dtype,
+                    *((shape[-1], final) if add is chunk_functions.add_triangles else ()),
                 )
                 tasks[task.key] = task
                 sums.append(task)
@@ -149,6 +150,7 @@ class _BlockBuilder:
         product = self.product
         shape = product.block_shape(block)
         final = len(self.panels) == 1
+        multiply, _ = self._functions(block)
         transposed = product.transposed_left, product.transposed_right
         lefts = self._lists(product.left_key, block, ("left", *block[:-1]))
         rights = self._lists(product.right_key, block, ("right", *block[:-2], block[-1]))
@@ -165,7 +167,7 @@ class _BlockBuilder:
                     final,
                     *transposed,
                 ),
-                self.multiply,
+                multiply,
                 lefts[index],
                 rights[index],
                 product.dtype,
@@ -174,6 +176,14 @@ class _BlockBuilder:
             )
             for index, (panel, depth) in enumerate(zip(self.panels, self.depths))
         ]
+
+    def _functions(self, block: Block) -> tuple[Callable[..., Any], Callable[..., Any]]:
+        """What the block's panels run, and its sums."""
+        if not self.native:
+            return chunk_functions.multiply_foreign, chunk_functions.add_foreign
+        if self.plan.sums_triangles(block):
+            return chunk_functions.multiply_triangle, chunk_functions.add_triangles
+        return chunk_functions.multiply, chunk_functions.add
 
     def _lists(self, key_of: Callable[[Block, int], tuple], block: Block, line: tuple) -> list[List]:
         if line not in self._operands:

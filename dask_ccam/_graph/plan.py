@@ -87,6 +87,14 @@ class Plan:
     def group_memory(self) -> int:
         return _group_memory(self.product, self.group_shape, max(map(len, self.panels)))
 
+    def sums_triangles(self, block: Block) -> bool:
+        """Whether the block is symmetric, and its partial sums are worth halving for their transfers."""
+        product = self.product
+        if not product.symmetric or block[0] != block[1] or len(product.inner) <= self.panel_length:
+            return False
+        size = product.chunks[0][block[0]] ** 2 * product.partial_dtype.itemsize  # NaN if unknown
+        return product.left.kind == "numpy" and size >= _NEGLIGIBLE_BYTES
+
     def group_of(self, block: Block) -> BlockGroup:
         rows, columns = (
             range(start := index - index % size, min(start + size, count))
