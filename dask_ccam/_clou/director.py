@@ -99,8 +99,9 @@ class Director:
         return choice
 
     def _can_wait(self, ts: TaskState, charge: Charge) -> bool:
-        hurried = charge.urgent or ts in self._placer.destinations or self._races.of(ts)
-        return ts in self._streams.panels and not hurried
+        return ts in self._streams.panels and not (
+            charge.urgent or ts in self._placer.destinations or self._races.of(ts)
+        )
 
     def _refuse(self, ts: TaskState, worker: str) -> None:
         """None of the workers that may run a task has the package."""

@@ -132,9 +132,7 @@ class Groups:
         self, rows: int, columns: int, panels: list[tuple[TaskState, Mark]], inputs: set[TaskState]
     ) -> Situation:
         c, mark = self._c, panels[0][1]
-        *stack, height, width = mark.shape
         flops = sum(part.flops for _, part in panels)
-        inner = flops / max(1, 2 * math.prod(mark.shape))
         workers = c.scheduler.running - c.adapter.sidelined
         foreign = sum(len(ws.processing) for ws in workers) - sum(
             ts in c.protection.charges for ws in workers for ts in ws.processing if len(ws.processing) < 100
@@ -144,7 +142,7 @@ class Groups:
             rows=rows,
             columns=columns,
             block_seconds=seconds,
-            input_bytes=math.prod(stack) * (height + width) * inner * mark.terms.dtype.itemsize,
+            input_bytes=sum(part.input_bytes for _, part in panels),
             block_bytes=result_bytes(mark),
             bandwidth=c.costs.bandwidth,
             threads=max(1, sum(ws.nthreads for ws in workers)),

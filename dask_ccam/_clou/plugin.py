@@ -127,8 +127,7 @@ class Clou(SchedulerPlugin):
     def place(self, ts: TaskState) -> Placement:
         if ts not in self.context.protection.charges:
             return None
-        choice = self._fenced(self.director.place, ts)
-        return choice
+        return self._fenced(self.director.place, ts)
 
     def brief(self, ts: TaskState) -> messages.Orders | None:
         return self._fenced(self.director.brief, ts) if ts in self.context.protection.charges else None

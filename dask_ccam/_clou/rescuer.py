@@ -132,6 +132,29 @@ class Rescuer:
             ):
                 yield ts
 
+    def _is_ours_to_rescue(self, ts: TaskState, ws: WorkerState, started: bool) -> bool:
+        c = self._c
+        side, heat = c.side.tasks.get(ts.key), self._races.of(ts)
+        if ts in self.copies or (side and side.home) or not self._has_elsewhere(ts, ws):
+            return False
+        if ts.processing_on is not ws and (c.adapter.available(ts) or not ts.who_has):
+            return False  # an earlier rescue in this round has changed it
+        if heat and (started or side or ts.who_has) and heat.covered():
+            return False
+        return not (side and side.adopt_as and ts.who_has)
+
+    def _outlook(self, ts: TaskState, ws: WorkerState, now: float) -> tuple[float, float | None]:
+        """The seconds lost to the straggler so far, and those that it still needs if it is not silent."""
+        c, profile = self._c, self._c.profiles.workers[ws.address]
+        waited = now - profile.since
+        if profile.state == "unresponsive":
+            return waited, None
+        if ts.who_has:
+            fetching = SLOW_ROUND_TRIP / profile.speed + c.costs.fetch_seconds(ts)
+            return waited if ts.key in self._evacuated else 0.0, fetching
+        elapsed = now - c.fleet.posts[ws.address].running.get(ts.key, now)
+        return waited, policy.remaining_time(c.costs.seconds(ts), elapsed, waited, profile.speed)
+
     def _relieve(self, ws: WorkerState, now: float, gathered: Collection[TaskState], threads: int) -> None:
         c = self._c
         profile, running = c.profiles.workers[ws.address], c.fleet.posts[ws.address].running
@@ -145,33 +168,17 @@ class Rescuer:
             c.costs.seconds(ts) for ts, copy in self.copies.items() if copy.straggler == ws.address
         )
         for ts in held_up:
-            side, heat = c.side.tasks.get(ts.key), self._races.of(ts)
-            if ts in self.copies or (side and side.home) or not self._has_elsewhere(ts, ws):
-                continue
-            if ts.processing_on is not ws and (c.adapter.available(ts) or not ts.who_has):
-                continue  # an earlier rescue in this round has changed it
             started = ts.key in running or ts in unseen
-            if (heat and (started or side or ts.who_has) and heat.covered()) or (
-                side and side.adopt_as and ts.who_has
-            ):
+            if not self._is_ours_to_rescue(ts, ws, started):
                 continue
-            redo, waited = self._redo_seconds(ts), now - profile.since
+            side, redo = c.side.tasks.get(ts.key), self._redo_seconds(ts)
             hurried = not silent or bool(side and side.adopt_as)
             movable = ts.processing_on is ws and (side or not started)
-            if movable and waited >= policy.wait_before_move(self._moves[ts.key], hurried):
+            if movable and now - profile.since >= policy.wait_before_move(self._moves[ts.key], hurried):
                 if redo is not None:
                     self._move(ts, ws)
-                continue
-            if silent:
-                remaining = None
-            elif ts.who_has:
-                remaining = SLOW_ROUND_TRIP / profile.speed + c.costs.fetch_seconds(ts)
-                waited = 0.0 if ts.key not in self._evacuated else waited
-            else:
-                elapsed = now - running.get(ts.key, now)
-                remaining = policy.remaining_time(c.costs.seconds(ts), elapsed, waited, profile.speed)
-            if redo is not None and policy.worth_rescuing(
-                waited, remaining, redo + committed / threads, idle > 0
+            elif redo is not None and policy.worth_rescuing(
+                *self._outlook(ts, ws, now), redo + committed / threads, idle > 0
             ):
                 self._copy(ts, ws)
                 committed += c.costs.seconds(ts)

@@ -6,7 +6,6 @@ dropped once they have been read.
 
 from __future__ import annotations
 
-import math
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -29,15 +28,6 @@ Marked = list[tuple[TaskState, Mark]]
 class Stream:
     sweep: Sweep
     panels_per_step: int
-
-
-def _depth(mark: Mark) -> float:
-    return mark.flops / max(1, 2 * math.prod(mark.shape))
-
-
-def _input_bytes(mark: Mark) -> float:
-    *stack, height, width = mark.shape
-    return math.prod(stack) * (height + width) * _depth(mark) * mark.terms.dtype.itemsize
 
 
 def _best_holders(chunk: TaskState, last_reader: WorkerState) -> list[WorkerState]:
@@ -69,11 +59,11 @@ class Streams:
         widths = {mark.block[-1]: mark.shape[-1] for _, mark in panels}
         if len(heights) * len(widths) == 1:
             return
-        depths = [_depth(mark) for _, mark in panels if mark.block == first.block]
+        depths = [mark.depth for _, mark in panels if mark.block == first.block]
         sweep = policy.sweep(sum(heights.values()), sum(widths.values()), sum(depths) if sums else 0)
         # A promised parity reads a whole group's rows and columns, so those products keep Dask's order.
         streamed = first.terms.redundancy in ("auto", 0) and policy.worth_streaming(
-            len(panels), max(_input_bytes(mark) for _, mark in panels), threads
+            len(panels), max(mark.input_bytes for _, mark in panels), threads
         )
         if streamed or sweep == "inner":
             order = [ts for ts, mark in sorted(panels, key=lambda pair: ordering.position(pair[1], sweep))]

@@ -72,12 +72,11 @@ def _runs(panels: Sequence[MarkedTask], lines: int) -> tuple[Run, ...]:
     runs, offset = [], 0
     for panel in panels:
         mark, chunks = panel.mark, len(panel.operand_keys()[0])
-        length = mark.flops / max(1, 2 * prod(mark.shape))
-        line_bytes = length * prod(mark.shape[:-2]) * mark.terms.dtype.itemsize
-        budget = max(RUN_BYTES, line_bytes * sum(mark.shape[-2:]))
+        line_bytes = mark.depth * prod(mark.shape[:-2]) * mark.terms.dtype.itemsize
+        budget = max(RUN_BYTES, mark.input_bytes)
         pieces = min(chunks, max(1, ceil(line_bytes * lines / budget)))
         for start, stop in pairwise(chunks * i // pieces for i in range(pieces + 1)):
-            share = length * (stop - start) / chunks
+            share = mark.depth * (stop - start) / chunks
             runs.append(Run(slice(offset + start, offset + stop), mark.inner + start, share))
         offset += chunks
     return tuple(runs)

@@ -50,7 +50,8 @@ class CodedRace:
         return self._tasks
 
     def original(self, block: int) -> int:
-        return block % self.k if self.scheme.replicated else block
+        plain = self.scheme.plain(block)
+        return block if plain is None else plain
 
     def decode(self, key: Key, target: int, arrived: Sequence[int]) -> GraphNode | None:
         chosen = self.scheme.choose(target, arrived)

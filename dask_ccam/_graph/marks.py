@@ -6,6 +6,7 @@ inside the task, as its first argument.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -54,6 +55,17 @@ class Mark:
     final: bool = False  # its result is the whole block
     transposed: bool = False  # a panel whose left chunks are to be transposed, as in x.T @ x
     transposed_right: bool = False  # likewise its right chunks, as in x @ x.T
+
+    @property
+    def depth(self) -> float:
+        """How many elements of the inner axis a panel covers."""
+        return self.flops / max(1, 2 * math.prod(self.shape))
+
+    @property
+    def input_bytes(self) -> float:
+        """What a panel reads, if its chunks have the product's dtype."""
+        *stack, height, width = self.shape
+        return math.prod(stack) * (height + width) * self.depth * self.terms.dtype.itemsize
 
 
 def _run(mark: Mark, func: Callable[..., Any], *args: Any) -> Any:
