@@ -78,7 +78,8 @@ class Job:
         for group in self.groups:
             for task in group.plain:
                 self.submit(task)
-            spare += group.parities + group.plain * copies
+            # In order, the blocks that `stragglers` hits would always be the first to be copied.
+            spare += group.parities + self._random.sample(group.plain * copies, group.k * copies)
             if (wave := wave + group.k) >= self.scenario.workers or group is self.groups[-1]:
                 for task in spare:
                     self.submit(task)
