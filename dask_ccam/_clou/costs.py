@@ -52,7 +52,7 @@ class Costs:
 
     def link(self, ws: WorkerState) -> float:
         if slow := self._profiles.links.slow.get(ws.address):
-            return slow.bandwidth
+            return slow.likely_bandwidth
         profile = self._profiles.workers.get(ws.address)
         return self.bandwidth * (profile.speed if profile else 1.0)
 
@@ -68,9 +68,13 @@ class Costs:
             for dep in ts.dependencies
             if ws not in (dep.who_has or ()) and dep not in ws.needs_what
         )
-        if ws.address in self._profiles.links.slow:  # the result has to get out again
-            seconds += (result_bytes(mark) if mark else UNKNOWN_RESULT_BYTES) / link
-        return seconds
+        return seconds + self.delivery_seconds(mark, ws)
+
+    def delivery_seconds(self, mark: Mark | None, ws: WorkerState) -> float:
+        """To get a task's result out again from behind a slow link."""
+        if ws.address not in self._profiles.links.slow:
+            return 0.0
+        return (result_bytes(mark) if mark else UNKNOWN_RESULT_BYTES) / self.link(ws)
 
     def redo_seconds(self, ts: TaskState, limit: int = MAX_LINEAGE) -> float | None:
         """To compute `ts` again without the sidelined workers. None if that cannot or must not be done."""

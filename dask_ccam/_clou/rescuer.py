@@ -153,7 +153,8 @@ class Rescuer:
             fetching = SLOW_ROUND_TRIP / profile.speed + c.costs.fetch_seconds(ts)
             return waited if ts.key in self._evacuated else 0.0, fetching
         elapsed = now - c.fleet.posts[ws.address].running.get(ts.key, now)
-        return waited, policy.remaining_time(c.costs.seconds(ts), elapsed, waited, profile.speed)
+        computing = policy.remaining_time(c.costs.seconds(ts), elapsed, waited, profile.speed)
+        return waited, computing + c.costs.delivery_seconds(mark_of(ts), ws)
 
     def _relieve(self, ws: WorkerState, now: float, gathered: Collection[TaskState], threads: int) -> None:
         c = self._c

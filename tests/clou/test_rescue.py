@@ -14,8 +14,10 @@ from holding import Hold, frozen, operands, role
 from numpy.testing import assert_allclose
 
 import dask_ccam
+from dask_ccam._clou.costs import Costs
 from dask_ccam._clou.heat import Heat
 from dask_ccam._clou.policy import placement, rescue
+from dask_ccam._clou.policy.links import Transfer
 from dask_ccam._clou.protection import mark_of
 from dask_ccam._clou.rescuer import Rescuer
 
@@ -93,6 +95,19 @@ async def test_replicas_of_other_blocks_do_not_cover_a_block_whose_two_workers_f
         await until(lambda: len(hold.held) == 2)
         with frozen(hold.held[0][0]), frozen(hold.held[1][0]):
             assert_allclose(await future, expected)
+
+
+@ccam_cluster()
+async def test_a_block_that_could_not_get_out_through_a_slow_link_is_copied(c, s, *workers, monkeypatch):
+    monkeypatch.setattr(Costs, "mark_seconds", lambda self, mark: 1000.0)
+    a, b, expected = operands(rows=1, columns=1)
+    with Hold(workers, first(role("panel"))) as hold:
+        future = c.compute(dask_ccam.matmul(a, b, redundancy=0))
+        await until(lambda: hold.held)
+        trickle = Transfer(monotonic() + 100, bandwidth=0.1, waited=1.0, finished=False)
+        plugin_of(s).context.profiles.links.slow[hold.held[0][0].address] = trickle
+        assert_allclose(await future, expected)
+    assert totals(s)["rescued_tasks"] >= 1
 
 
 @ccam_cluster()

@@ -26,6 +26,11 @@ class Transfer:
     waited: float  # seconds that the receiver had nothing else to do
     finished: bool
 
+    @property
+    def likely_bandwidth(self) -> float:
+        """One that has not finished will probably go on for as long again."""
+        return self.bandwidth if self.finished else self.bandwidth / 2
+
     def is_slow(self, typical: float) -> bool:
         return self.bandwidth < typical * (SLOW_RATIO if self.finished else UNFINISHED_SLOW_RATIO)
 
