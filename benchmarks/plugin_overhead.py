@@ -1,4 +1,4 @@
-"""What the plugin costs when all is well.
+"""What the plugin costs when all is well. Exits 1 if a target is missed.
 
     python benchmarks/plugin_overhead.py
 
@@ -9,58 +9,68 @@ in 20 calm products and the parities of a calm product of 200 groups.
 from __future__ import annotations
 
 import gc
-import logging
 import statistics
+import sys
 import time
 import uuid
 
 import dask.array as da
 import numpy as np
-from distributed import Client, LocalCluster
+from distributed import Client
+from scale_tools import local_cluster
 
 import dask_ccam
 
 TASKS = 20_000
-ROUNDS = 4
+TURNS = (False, True, True, False) * 3  # whether the plugin is installed; this order cancels a steady drift
+SLOWDOWN_LIMIT = 1.05
+PARITY_LIMIT = 10  # 5% of one parity for each group
 
 
-def unrelated_graph(tasks: int = TASKS) -> float:
+def unrelated_graph(client: Client, tasks: int = TASKS) -> float:
     """Tasks that do next to nothing, so that the time is the scheduler's."""
     leaves = da.ones(tasks * 19 // 20, chunks=1, name=f"leaf-{uuid.uuid4().hex}")
     graph = da.reduction(leaves, np.sum, np.sum, dtype=float, split_every=20)
+    while client.cluster.scheduler.tasks:
+        time.sleep(0.05)
     gc.collect()
     start = time.perf_counter()
     graph.compute()
     return time.perf_counter() - start
 
 
-def main() -> None:
-    options = {"host": "127.0.0.1", "dashboard_address": None, "silence_logs": logging.ERROR}
-    with LocalCluster(n_workers=2, threads_per_worker=1, **options) as cluster, Client(cluster) as client:
-        unrelated_graph(1000)
-        times: dict[bool, list[float]] = {False: [], True: []}
-        for installed in [False, True, True, False] * (ROUNDS // 2):
-            (dask_ccam.install if installed else dask_ccam.uninstall)(client)
-            times[installed].append(unrelated_graph())
-        plain, plugged = (statistics.median(times[installed]) for installed in (False, True))
-        print(
-            f"unrelated graph: {plain:.2f} s plain, {plugged:.2f} s with the plugin, {plugged / plain:.3f}x"
-        )
+def slowdown(client: Client) -> float:
+    unrelated_graph(client, 1000)
+    times: dict[bool, list[float]] = {False: [], True: []}
+    for installed in TURNS:
+        (dask_ccam.install if installed else dask_ccam.uninstall)(client)
+        times[installed].append(seconds := unrelated_graph(client))
+        print(f"  {'with' if installed else 'without':7} the plugin: {seconds:.2f} s", flush=True)
+    return statistics.median(times[True]) / statistics.median(times[False])
 
-        cluster.scale(4)
-        client.wait_for_workers(4)
-        dask_ccam.install(client)
-        rng = da.random.default_rng(0)
-        for _ in range(20):
-            a, b = (rng.random((2400, 2400), chunks=800) for _ in range(2))
-            dask_ccam.matmul(a, b).sum().compute()
-        before = dask_ccam.report(client).to_dict()
-        print(f"20 calm products: {before['rescued_tasks']} tasks rescued")
-        a, b = rng.random((8000, 200), chunks=200), rng.random((200, 8000), chunks=200)
+
+def count(client: Client, total: str, shapes: list[tuple[int, int]], chunks: int) -> int:
+    """How much one of the report's totals grows over a product for each outer and inner length."""
+    rng = da.random.default_rng(0)
+    dask_ccam.install(client)
+    before = dask_ccam.report(client).to_dict()[total]
+    for outer, inner in shapes:
+        a, b = rng.random((outer, inner), chunks=chunks), rng.random((inner, outer), chunks=chunks)
         dask_ccam.matmul(a, b).sum().compute()
-        parities = dask_ccam.report(client).to_dict()["parity_blocks"] - before["parity_blocks"]
+    return dask_ccam.report(client).to_dict()[total] - before
+
+
+def main() -> int:
+    with local_cluster(2) as client:
+        ratio = slowdown(client)
+    print(f"unrelated graph: {ratio:.3f} times as long with the plugin", flush=True)
+    with local_cluster(4) as client:
+        rescued = count(client, "rescued_tasks", [(2400, 2400)] * 20, chunks=800)
+        print(f"20 calm products: {rescued} tasks rescued")
+        parities = count(client, "parity_blocks", [(8000, 200)], chunks=200)
         print(f"200 groups under auto: {parities} parities run")
+    return int(ratio >= SLOWDOWN_LIMIT or rescued > 0 or parities >= PARITY_LIMIT)
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(main())
