@@ -44,6 +44,10 @@ def assert_guarantee(result, a, x):
         assert ((errors**2).sum(axis) <= allowed**2 * (sizes**2).sum(axis)).all()
 
 
+def blocks_on(worker):
+    return [key for key in worker.data if key[0].startswith("ccam-block")]
+
+
 def row_of(scheduler):
     (row,) = totals(scheduler)["residents"]
     return row

@@ -9,7 +9,7 @@ import dask.array as da
 import numpy as np
 import pytest
 from cluster_tools import ccam_cluster, totals, until
-from resident_tools import assert_fails, assert_guarantee, blocked, row_of, sample
+from resident_tools import assert_fails, assert_guarantee, blocked, blocks_on, row_of, sample
 
 import dask_ccam
 from dask_ccam._codes import CODE_NAMES
@@ -79,14 +79,29 @@ async def test_types_follow_numpy_with_two_workers_held_up(c, s, *workers, left,
     await until(lambda: totals(s)["decoded_blocks"] > before)
 
 
-@pytest.mark.parametrize("code", CODE_NAMES)
+@pytest.mark.parametrize("code", [name for name in CODE_NAMES if name != "rkrp-nonsystematic"])
 @ccam_cluster(workers=5)
-async def test_every_code_answers_without_a_worker(c, s, *workers, code):
+async def test_a_code_answers_without_any_one_worker(c, s, *workers, code):
     rng = np.random.default_rng(2)
     a, x = rng.random((40, 30)), rng.random((30, 2))
     A = await dask_ccam.encode(a, code=code, redundancy=1)
     assert all(worker.data for worker in workers)
-    async with blocked(workers[0]):
+    for worker in workers:
+        async with blocked(worker):
+            assert_guarantee(await c.compute(A @ x), a, x)
+            np.testing.assert_array_equal(await c.compute(A.to_dask()), a)
+
+
+@pytest.mark.parametrize("lost", range(5))
+@ccam_cluster(workers=5)
+async def test_the_nonsystematic_code_answers_without_any_one_straggler(c, s, *workers, lost):
+    """The guard refuses one of these bases, and stand-ins avoid only a worker that is known to straggle."""
+    rng = np.random.default_rng(2)
+    a, x = rng.random((40, 30)), rng.random((30, 2))
+    A = await dask_ccam.encode(a, code="rkrp-nonsystematic", redundancy=1)
+    straggler = next(w for w in workers for key in blocks_on(w) if w.data[key].index == lost)
+    s.handle_worker_status_change("paused", straggler.address, "test")
+    async with blocked(straggler):
         assert_guarantee(await c.compute(A @ x), a, x)
         np.testing.assert_array_equal(await c.compute(A.to_dask()), a)
 

@@ -7,16 +7,22 @@ import dask.array as da
 import numpy as np
 import pytest
 from cluster_tools import ccam_cluster, start_worker, totals, until
-from resident_tools import assert_fails, assert_guarantee, blocked, kill, repaired, row_of, sample, scattered
+from resident_tools import (
+    assert_fails,
+    assert_guarantee,
+    blocked,
+    blocks_on,
+    kill,
+    repaired,
+    row_of,
+    sample,
+    scattered,
+)
 
 import dask_ccam
 
 AT_ONCE = {"ccam.repair-delay": 0}
 PATIENT = {"ccam.repair-delay": "1h"}
-
-
-def blocks_on(worker):
-    return [key for key in worker.data if key[0].startswith("ccam-block")]
 
 
 @pytest.mark.parametrize("dtype", ["i8", "f8", "f4"])
