@@ -67,6 +67,8 @@ def main() -> int:
     with local_cluster(4) as client:
         rescued = count(client, "rescued_tasks", [(2400, 2400)] * 20, chunks=800)
         print(f"20 calm products: {rescued} tasks rescued")
+        for event in dask_ccam.report(client).to_dict()["events"]:
+            print(f"  {event['worker']}: {event['message']}")
         parities = count(client, "parity_blocks", [(8000, 200)], chunks=200)
         print(f"200 groups under auto: {parities} parities run")
     return int(ratio >= SLOWDOWN_LIMIT or rescued > 0 or parities >= PARITY_LIMIT)
