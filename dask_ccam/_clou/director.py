@@ -146,7 +146,9 @@ class Director:
         if start == "memory":
             self._rescuer.receipts.pop(ts, None)
         if finish == "forgotten":
+            # Task states are equal by key, so whatever kept this one would mistake a successor for it.
             c.protection.downstream.pop(ts, None)
+            self._gates.open.pop(ts, None)
             self._groups.decided.discard(ts)
             self._placer.destinations.pop(ts, None)
             self._streams.panels.pop(ts, None)

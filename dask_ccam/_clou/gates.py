@@ -36,7 +36,7 @@ class Gates:
             self._serve(ts)
 
     def _serve(self, ts: TaskState) -> None:
-        if ts not in self.open or self._races.of(ts):
+        if ts.state == "forgotten" or ts not in self.open or self._races.of(ts):
             return
         if ts.state == "waiting" or not self._c.side.wanted_by_user(ts):
             del self.open[ts]

@@ -3,6 +3,7 @@
 import asyncio
 import gc
 import pickle
+from unittest import mock
 
 import dask
 import dask.array as da
@@ -12,6 +13,7 @@ from cluster_tools import ccam_cluster, totals, until
 from resident_tools import assert_fails, assert_guarantee, blocked, blocks_on, row_of, sample
 
 import dask_ccam
+from dask_ccam._clou.gates import Gates
 from dask_ccam._codes import CODE_NAMES
 
 SMALL_STRIPES = {"array.chunk-size": "8 KiB"}
@@ -104,6 +106,16 @@ async def test_the_nonsystematic_code_answers_without_any_one_straggler(c, s, *w
     async with blocked(straggler):
         assert_guarantee(await c.compute(A @ x), a, x)
         np.testing.assert_array_equal(await c.compute(A.to_dask()), a)
+
+
+@ccam_cluster(workers=3)
+async def test_a_product_can_be_forgotten_and_asked_for_again_between_two_ticks(c, s, *workers):
+    a = np.arange(60).reshape(12, 5)
+    lazy = (await dask_ccam.encode(a, redundancy=1)) @ a[0]
+    with mock.patch.object(Gates, "tick"):
+        for _ in range(2):
+            np.testing.assert_array_equal(await c.compute(lazy), a @ a[0])
+            await until(lambda: (lazy.name, 0) not in s.tasks)
 
 
 @ccam_cluster(workers=4)
