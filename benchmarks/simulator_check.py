@@ -2,9 +2,9 @@
 
     python benchmarks/simulator_check.py results.json
 
-The simulator gets the weather and what was measured of one machine alone: the time of a block, of loading
-a chunk and of an empty task and job, the bandwidth and the speed of mixing. It gets no time of a job that
-it is compared with.
+The simulator gets the weather and what was measured of one machine alone, just before each row: the time of
+a block, of loading a chunk and of an empty task and job, the bandwidth and the speed of mixing. It gets no
+time of a job that it is compared with.
 """
 
 from __future__ import annotations
@@ -56,13 +56,13 @@ def main() -> None:
     path = parser.parse_args().results
     try:
         results = json.loads(path.read_text())
-        setup, machines, rows = results["setup"], results["machine"], results["rows"]
+        rows, setup = results["rows"], results["setup"]
+        scenarios = [scenario_of(setup, row["machine"], row["weather"]) for row in rows]
     except (OSError, ValueError, KeyError, TypeError) as error:
         parser.error(f"{path} holds no results of strategies.py: {error!r}")
     errors = []
     print(f"{'':28}simulated  measured  ratio")
-    for row in rows:
-        scenario = scenario_of(setup, machines[row["blocks"]], row["weather"])
+    for row, scenario in zip(rows, scenarios):
         study = simulate(scenario, {name: strategies_of(setup)[name] for name in row["cells"]}, JOBS)
         for name, cell in row["cells"].items():
             simulated = study.outcomes[name].summary()["median"]

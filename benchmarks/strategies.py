@@ -111,7 +111,16 @@ def show(row: dict) -> None:
     if verdict := row["auto"]:
         word = "within" if verdict["holds"] else "NOT within"
         print(f"  auto takes {verdict['ratio']:.2f} times as long as {verdict['best']}: {word} 10%")
-    print(end="", flush=True)
+
+
+def show_machine(blocks: Blocks, machine: dict) -> None:
+    block = machine["block_seconds"] * (1 + machine["jitter"])
+    moving = machine["chunk_bytes"] / machine["bandwidth"]
+    print(
+        f"  {blocks.side} x {blocks.inner} x {blocks.side} {blocks.dtype} takes {block:.2f} s, "
+        f"moving one chunk {moving:.2f} s, a calm job {machine['calm_seconds']:.2f} s",
+        flush=True,
+    )
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -139,29 +148,22 @@ def main() -> None:
         "slowdown": jobs.SLOWDOWN, "flaky_chance": jobs.FLAKY_CHANCE, "flaky_spell": jobs.FLAKY_SPELL,
         "link_rate": jobs.LINK_RATE,
     }  # fmt: skip
-    fitted, measured, rows = {}, {}, []
+    rows = []
     with machines() as cluster:
         dask_ccam.install(cluster.client)
-        for name in args.blocks:
-            blocks = fitted[name] = prepare(cluster, BLOCKS[name])
-            machine = measured[name] = jobs.measure_machine(cluster, blocks)
-            block = machine["block_seconds"] * (1 + machine["jitter"])
-            moving = machine["chunk_bytes"] / machine["bandwidth"]
-            print(
-                f"{name}: {blocks.side} x {blocks.inner} x {blocks.side} {blocks.dtype} takes {block:.2f} s, "
-                f"moving one chunk {moving:.2f} s, a calm job {machine['calm_seconds']:.2f} s",
-                flush=True,
-            )
+        fitted = {name: prepare(cluster, BLOCKS[name]) for name in args.blocks}
         # In this order, because `auto` remembers the weather.
         for weather in sorted(set(args.weather), key=WEATHERS.index):
-            for name, machine in measured.items():
-                cells = measure_row(cluster, fitted[name], weather, machine, args)
-                rows.append({"weather": weather, "blocks": name, "cells": cells, "auto": judge(cells)})
+            for name, blocks in fitted.items():
+                # For each row, because a shared host's speed drifts over minutes.
+                machine = jobs.measure_machine(cluster, blocks)
+                cells = measure_row(cluster, blocks, weather, machine, args)
+                row = {"weather": weather, "blocks": name, "machine": machine, "cells": cells}
+                rows.append(row | {"auto": judge(cells)})
                 show(rows[-1])
+                show_machine(blocks, machine)
                 if args.json:
-                    args.json.write_text(
-                        json.dumps({"setup": setup, "machine": measured, "rows": rows}, indent=1)
-                    )
+                    args.json.write_text(json.dumps({"setup": setup, "rows": rows}, indent=1))
     if verdicts := [row["auto"]["holds"] for row in rows if row["auto"]]:
         print(f"\nauto is within 10% of the best fixed choice in {sum(verdicts)} of {len(verdicts)} rows")
     print(f"The benchmark took {time.monotonic() - start:.0f} s")
