@@ -18,6 +18,7 @@ from dask_ccam._clou.races import Races
 from dask_ccam._clou.streams import Streams
 
 SHORTLIST = 16  # least loaded workers that are weighed, besides those that hold an input
+MAX_OVERTAKEN = 16  # a longer queue is not worth reading through
 LONG_TASK = 0.5  # seconds; Dask's guess for a task that it has never seen does not count
 
 
@@ -72,15 +73,31 @@ class Placer:
             seconds += ws.occupancy * others / len(ws.processing)
         return doubt + seconds / ws.nthreads
 
+    def _overtaken(self, ts: TaskState, ws: WorkerState) -> float:
+        """The seconds of a worker's backlog that an urgent task would go ahead of."""
+        c, load = self._c, self._load.get(ws.address, {})
+        if len(load) > MAX_OVERTAKEN:
+            return 0.0
+
+        def yields(other: TaskState) -> bool:
+            if (other.priority or ()) > (ts.priority or ()):
+                return True
+            return any(c.adapter.stranded(dep) for dep in other.dependencies)
+
+        running = c.fleet.posts[ws.address].running
+        return sum(load[t] for t in load if t.key not in running and yields(t)) / ws.nthreads
+
     def _candidates(self, ts: TaskState, charge: Charge, workers: Iterable[WorkerState]) -> list[Candidate]:
         c, now = self._c, monotonic()
         siblings = self._races.siblings(ts)
         hosts = Counter(ws.host for ws in siblings.elements())
-        rival = self._rival(ts)
+        rival, seconds = self._rival(ts), c.costs.seconds(ts)
         return [
             Candidate(
                 address=ws.address,
-                backlog=self._backlog(ws, now),
+                backlog=placement.net_backlog(
+                    self._backlog(ws, now), self._overtaken(ts, ws) if charge.urgent else 0.0, seconds
+                ),
                 speed=c.profiles.workers[ws.address].speed,
                 transfer=c.costs.transfer_seconds(ts, charge.mark, ws),
                 sidelined=ws is rival or self._unfit(ws, ts),

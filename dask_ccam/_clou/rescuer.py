@@ -222,6 +222,9 @@ class Rescuer:
             on_done=lambda _, ok: self._copy_done(ts, ok),
             like=ts.key,
             adopt_as=ts.key,
+            prepare=lambda copy: c.adapter.rank_before(
+                copy, c.protection.charges.keys() & (ts.waiters or ())
+            ),
         )
 
     def _copy_done(self, ts: TaskState, ok: bool) -> None:

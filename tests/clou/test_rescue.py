@@ -133,6 +133,44 @@ async def test_stranded_inputs_are_recomputed_and_their_futures_stay_finished(c,
         ]
 
 
+@ccam_cluster(workers=3)
+async def test_a_stranded_input_is_made_again_where_its_readers_idle(
+    c, s, holder, busy, idle, *, monkeypatch
+):
+    monkeypatch.setattr(Costs, "mark_seconds", lambda self, mark: 1000.0)
+    a, b, expected = operands(rows=2, columns=1)
+    other, factor, _ = operands(rows=1, columns=1, seed=1)
+    with dask.annotate(workers=[holder.address], allow_other_workers=True):
+        a = a.map_blocks(np.copy)
+    a, b = c.persist([a, b], optimize_graph=False)
+    await wait([a, b])
+    with Hold([busy], role("panel")) as hold:
+        with dask.annotate(workers=[busy.address]):
+            elsewhere = c.compute(dask_ccam.matmul(other, factor, redundancy=0), optimize_graph=False)
+        await until(lambda: hold.held)
+        with dask.annotate(workers=[idle.address]):
+            product = dask_ccam.matmul(a, b, redundancy=0)
+        with frozen(holder):
+            assert_allclose(await c.compute(product, optimize_graph=False), expected)
+    await elsewhere
+
+
+@ccam_cluster()
+async def test_a_copy_of_an_input_ranks_ahead_of_its_readers(c, s, *workers):
+    a, b, expected = operands(inner=2)
+    a, b = c.persist([a, b], priority=-1)
+    await wait([a, b])
+    key = (a.name, 0, 0)
+    with frozen(holder_of(s, workers, key)):
+        with Hold(workers, lambda key, mark: "ccam-rescue" in str(key)):
+            future = c.compute(dask_ccam.matmul(a, b))
+            copies = plugin_of(s).director._rescuer.copies
+            await until(lambda: s.tasks[key] in copies)
+            copy, readers = s.tasks[copies[s.tasks[key]].key], s.tasks[key].waiters
+            assert copy.priority < min(reader.priority for reader in readers) < s.tasks[key].priority
+        assert_allclose(await future, expected)
+
+
 @ccam_cluster()
 async def test_a_stuck_transfer_turns_to_another_holder(c, s, *workers):
     data = np.arange(64.0).reshape(8, 8)

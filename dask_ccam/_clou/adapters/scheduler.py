@@ -304,6 +304,12 @@ class SchedulerAdapter:
         assert like.priority
         ts.priority = (*like.priority[:-1], like.priority[-1] + 0.5)
 
+    def rank_before(self, ts: TaskState, others: Iterable[TaskState]) -> None:
+        """Make a new task run ahead of `others`; an earlier graph's input may rank behind its readers."""
+        first = min((other.priority for other in others if other.priority), default=None)
+        if first and ts.priority and first <= ts.priority:
+            ts.priority = (*first[:-1], first[-1] - 0.5)
+
     def want(self, keys: Collection[Key]) -> None:
         s = self.scheduler
         s.client_desires_keys(keys=keys, client=OWNER)

@@ -41,6 +41,14 @@ def transfer_weight(panels: int, threads: int, streamed: bool) -> float:
     return STREAMING_WEIGHT if streamed and panels > MIN_WAVES * threads else SATURATED_WEIGHT
 
 
+def net_backlog(backlog: float, overtaken: float, seconds: float) -> float:
+    """The backlog for a task that goes ahead of `overtaken` seconds of it, and delays those by its own.
+
+    A worker whose tasks wait for a stranded input looks busy, yet is the best place to make it again.
+    """
+    return max(0.0, backlog - overtaken) + min(overtaken, seconds)
+
+
 def finish_time(candidate: Candidate, seconds: float, weight: float = TRANSFER_WEIGHT) -> float:
     """When a task that takes the peers `seconds` would be done."""
     return (candidate.backlog + seconds) / candidate.speed + weight * candidate.transfer
