@@ -27,7 +27,7 @@ from dask_ccam._clou.watchdog import Watchdog
 if TYPE_CHECKING:
     from distributed.worker_state_machine import TaskState
 
-PROBE_SECONDS = 0.3
+PROBE_SECONDS = 0.42  # three whole pulses, so that one probe can outweigh a bad record
 CANCELLED = ("cancelled", "resumed")  # the latter: now wanted as an input, from another worker
 
 

@@ -128,12 +128,16 @@ class Fleet:
         if self.posts[address].hired:
             self._adapter.send(address, messages.LISTEN, interval=self.interval, lease=lease, probe=probe)
 
+    def _to_probe(self, address: str) -> bool:
+        profile, ws = self._profiles.workers[address], self._scheduler.workers[address]
+        return profile.state == "slow" and profile.probe_due(monotonic(), self._adapter.holds_up_readers(ws))
+
     def alive(self, address: str, wall: float, cpu: float) -> None:
         """The watchdog's word that a worker runs, though its event loop is late."""
         if address in self.posts:
             now = monotonic()
             self._profiles.hear(now, address, cpu / wall)
-            self._profiles.workers[address].stalled = now
+            self._profiles.workers[address].record_stall(now, wall, lag=wall)
             self._profiles.record_effort(address, Effort(now, wall, cpu, 1.0, ANY_WORK))
 
     def pulse(self, address: str, pulse: Pulse) -> None:
@@ -146,7 +150,7 @@ class Fleet:
         post.ghosts = {key for key, _ in pulse["cancelled"]}
         wall, stalled = pulse["wall"], pulse["lag"] > STALLED * pulse["wall"]
         if stalled:
-            self._profiles.workers[address].stalled = now
+            self._profiles.workers[address].record_stall(now, wall, pulse["lag"])
         if stalled or pulse["busy"] > 0.9 * wall:
             kind = ANY_WORK if stalled else pulse["kind"]
             threads = max(1.0, pulse["busy"] / wall)
@@ -178,8 +182,7 @@ class Fleet:
         if listening != self._listening or (listening and now > self._renewed + RENEW):
             self._listening, self._renewed = listening, now
             for address, post in self.posts.items():
-                probe = busy and self._profiles.state(address) == "slow"
-                self._listen(address, messages.LEASE if listening else 0.0, probe)
+                self._listen(address, messages.LEASE if listening else 0.0, busy and self._to_probe(address))
                 if not listening:
                     post.running, post.clogs, post.ghosts = {}, [], set()
         # After a stall of the scheduler's own, most pulses are still unread.

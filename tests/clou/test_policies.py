@@ -4,12 +4,14 @@ from dataclasses import replace
 
 import pytest
 
+from dask_ccam._clou.agent import PROBE_SECONDS
+from dask_ccam._clou.fleet import RENEW
 from dask_ccam._clou.policy import grouping, placement, redundancy, rescue, streaming
-from dask_ccam._clou.policy.links import Links, Transfer, idle_seconds
+from dask_ccam._clou.policy.links import MIN_WAIT, Links, Transfer, idle_seconds
 from dask_ccam._clou.policy.placement import Candidate
-from dask_ccam._clou.policy.profiles import Profiles
+from dask_ccam._clou.policy.profiles import Profile, Profiles
 from dask_ccam._clou.policy.redundancy import Situation, Weather, choose_redundancy
-from dask_ccam._clou.policy.speed import ANY_WORK, Effort
+from dask_ccam._clou.policy.speed import ANY_WORK, EVIDENCE_LIFE, Effort
 
 INTERVAL = 0.1
 
@@ -49,6 +51,22 @@ def test_a_slow_worker_is_suspected_before_it_finishes_a_task_and_taken_back():
     assert clock.run(0.5, a=0.1) == {"a": "slow"}
     assert clock.profiles.workers["a"].speed == pytest.approx(0.1)
     assert clock.run(0.6) == {}
+
+
+def test_a_probe_waits_for_a_slow_workers_readers_but_not_until_its_record_expires():
+    clock = Clock()
+    clock.run(0.5, a=0.1)
+    profile = clock.profiles.workers["a"]
+    assert profile.probe_due(clock.now, holds_up_readers=False)
+    assert not profile.probe_due(clock.now + 1, holds_up_readers=True)
+    assert profile.probe_due(clock.now + EVIDENCE_LIFE - RENEW - 0.5, holds_up_readers=True)
+
+
+def test_one_probe_is_enough_to_take_a_worker_back():
+    clock = Clock()
+    assert clock.run(1.0, a=0.02) == {"a": "slow"}
+    whole_pulses = int(PROBE_SECONDS / INTERVAL) - 1
+    assert clock.run(whole_pulses * INTERVAL) == {}
 
 
 def test_half_speed_is_noted_but_is_no_fault():
@@ -116,6 +134,24 @@ def test_a_busy_receiver_blames_no_link():
     assert links_after(("ab", 0.1)) == set()
 
 
+@pytest.mark.parametrize(
+    ("lags", "blamable"),
+    [
+        ([0, 0, 0.04, 0, 0, 0, 0.04, 0], True),
+        ([0.04] * 8, False),
+        ([0, 0, 0, 0, 0, 0.2, 0, 0], False),
+    ],
+    ids=["now and then", "throughout", "one long stall"],
+)
+def test_only_a_sender_whose_loop_is_really_behind_excuses_its_link(lags, blamable):
+    now, profile = 100.0, Profile("a", heard=100.0)
+    for lag in lags:
+        profile.heard = now = now + INTERVAL + lag
+        if lag:
+            profile.record_stall(now, INTERVAL + lag, lag)
+    assert (profile.responsive_for(now) >= MIN_WAIT) == blamable
+
+
 def test_reading_a_trickle_counts_as_waiting_but_computing_does_not():
     assert idle_seconds(1.0, wall=0.1, load=0.3) == pytest.approx(1.1)
     assert 1.0 < idle_seconds(1.0, wall=0.1, load=0.6) < 1.1
@@ -137,6 +173,11 @@ def test_placement_avoids(worse):
         placement.choose([Candidate("worse", **worse), Candidate("better", backlog=1.0)], 1.0).address
         == "better"
     )
+
+
+def test_a_short_copy_overtakes_a_blocked_queue_but_a_long_one_pays_for_the_delay():
+    assert placement.net_backlog(backlog=2.5, overtaken=2.0, seconds=0.1) == pytest.approx(0.6)
+    assert placement.net_backlog(backlog=2.5, overtaken=2.0, seconds=3.0) == 2.5
 
 
 def test_a_move_must_gain_clearly_and_more_so_to_join_a_sibling():

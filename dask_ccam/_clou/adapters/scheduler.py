@@ -189,6 +189,12 @@ class SchedulerAdapter:
         """Whether only sidelined workers hold the result."""
         return bool(ts.who_has) and not self.available(ts)
 
+    def holds_up_readers(self, ws: WorkerState) -> bool:
+        """Whether it has a result that is still to be read, and that no worker in good standing has."""
+        suspects = self.sidelined | {ws}
+        stranded = (ts for ts in ws.has_what if suspects.issuperset(ts.who_has or ()))
+        return any(waiter.state != "no-worker" for ts in stranded for waiter in ts.waiters or ())
+
     def eligible(self, ts: TaskState) -> Collection[WorkerState]:
         """The workers that the task's restrictions allow."""
         valid = self.scheduler.valid_workers(ts)

@@ -19,6 +19,8 @@ MIN_SPEED = 0.02
 MISSED_PULSES = 3.5
 MAX_PATIENCE = 1.0
 MAX_PULSE_GAP = 0.25
+LONG_STALL = 0.5  # share of an interval
+STALL_CREDIT = 1.2  # seconds of punctuality that short stalls can be set against
 IDLE_BELOW = 0.4  # of the CPU time that a working peer uses
 GAP_MEMORY = 60.0
 LINK_SUSPICION = 4.0  # seconds after its last slow transfer
@@ -40,7 +42,23 @@ class Profile:
     latencies: deque[float] = field(default_factory=lambda: deque(maxlen=200))
     tasks: int = 0
     rescued_tasks: int = 0
-    stalled: float = 0.0  # when its event loop was last late
+    stalled: float = 0.0  # since when its event loop counts as punctual
+
+    def record_stall(self, now: float, wall: float, lag: float) -> None:
+        """Its event loop was `lag` late in the last `wall` seconds.
+
+        Any busy worker is a little late now and then, which must not excuse a slow link for ever.
+        """
+        forgiven = max(self.stalled, now - STALL_CREDIT) + 2 * wall
+        self.stalled = now if lag > LONG_STALL * wall else min(now, forgiven)
+
+    def probe_due(self, now: float, holds_up_readers: bool) -> bool:
+        """A probe takes what little CPU time a slow worker has, so its results go out first.
+
+        Not for so long that the evidence against it would expire.
+        """
+        fresh = bool(self.efforts) and now - self.efforts[-1].time < speeds.EVIDENCE_LIFE / 2
+        return not (holds_up_readers and fresh)
 
     def responsive_for(self, now: float) -> float:
         return self.heard - self.stalled if now - self.heard < MAX_PULSE_GAP else 0.0
