@@ -5,6 +5,7 @@ import contextlib
 
 import dask.array as da
 import numpy as np
+from distributed.worker_state_machine import RescheduleEvent
 
 from dask_ccam._graph.marks import find_marked
 
@@ -60,6 +61,9 @@ class Hold:
             if not self.free.is_set() and self._matches(key, mark_on(worker, key)):
                 self.held.append((worker, key))
                 await self.free.wait()
+                # A task that had really started would have read its inputs before they could be dropped.
+                if any(dep.state != "memory" for dep in worker.state.tasks[key].dependencies):
+                    return RescheduleEvent(key=key, stimulus_id=stimulus_id)
             return await execute(key, stimulus_id=stimulus_id)
 
         return held
