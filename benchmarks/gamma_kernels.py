@@ -14,7 +14,7 @@ from functools import partial
 import numpy as np
 from gamma_table import Line, side_by_side
 
-from dask_ccam._gamma import combine, integers, panel_product, warm
+from dask_ccam._kernels import combine, integers, panel_product, warm
 
 
 def _random(shape: tuple[int, int], dtype: str, seed: int) -> np.ndarray:
@@ -81,7 +81,7 @@ import numpy as np
 blocks = list(np.random.default_rng(0).random((8, 2000, 2000)))
 scales = np.ones((8, 2000))
 start = time.perf_counter()
-from dask_ccam._gamma import combine, panel_product
+from dask_ccam._kernels import combine, panel_product
 
 def coded_task():
     left = combine(blocks, range(1, 9), (2000, 2000), float, scales)
@@ -90,7 +90,7 @@ def coded_task():
 
 coded_task()
 first = time.perf_counter() - start
-from dask_ccam._gamma import warm
+from dask_ccam._kernels import warm
 warm()
 start = time.perf_counter()
 coded_task()

@@ -19,8 +19,8 @@ from threadpoolctl import threadpool_limits
 
 from dask_ccam._codes import InaccurateDecode, blocks, floating, integers
 from dask_ccam._codes.scheme import Scheme
-from dask_ccam._gamma import warm
-from dask_ccam._gamma.sweep import load_kernel
+from dask_ccam._kernels import warm
+from dask_ccam._kernels.sweep import load_kernel
 
 COST_CASES = [
     ("float64", 2, 2, 1),

@@ -18,8 +18,8 @@ from distributed import Future, Scheduler, Worker, wait
 import dask_ccam
 from dask_ccam._codes.blocks import parity
 from dask_ccam._codes.scheme import Scheme
-from dask_ccam._gamma import panel_product, warm
-from dask_ccam._gamma.sweep import load_kernel
+from dask_ccam._kernels import panel_product, warm
+from dask_ccam._kernels.sweep import load_kernel
 
 ROWS, COLUMNS = 3, 2  # of output blocks, so two of the eight workers would idle
 

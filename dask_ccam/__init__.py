@@ -11,12 +11,15 @@ if TYPE_CHECKING:
     from distributed import Scheduler
 
     from dask_ccam import testing
+    from dask_ccam._api.encode import encode
     from dask_ccam._api.explain import explain
     from dask_ccam._api.install import install, uninstall
     from dask_ccam._api.matmul import matmul
+    from dask_ccam._api.replicate import replicate
     from dask_ccam._api.report import report
     from dask_ccam._api.rewrite import disable, enable, optimize
-    from dask_ccam._resident import CodedArray, encode, map_reduce, replicate
+    from dask_ccam._resident.client.array import CodedArray
+    from dask_ccam._resident.client.reduction import map_reduce
 
 __version__ = "0.1.0"
 __all__ = [
@@ -42,7 +45,10 @@ _HOMES = {
     "_api.matmul": ("matmul",),
     "_api.report": ("report",),
     "_api.rewrite": ("disable", "enable", "optimize"),
-    "_resident": ("CodedArray", "encode", "map_reduce", "replicate"),
+    "_api.encode": ("encode",),
+    "_api.replicate": ("replicate",),
+    "_resident.client.array": ("CodedArray",),
+    "_resident.client.reduction": ("map_reduce",),
 }
 
 _register_defaults()

@@ -13,11 +13,11 @@ from dask.utils import format_bytes
 
 from dask_ccam._api.options import read_settings
 from dask_ccam._api.rewrite import EXPRESSION_ARRAYS, unwrap
-from dask_ccam._graph.costs import parity_costs
-from dask_ccam._graph.layer import ProductLayer
-from dask_ccam._graph.marks import Redundancy
-from dask_ccam._graph.plan import Plan
-from dask_ccam._graph.rewrite import Verdict, judge_all
+from dask_ccam._products.client.costs import parity_costs
+from dask_ccam._products.client.layer import ProductLayer
+from dask_ccam._products.client.plan import Plan
+from dask_ccam._products.client.rewrite import Verdict, judge_all
+from dask_ccam._protocol.marks import Redundancy
 
 
 @dataclass(frozen=True)

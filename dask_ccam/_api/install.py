@@ -10,7 +10,8 @@ from typing import Any
 
 from distributed import Client, Scheduler, get_client
 
-from dask_ccam._clou.messages import NAME
+from dask_ccam._compat.scheduler import receiving_scheduler
+from dask_ccam._protocol.messages import NAME
 
 AGENT_PATIENCE = 5.0
 
@@ -21,8 +22,8 @@ _pending: set[asyncio.Future[None]] = set()
 
 def preload(scheduler: Scheduler) -> None:
     """Start the plugin, on the scheduler's event loop."""
-    from dask_ccam._clou.plugin import Clou
-    from dask_ccam._dashboard import attach
+    from dask_ccam._scheduler.plugin import Clou
+    from dask_ccam._views.dashboard import attach
 
     _uninstalled.discard(scheduler)
     if NAME not in scheduler.plugins:
@@ -31,9 +32,10 @@ def preload(scheduler: Scheduler) -> None:
         plugin.on_stop.append(attach(scheduler, plugin.snapshot))
 
 
-def product_arrived(scheduler: Scheduler) -> None:
-    """A graph with a product has reached a scheduler. It may have been built before there was a client."""
-    if scheduler not in _uninstalled:
+def graph_arrived() -> None:
+    """A graph that needs the plugin is being unpickled, perhaps by a scheduler."""
+    scheduler = receiving_scheduler()
+    if scheduler and NAME not in scheduler.plugins and scheduler not in _uninstalled:
         preload(scheduler)
 
 

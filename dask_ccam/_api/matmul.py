@@ -15,17 +15,17 @@ from numpy.typing import DTypeLike
 
 from dask_ccam._api.options import read_settings
 from dask_ccam._api.planning import check_promises, install_if_on_cluster, require_room_on_workers
-from dask_ccam._graph.assemble import GraphDraft, add_contraction
-from dask_ccam._graph.contraction import Contraction, Factor
-from dask_ccam._graph.expression_arrays import (
+from dask_ccam._compat.expression_arrays import (
     expression_arrays_are_on,
     from_expression_array,
     to_expression_array,
 )
-from dask_ccam._graph.marks import Redundancy
-from dask_ccam._graph.plan import plan
-from dask_ccam._graph.product import Operand, chunk_kind
-from dask_ccam._graph.transposes import read_through_transposes
+from dask_ccam._products.client.assemble import GraphDraft, add_contraction
+from dask_ccam._products.client.contraction import Contraction, Factor
+from dask_ccam._products.client.plan import plan
+from dask_ccam._products.client.product import Operand, chunk_kind
+from dask_ccam._products.client.transposes import read_through_transposes
+from dask_ccam._protocol.marks import Redundancy
 
 
 def matmul(

@@ -9,10 +9,11 @@ from typing import Any
 
 from dask.utils import parse_bytes
 
+from dask_ccam._api.arrival import Arrival
 from dask_ccam._codes import CODE_NAMES
 from dask_ccam._config import setting
-from dask_ccam._graph.marks import Redundancy
-from dask_ccam._graph.plan import Settings
+from dask_ccam._products.client.plan import Settings
+from dask_ccam._protocol.marks import Redundancy
 
 # Not in Dask's config, which workers started meanwhile would inherit.
 _losses: list[tuple[int, ...]] = []
@@ -60,6 +61,7 @@ def read_settings(
         panel_bytes=_read_bytes("panel-size"),
         task_bytes=None if setting("task-memory") is None else _read_bytes("task-memory"),
         lost=lost_blocks() if enabled and lose else (),
+        arrival=Arrival(),
     )
     if settings.lost and settings.redundancy == "auto":
         raise LossError(

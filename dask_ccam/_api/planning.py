@@ -9,8 +9,8 @@ import warnings
 from typing import TYPE_CHECKING
 
 from dask_ccam._api.options import LossError
-from dask_ccam._graph.plan import Plan, require_room, smallest_task
-from dask_ccam._graph.product import Product
+from dask_ccam._products.client.plan import Plan, require_room, smallest_task
+from dask_ccam._products.client.product import Product
 
 if TYPE_CHECKING:
     from distributed import Client

@@ -12,9 +12,9 @@ from dask.array.core import Array
 
 from dask_ccam._api.options import LossError, read_flag, read_settings
 from dask_ccam._api.planning import check_promises, install_if_on_cluster, warn
-from dask_ccam._graph.expression_arrays import expression_arrays_are_on
-from dask_ccam._graph.recognise import ENDINGS, UnknownLayout, find_product
-from dask_ccam._graph.rewrite import Verdict, judge, judge_all, replace_all, replace_top
+from dask_ccam._compat.expression_arrays import expression_arrays_are_on
+from dask_ccam._products.client.recognise import ENDINGS, UnknownLayout, find_product
+from dask_ccam._products.client.rewrite import Verdict, judge, judge_all, replace_all, replace_top
 
 T = TypeVar("T")
 

@@ -15,8 +15,8 @@ import numpy as np
 from dask_ccam._codes import floating, integers
 from dask_ccam._codes.chunks import Chunks, cast, transpose
 from dask_ccam._codes.scheme import Scheme
-from dask_ccam._gamma import add_blocks, panel_product
-from dask_ccam._gamma.foreign import matrix_at
+from dask_ccam._kernels import add_blocks, panel_product
+from dask_ccam._kernels.foreign import matrix_at
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from dask_ccam._gamma.foreign import is_on_device, is_sparse
+from dask_ccam._kernels.foreign import is_on_device, is_sparse
 
 Chunks = Sequence[Sequence[Any]]  # [row or column of the group][inner chunk]
 

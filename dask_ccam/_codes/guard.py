@@ -16,8 +16,8 @@ import numpy as np
 
 from dask_ccam._codes.chunks import to_host
 from dask_ccam._codes.errors import InaccurateDecode
-from dask_ccam._gamma.foreign import beside
-from dask_ccam._gamma.sweep import BUNDLE, sweep
+from dask_ccam._kernels.foreign import beside
+from dask_ccam._kernels.sweep import BUNDLE, sweep
 
 BOUND = 1000
 # What the estimate may be. Its square is the true one's times chi-squared(7) / 7, so a line that just

@@ -18,7 +18,7 @@ from dask_ccam._codes.errors import InaccurateDecode
 from dask_ccam._codes.storage_code import StripeCode, parity_dtype
 from dask_ccam._codes.storage_sketch import RowSketch, as_real, choose_exponents, scaled, sketch_rows
 from dask_ccam._events import checkpoint
-from dask_ccam._gamma.residue import pack_residue, unpack_residue
+from dask_ccam._kernels.residue import pack_residue, unpack_residue
 
 _STRIP_SIZE = 2**14  # elements of each block that are mixed together, in the cache
 

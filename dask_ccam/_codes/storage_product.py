@@ -20,7 +20,7 @@ from dask_ccam._codes.storage_sketch import (
     summarize,
     times_power_of_two,
 )
-from dask_ccam._gamma import panel_product
+from dask_ccam._kernels import panel_product
 
 # Longer inner products are summed by halves, so that rounding stays what the guard assumes.
 _LONGEST_RUN = 2**14

@@ -9,8 +9,8 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
-from dask_ccam._clou.policy import placement
-from dask_ccam._clou.policy.redundancy import DECODE_SPEEDUP
+from dask_ccam._products.scheduler.redundancy import DECODE_SPEEDUP
+from dask_ccam._scheduler.placement import policy as placement
 from dask_ccam._simulation.machines import Attempt, Data, Machines
 from dask_ccam._simulation.scenario import Scenario
 from dask_ccam._simulation.sky import Sky

@@ -5,8 +5,10 @@ from __future__ import annotations
 import statistics
 from dataclasses import dataclass
 
-from dask_ccam._clou import fleet
-from dask_ccam._clou.policy import links, profiles, redundancy, rescue
+from dask_ccam._products.scheduler import redundancy
+from dask_ccam._scheduler.health import agents as fleet
+from dask_ccam._scheduler.health import links, profiles
+from dask_ccam._scheduler.rescue import policy as rescue
 from dask_ccam._simulation.job import Group, Job, Task
 from dask_ccam._simulation.machines import Attempt
 from dask_ccam._simulation.scenario import Scenario

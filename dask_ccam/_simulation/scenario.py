@@ -6,7 +6,7 @@ import math
 from dataclasses import dataclass
 from typing import Literal, get_args
 
-from dask_ccam._clou.policy.redundancy import COMBINE_RATE
+from dask_ccam._products.scheduler.redundancy import COMBINE_RATE
 
 Fault = Literal["slow", "freeze", "link"]
 

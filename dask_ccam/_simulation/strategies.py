@@ -7,10 +7,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from dask_ccam._clou.policy.redundancy import Situation, choose_redundancy
-from dask_ccam._graph.marks import Redundancy
-from dask_ccam._graph.plan import BlockGroup, Settings, plan
-from dask_ccam._graph.product import Operand, Product
+from dask_ccam._products.client.plan import BlockGroup, Settings, plan
+from dask_ccam._products.client.product import Operand, Product
+from dask_ccam._products.scheduler.redundancy import Situation, choose_redundancy
+from dask_ccam._protocol.marks import Redundancy
 from dask_ccam._simulation.job import Layout
 from dask_ccam._simulation.remedies import Rescue, Speculation, detection_seconds
 from dask_ccam._simulation.scenario import Scenario

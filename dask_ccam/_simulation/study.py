@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from dask_ccam._clou.policy.redundancy import Weather
-from dask_ccam._clou.policy.rescue import STORMY_CHANCE
-from dask_ccam._graph.plan import BlockGroup
+from dask_ccam._products.client.plan import BlockGroup
+from dask_ccam._scheduler.health.frequency import StragglerRate
+from dask_ccam._scheduler.rescue.policy import STORMY_CHANCE
 from dask_ccam._simulation.job import Job
 from dask_ccam._simulation.scenario import Scenario
 from dask_ccam._simulation.sky import Sky
@@ -84,7 +84,7 @@ def run_job(s: Scenario, groups: list[BlockGroup], strategy: Strategy, outlook: 
 
 
 def _outcome(s: Scenario, groups: list[BlockGroup], strategy: Strategy, jobs: int, seed: int) -> Outcome:
-    weather, clock, seconds, totals = Weather(), 0.0, [], np.zeros(4)
+    weather, clock, seconds, totals = StragglerRate(), 0.0, [], np.zeros(4)
     learns = strategy.redundancy == "auto"
     for number in range(-LEARNING_JOBS if learns else 0, jobs):
         outlook = Outlook(weather.chance(clock), weather.progress(clock))

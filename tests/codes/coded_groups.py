@@ -6,10 +6,11 @@ import numpy as np
 
 from dask_ccam._codes import InaccurateDecode
 from dask_ccam._codes.guard import BOUND
-from dask_ccam._gamma import panel_product
-from dask_ccam._graph.coded import coded_race, group_from_tasks
-from dask_ccam._graph.marks import Mark, Terms, marked
-from dask_ccam._graph.task_spec import List, TaskRef
+from dask_ccam._compat.task_spec import List, TaskRef
+from dask_ccam._kernels import panel_product
+from dask_ccam._products.coding.group import group_from_tasks
+from dask_ccam._products.coding.race import CodedRace
+from dask_ccam._products.marks import ProductMark, ProductTask, ProductTerms
 
 
 def spans(sizes):
@@ -32,7 +33,7 @@ class Rig:
             for c, columns in enumerate(spans(widths)):
                 self.data["b", c, k] = b[..., depth, columns] if b.ndim > 2 else b[depth, columns]
 
-        terms = Terms("token", dtype, code, redundancy, "", True, (len(heights), len(widths)))
+        terms = ProductTerms("token", dtype, True, code, redundancy, "", (len(heights), len(widths)))
         stack = np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
 
         def panels(r, c):
@@ -44,15 +45,15 @@ class Rig:
             shape = (*stack, heights[r], widths[c])
             for k in range(0, len(inner), panel):
                 flops = 2.0 * np.prod(shape) * sum(inner[k : k + panel])
-                mark = Mark(terms, "panel", (r, c), shape, flops, k, False, "a" in flip, "b" in flip)
+                mark = ProductMark(terms, "panel", (r, c), shape, flops, False, k, "a" in flip, "b" in flip)
                 operands = (List(*map(TaskRef, keys[k : k + panel])) for keys in (lefts, rights))
-                yield marked(("panel", r, c, k), mark, panel_product, *operands, dtype)
+                yield ProductTask.of(("panel", r, c, k), mark, panel_product, *operands, dtype)
 
         rows, columns = range(len(heights)), range(len(widths))
         targets = [[("c", r, c) for c in columns] for r in rows]
         self.group = group_from_tasks(terms, targets, [[list(panels(r, c)) for c in columns] for r in rows])
         self.data.update({key: chunk.T for key, chunk in self.data.items() if key[0] in flip})
-        self.race = coded_race(self.group, redundancy, "0f")
+        self.race = CodedRace(self.group, redundancy, "0f")
 
     def get(self, key):
         if key not in self.data:

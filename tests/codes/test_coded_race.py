@@ -11,8 +11,8 @@ from dask.utils import key_split
 
 from dask_ccam import _events
 from dask_ccam._codes import CODE_NAMES, InaccurateDecode
-from dask_ccam._graph import coded_group
-from dask_ccam._graph.coded import static_tasks
+from dask_ccam._products.coding import group as coded_group
+from dask_ccam._products.coding.static import static_tasks
 
 
 def operands(height, inner, width, dtype=np.float64, stacks=((), ())):

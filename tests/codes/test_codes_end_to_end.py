@@ -10,7 +10,7 @@ from test_accuracy_guard import FLOATS, hostile_operands, layouts
 
 import dask_ccam
 from dask_ccam._codes import CODE_NAMES
-from dask_ccam._graph import chunk_functions
+from dask_ccam._products import worker as chunk_functions
 from dask_ccam.testing import lose_blocks
 
 pytestmark = pytest.mark.filterwarnings("ignore:(invalid value|overflow) encountered")

@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
 
-from dask_ccam._gamma import sweep as module
-from dask_ccam._gamma.sweep import BUNDLE, sweep
+from dask_ccam._kernels import sweep as module
+from dask_ccam._kernels.sweep import BUNDLE, sweep
 
 LAYOUTS = {
     "c": lambda x: x,

@@ -13,8 +13,8 @@ from cluster_tools import ccam_cluster, totals, until
 from resident_tools import assert_fails, assert_guarantee, blocked, blocks_on, row_of, sample
 
 import dask_ccam
-from dask_ccam._clou.gates import Gates
 from dask_ccam._codes import CODE_NAMES
+from dask_ccam._resident.scheduler.placeholders import Gates
 
 SMALL_STRIPES = {"array.chunk-size": "8 KiB"}
 
@@ -173,7 +173,7 @@ async def test_reprs_show_the_layout(c, s, *workers):
 
 @ccam_cluster(workers=2)
 async def test_progress_is_shown_in_a_terminal(c, s, *workers, capsys, monkeypatch):
-    monkeypatch.setattr("dask_ccam._resident.progress._QUIET_SECONDS", 0)
+    monkeypatch.setattr("dask_ccam._resident.client.progress._QUIET_SECONDS", 0)
     await dask_ccam.encode(np.ones((6, 4)))
     assert not capsys.readouterr().out
     monkeypatch.setattr("sys.stdout.isatty", lambda: True)

@@ -7,7 +7,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from dask_ccam._clou.policy import placement, redundancy, rescue
+from dask_ccam._products.scheduler import redundancy
+from dask_ccam._scheduler.placement import policy as placement
+from dask_ccam._scheduler.rescue import policy as rescue
 from dask_ccam._simulation import strategies
 from dask_ccam._simulation.remedies import detection_seconds
 from dask_ccam._simulation.scenario import Scenario, default_grid

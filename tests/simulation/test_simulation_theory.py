@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from dask_ccam._clou.policy.redundancy import DECODE_SPEEDUP
+from dask_ccam._products.scheduler.redundancy import DECODE_SPEEDUP
 from dask_ccam._simulation.remedies import Speculation
 from dask_ccam._simulation.scenario import Scenario
 from dask_ccam._simulation.sky import WORKER_TTL, Sky

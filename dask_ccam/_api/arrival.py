@@ -1,0 +1,31 @@
+"""Install the plugin on a scheduler as a graph that needs it arrives.
+
+A graph can be built before its client exists, and an async client cannot wait for the plugin while
+it builds one. Unpickling is the one moment that is sure to come before the tasks start.
+"""
+
+from __future__ import annotations
+
+import logging
+import sys
+from typing import Any
+
+logger = logging.getLogger(__name__)
+
+
+class Arrival:
+    """Travels inside a graph, and installs the plugin on the scheduler that unpickles it."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _arrive, ()
+
+
+def _arrive() -> Arrival:
+    if "distributed.scheduler" in sys.modules:  # a local computation need not import it
+        from dask_ccam._api.install import graph_arrived
+
+        try:
+            graph_arrived()
+        except Exception:
+            logger.exception("dask_ccam's plugin could not be installed; the job runs as plain Dask")
+    return Arrival()

@@ -1,0 +1,80 @@
+"""`dask_ccam.replicate`."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import dask.array as da
+import numpy as np
+from dask.array.core import Array
+from dask.core import flatten
+from distributed import Client
+
+from dask_ccam._api.cluster import prepare_cluster, require_client
+from dask_ccam._api.options import read_redundancy
+from dask_ccam._protocol.marks import Redundancy
+from dask_ccam._resident.client.array import CodedArray
+from dask_ccam._resident.client.lease import Lease
+from dask_ccam._resident.client.operands import dense
+from dask_ccam._resident.client.partitions import Partitions
+from dask_ccam._resident.spec import ReplicatedSpec
+
+
+def replicate(*arrays: Any, redundancy: Redundancy | None = None, client: Client | None = None) -> Partitions:
+    """Keep ``redundancy + 1`` copies of the arrays' row partitions on the workers, for :func:`map_reduce`.
+
+    It returns once they are in place, and is awaited on an asynchronous client. The originals may then be
+    released. The copies are freed once the result and the lazy arrays made from it are dropped.
+
+    Parameters
+    ----------
+    *arrays
+        Dense Dask or NumPy arrays with the same number of rows. The partitions are the row chunks of the
+        first Dask array, unless there is none or those are too few to give every worker one.
+    redundancy
+        How many workers may be slow, frozen or lost at once. ``"auto"`` is 1, or 0 on a single worker.
+        ``None`` reads ``ccam.redundancy``.
+    client
+        The cluster's client; by default the current one.
+
+    Returns
+    -------
+    Partitions
+        A handle whose length is the number of partitions.
+    """
+    redundancy = read_redundancy(redundancy)
+    checked = [
+        dense(a.to_dask() if isinstance(a, CodedArray) else a, "an array to replicate") for a in arrays
+    ]
+    if not checked or any(a.ndim == 0 or a.shape[0] == 0 for a in checked):
+        raise ValueError("replicate takes one or more arrays that have rows")
+    if len({a.shape[0] for a in checked}) > 1:
+        raise ValueError(f"the arrays must have the same number of rows, not {[a.shape[0] for a in checked]}")
+    client = require_client(client, "replicate")
+    return client.sync(_replicate, client, checked, redundancy)
+
+
+async def _replicate(client: Client, arrays: list[np.ndarray | Array], redundancy: Redundancy) -> Partitions:
+    workers, redundancy = await prepare_cluster(client, redundancy, most=1)
+    given = next((a.chunks[0] for a in arrays if isinstance(a, Array)), ())
+    heights = partition_heights(arrays[0].shape[0], given, workers, redundancy + 1)
+    lease = Lease(client, "replicated")
+    sources = client.persist([_partitioned(a, heights) for a in arrays])
+    keys = list(zip(*[flatten(source.__dask_keys__()) for source in sources]))
+    await lease.place(
+        ReplicatedSpec(redundancy, workers, arrays[0].shape, heights, keys), sources, "Replicating"
+    )
+    return Partitions(lease, heights, tuple(np.empty((0, *a.shape[1:]), a.dtype) for a in arrays))
+
+
+def partition_heights(rows: int, given: tuple[int, ...], workers: int, teams: int) -> tuple[int, ...]:
+    smallest_team, largest_team = workers // teams, -(-workers // teams)
+    if len(given := tuple(filter(None, given))) >= largest_team:
+        return given
+    count = min(rows, int(np.lcm(smallest_team, largest_team)) if largest_team <= 6 else 4 * largest_team)
+    return tuple(rows // count + (i < rows % count) for i in range(count))
+
+
+def _partitioned(a: np.ndarray | Array, heights: tuple[int, ...]) -> Array:
+    chunks = (heights, *((size,) for size in a.shape[1:]))
+    return a.rechunk(chunks, method="tasks") if isinstance(a, Array) else da.from_array(a, chunks, name=False)

@@ -1,0 +1,90 @@
+"""`report()`: what the scheduler plugin saw and did."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+from dask_ccam._protocol.snapshot import Snapshot, empty, to_json_types
+from dask_ccam._views import as_html, as_text, content
+
+if TYPE_CHECKING:
+    from distributed import Client, Scheduler
+
+_NOT_INSTALLED = content.Headline(
+    "The dask_ccam plugin is not installed on this scheduler",
+    "The first product installs it, as does dask_ccam.install().",
+    tone="",
+)
+
+
+class Report:
+    """The cluster at one moment. Print it, show it in a notebook, or call `to_dict()`."""
+
+    def __init__(self, snapshot: Snapshot, *, installed: bool = True) -> None:
+        self._snapshot: Snapshot = to_json_types(snapshot)
+        self._installed = installed
+
+    def to_dict(self) -> dict[str, Any]:
+        """Everything, in a new dict of JSON types. Times are Unix seconds."""
+        return to_json_types(self._snapshot)
+
+    def __repr__(self) -> str:
+        return as_text.render(
+            self._headline(), content.totals(self._snapshot), content.tables(self._snapshot)
+        )
+
+    def _repr_html_(self) -> str:
+        banner = as_html.banner(self._headline(), content.totals(self._snapshot))
+        return banner + as_html.tables(content.tables(self._snapshot))
+
+    def _headline(self) -> content.Headline:
+        return content.headline(self._snapshot) if self._installed else _NOT_INSTALLED
+
+
+def report(client: Client | None = None) -> Any:
+    """Report which workers straggle, and what has been done about them.
+
+    It asks only the scheduler, so it never waits for a worker. It does not install the plugin: without
+    one, every total is zero.
+
+    Parameters
+    ----------
+    client : distributed.Client, optional
+        By default the current one.
+
+    Returns
+    -------
+    Report
+        Has a text and an HTML form, and ``to_dict()``. Await it on an asynchronous client.
+    """
+    from distributed import Client
+
+    if client is None:
+        try:
+            client = Client.current()
+        except ValueError:
+            raise ValueError(
+                "dask_ccam.report() describes a cluster, and there is no distributed.Client: "
+                "start one, or pass it as client="
+            ) from None
+    elif not isinstance(client, Client):
+        raise TypeError(f"client must be a distributed.Client, not {type(client).__name__}")
+    if client.status in ("closing", "closed"):
+        raise ValueError("dask_ccam.report() was given a client that is closed")
+    return client.sync(_fetch, client)
+
+
+async def _fetch(client: Client) -> Report:
+    # Ask first: calling a handler that is not there puts a traceback in the scheduler's log.
+    try:
+        installed = await client.run_on_scheduler(_has_plugin)
+    except ImportError:  # not even the package
+        installed = False
+    except ValueError:  # `blocked-handlers` forbids running functions
+        installed = True
+    snapshot = await client.scheduler.ccam_report() if installed else None
+    return Report(snapshot or empty(), installed=snapshot is not None)
+
+
+def _has_plugin(dask_scheduler: Scheduler) -> bool:
+    return "ccam_report" in dask_scheduler.handlers

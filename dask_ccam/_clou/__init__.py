@@ -1,1 +1,0 @@
-"""Clou: where and when. Worker profiles, placement, any-k finalization and rescue."""

@@ -1,0 +1,399 @@
+"""The scheduler's private state machine, as far as the plugin needs it.
+
+Nothing here edits an edge or a `run_spec` of a user's task. Except for the hooks, call it only from
+outside a transition.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import math
+import pickle
+from collections.abc import Callable, Collection, Iterable, Mapping
+from functools import partial
+from time import monotonic, time
+from typing import TYPE_CHECKING, Any, Literal, Protocol
+
+from dask.typing import Key
+from distributed.scheduler import Scheduler, TaskState, WorkerState
+
+from dask_ccam._compat.patches import Patches
+from dask_ccam._protocol import messages
+
+if TYPE_CHECKING:
+    from dask_ccam._compat.task_spec import GraphNode
+
+OWNER = "dask-ccam"  # the client in whose name side tasks are wanted
+UNFINISHED = frozenset({"waiting", "queued", "no-worker", "processing"})
+HOLD: Literal["hold"] = "hold"
+QUEUE: Literal["queue"] = "queue"
+
+Placement = WorkerState | Literal["hold", "queue"] | None
+
+Failure = tuple[Any, Any]  # an exception and its traceback, serialized
+
+
+class Hooks(Protocol):
+    """Called from inside the scheduler's transitions. They never raise."""
+
+    def place(self, ts: TaskState) -> Placement:
+        """A worker for a ready task, HOLD to keep it back, QUEUE to await a thread, or None for Dask's way.
+
+        A task that leaves the queue cannot be kept back.
+        """
+
+    def brief(self, ts: TaskState) -> messages.Orders | None: ...
+
+    def may_steal(self, ts: TaskState, thief: WorkerState) -> bool: ...
+
+
+def receiving_scheduler() -> Scheduler | None:
+    """The scheduler that is taking in a graph on this thread, if one is."""
+    receiving = (s for s in list(Scheduler._instances) if getattr(s, "_active_graph_updates", 0))
+    return next((s for s in receiving if s.loop.asyncio_loop is asyncio._get_running_loop()), None)
+
+
+def failure_from(error: BaseException) -> Failure:
+    return pickle.dumps(error), None
+
+
+def failure_of(ts: TaskState) -> Failure | None:
+    """What an erred task's code raised. None if it has not erred, or only lost its worker."""
+    blamed = ts.exception_blame
+    return (blamed.exception, blamed.traceback) if blamed and blamed.exception_text else None
+
+
+def _stimulus(what: str) -> str:
+    return f"ccam-{what}-{time()}"
+
+
+def _store_adopted(
+    state: Scheduler, key: Key, stimulus_id: str, *, worker: str, nbytes: int, type: bytes, typename: str
+) -> Any:
+    ts = state.tasks[key]
+    ts.set_nbytes(nbytes)
+    recommendations: dict[Key, Any] = {}
+    client_msgs: dict[str, Any] = {}
+    state._add_to_memory(
+        ts, state.workers[worker], recommendations, client_msgs, type=type, typename=typename
+    )
+    return recommendations, client_msgs, {}
+
+
+class SchedulerAdapter:
+    def __init__(self, scheduler: Scheduler) -> None:
+        self.scheduler = scheduler
+        self.sidelined: frozenset[WorkerState] = frozenset()
+        self.doubted: set[str] = set()  # workers to fetch from only if no other will do
+        self._patches = Patches()
+        self._stealing = scheduler.extensions.get("stealing")
+
+    # Hooks
+
+    def hook(self, hooks: Hooks, handlers: Mapping[str, Callable[..., Any]]) -> None:
+        try:
+            self._hook_transitions(hooks)
+            self._hook_messages(hooks)
+            self._hook_sidelining(hooks)
+        except Exception:
+            self.unhook()
+            raise
+        for name, handler in handlers.items():
+            self._patches.put(self.scheduler.handlers, name, handler)
+
+    def unhook(self) -> None:
+        self.sideline(frozenset())
+        self._patches.undo()
+
+    def _hook_transitions(self, hooks: Hooks) -> None:
+        s = self.scheduler
+        table: dict[Any, Any] = dict(s._TRANSITIONS_TABLE)
+
+        def start(by_dask: Callable[..., Any], _: Scheduler, key: Key, stimulus_id: str) -> Any:
+            ts = s.tasks[key]
+            choice = hooks.place(ts)
+            if choice is None:
+                return by_dask(s, key, stimulus_id)
+            if choice == HOLD:
+                return {key: "no-worker"} if ts.state == "waiting" else {}, {}, {}
+            s.unrunnable.pop(ts, None)
+            if choice == QUEUE:
+                ts.state = "queued"
+                s.queued.add(ts)
+                return {}, {}, {}
+            s.queued.discard(ts)
+            return s._add_to_processing(ts, choice, stimulus_id=stimulus_id)
+
+        for ready in ("waiting", "no-worker", "queued"):
+            table[ready, "processing"] = partial(start, table[ready, "processing"])
+        table["released", "memory"] = _store_adopted
+        self._patches.set(s, "_TRANSITIONS_TABLE", table)
+
+    def _hook_messages(self, hooks: Hooks) -> None:
+        task_to_msg = self.scheduler._task_to_msg
+
+        def with_orders(ts: TaskState, *args: Any, **kwargs: Any) -> dict[str, Any]:
+            msg = task_to_msg(ts, *args, **kwargs)
+            if (orders := hooks.brief(ts)) is not None:
+                msg["annotations"] = {**msg["annotations"], messages.NAME: orders}
+                if self.sidelined or self.doubted:
+                    msg["who_has"] = {dep.key: self.sources(dep) for dep in ts.dependencies}
+            return msg
+
+        self._patches.set(self.scheduler, "_task_to_msg", with_orders)
+
+    def _hook_sidelining(self, hooks: Hooks) -> None:
+        s = self.scheduler
+        check_idle, remove_replicas = s.check_idle_saturated, s.request_remove_replicas
+
+        def check_idle_unless_sidelined(ws: WorkerState, *args: Any, **kwargs: Any) -> None:
+            check_idle(ws, *args, **kwargs)
+            if ws in self.sidelined:  # so that the queue of root tasks does not feed it
+                s.idle_task_count.discard(ws)
+
+        def remove_spare_replicas(addr: str, keys: list[Key], **kwargs: Any) -> None:
+            if self.sidelined and s.workers[addr] not in self.sidelined:
+                keys = [key for key in keys if len((s.tasks[key].who_has or set()) - self.sidelined) > 1]
+            if keys:
+                remove_replicas(addr, keys, **kwargs)
+
+        self._patches.set(s, "check_idle_saturated", check_idle_unless_sidelined)
+        self._patches.set(s, "request_remove_replicas", remove_spare_replicas)
+        if self._stealing:
+            steal = self._stealing.move_task_request
+
+            def steal_if_allowed(ts: TaskState, victim: WorkerState, thief: WorkerState) -> str:
+                return steal(ts, victim, thief) if hooks.may_steal(ts, thief) else "refused"
+
+            self._patches.set(self._stealing, "move_task_request", steal_if_allowed)
+
+    # Workers
+
+    def sideline(self, workers: frozenset[WorkerState]) -> None:
+        changed, self.sidelined = workers ^ self.sidelined, workers
+        for ws in changed:
+            if self.scheduler.workers.get(ws.address) is ws:
+                self.scheduler.check_idle_saturated(ws)
+        if changed:
+            self.fill_slots()
+
+    def fill_slots(self) -> None:
+        self.scheduler.stimulus_queue_slots_maybe_opened(stimulus_id=_stimulus("fill"))
+
+    def send(self, worker: str, op: str, **fields: Any) -> None:
+        if worker in self.scheduler.stream_comms:
+            self.scheduler.worker_send(worker, {"op": op, **fields})
+
+    def awaited_bytes(self, ws: WorkerState) -> float:
+        """What the worker has yet to fetch for its tasks."""
+        return ws._network_occ
+
+    def available(self, ts: TaskState) -> bool:
+        """Whether a worker in good standing holds the result."""
+        return bool(ts.who_has) and not self.sidelined.issuperset(ts.who_has or ())
+
+    def stranded(self, ts: TaskState) -> bool:
+        """Whether only sidelined workers hold the result."""
+        return bool(ts.who_has) and not self.available(ts)
+
+    def holds_up_readers(self, ws: WorkerState) -> bool:
+        """Whether it has a result that is still to be read, and that no worker in good standing has."""
+        suspects = self.sidelined | {ws}
+        stranded = (ts for ts in ws.has_what if suspects.issuperset(ts.who_has or ()))
+        return any(waiter.state != "no-worker" for ts in stranded for waiter in ts.waiters or ())
+
+    def eligible(self, ts: TaskState) -> Collection[WorkerState]:
+        """The workers that the task's restrictions allow."""
+        valid = self.scheduler.valid_workers(ts)
+        if valid is None or (
+            ts.loose_restrictions and not ts.resource_restrictions and valid <= self.sidelined
+        ):
+            return self.scheduler.running
+        return valid
+
+    def would_queue(self, ts: TaskState) -> bool:
+        """Whether Dask holds this task back until a thread is free, which bounds memory."""
+        return math.isfinite(self.scheduler.WORKER_SATURATION) and self.scheduler.is_rootish(ts)
+
+    def must_wait_for_slot(self, ts: TaskState) -> bool:
+        """Whether every worker is full, and Dask's queue can take the task."""
+        s = self.scheduler
+        restricted = ts.worker_restrictions or ts.host_restrictions or ts.resource_restrictions
+        full = not s.idle_task_count and not s.running <= self.sidelined
+        return full and not restricted and math.isfinite(s.WORKER_SATURATION)
+
+    def sources(self, ts: TaskState) -> list[str]:
+        """Where to fetch a result from."""
+        holders = ts.who_has or set()
+        addresses = [ws.address for ws in holders - self.sidelined or holders]
+        return [address for address in addresses if address not in self.doubted] or addresses
+
+    def refresh_sources(self, ws: WorkerState, tasks: Iterable[TaskState]) -> None:
+        if who_has := {ts.key: self.sources(ts) for ts in tasks}:
+            self.send(ws.address, "refresh-who-has", who_has=who_has, stimulus_id=_stimulus("refresh"))
+
+    def copy_to(self, ws: WorkerState, ts: TaskState) -> None:
+        self.scheduler.request_acquire_replicas(ws.address, [ts.key], stimulus_id=_stimulus("copy"))
+
+    def drop_replica(self, ts: TaskState, ws: WorkerState) -> None:
+        """Drop one copy of a result, unless it is the only one or a task on that worker reads it."""
+        if ws in (ts.who_has or ()) and len(ts.who_has or ()) > 1 and not self._read_on(ts, ws):
+            self.scheduler.remove_replica(ts, ws)
+            self.send(ws.address, "free-keys", keys=[ts.key], stimulus_id=_stimulus("drop"))
+
+    def drops_replicas(self) -> bool:
+        """Users who want their copies kept turn Dask's active memory manager off."""
+        manager = self.scheduler.extensions.get("amm")
+        return bool(manager and manager.running)
+
+    def drop_idle_replicas(self, ts: TaskState, keep: Collection[WorkerState]) -> None:
+        """Drop the copies that no task is reading, except on `keep`. Not while one is being fetched."""
+        holders = ts.who_has or set()
+        readers = {waiter.processing_on for waiter in ts.waiters or () if waiter.processing_on}
+        if readers <= holders:
+            for ws in holders.difference(readers, keep):
+                self.scheduler.request_remove_replicas(ws.address, [ts.key], stimulus_id=_stimulus("drop"))
+
+    @staticmethod
+    def _read_on(ts: TaskState, ws: WorkerState) -> bool:
+        return any(waiter.processing_on is ws for waiter in ts.waiters or ())
+
+    # Tasks
+
+    def usual_seconds(self, ts: TaskState) -> float:
+        return self.scheduler._get_prefix_duration(ts.prefix)
+
+    def keep_from_thieves(self, ts: TaskState) -> None:
+        if self._stealing:
+            self._stealing.remove_key_from_stealable(ts)
+
+    def ask_to_move(self, ts: TaskState, thief: WorkerState) -> bool:
+        """Move a task only if its worker confirms that it has not started."""
+        if not self._stealing or ts.actor or ts.resource_restrictions:
+            return False
+        self._stealing.move_task_request(ts, ts.processing_on, thief)
+        return True
+
+    def reorder(self, tasks: list[TaskState]) -> None:
+        """Deal these tasks' own ranks out again, in the order given. None may have started."""
+        ranks = sorted(ts.priority[2:] for ts in tasks if ts.priority)
+        for ts, rank in zip(tasks, ranks):
+            assert ts.priority
+            ts.priority = (*ts.priority[:2], *rank)
+
+    def add_tasks(
+        self, tasks: Mapping[Key, GraphNode], like: TaskState | None, homes: Mapping[Key, str]
+    ) -> list[TaskState]:
+        """Create tasks with the priority and restrictions of `like`. `want` starts them."""
+        s = self.scheduler
+        priority = like.priority if like and like.priority else (0, s.generation, 0)
+        created = [s.new_task(key, spec, "released") for key, spec in tasks.items() if key not in s.tasks]
+        for ts in created:
+            ts.priority = priority
+            ts.suspicious = s.allowed_failures  # it gets no second worker to kill
+            if like:
+                ts.annotations = dict(like.annotations or {})
+                ts.resource_restrictions = like.resource_restrictions
+            if ts.key in homes:
+                ts.worker_restrictions = {homes[ts.key]}
+            elif like:
+                ts.worker_restrictions, ts.host_restrictions = (
+                    like.worker_restrictions,
+                    like.host_restrictions,
+                )
+                ts.loose_restrictions = like.loose_restrictions
+            for key in tasks[ts.key].dependencies:
+                ts.add_dependency(s.tasks[key])
+        # A worker whose heartbeat mentions a task without a span is shut down.
+        if like and like.group.span_id:
+            for ts in created:
+                ts.group.span_id = like.group.span_id
+        elif spans := s.extensions.get("spans"):
+            spans.observe_tasks(created, code=(), span_metadata=None)
+        return created
+
+    def set_rank(self, ts: TaskState, like: TaskState) -> None:
+        """Make a new task run just after `like`."""
+        assert like.priority
+        ts.priority = (*like.priority[:-1], like.priority[-1] + 0.5)
+
+    def rank_before(self, ts: TaskState, others: Iterable[TaskState]) -> None:
+        """Make a new task run ahead of `others`; an earlier graph's input may rank behind its readers."""
+        first = min((other.priority for other in others if other.priority), default=None)
+        if first and ts.priority and first <= ts.priority:
+            ts.priority = (*first[:-1], first[-1] - 0.5)
+
+    def want(self, keys: Collection[Key]) -> None:
+        s = self.scheduler
+        s.client_desires_keys(keys=keys, client=OWNER)
+        self._move({key: "waiting" for key in keys if s.tasks[key].state == "released"}, "submit")
+
+    def unwant(self, keys: Collection[Key]) -> None:
+        if OWNER in self.scheduler.clients:
+            self.scheduler.client_releases_keys(list(keys), OWNER, _stimulus("release"))
+
+    def forget(self, keys: Iterable[Key]) -> None:
+        """Forget new tasks that nothing turned out to need."""
+        tasks = (ts for key in keys if (ts := self.scheduler.tasks.get(key)))
+        self._move({ts.key: "forgotten" for ts in tasks if not ts.dependents and not ts.who_wants}, "forget")
+
+    def retire_owner(self) -> None:
+        owner = self.scheduler.clients.get(OWNER)
+        if owner and not owner.wants_what:
+            del self.scheduler.clients[OWNER]
+
+    def _move(self, recommendations: dict[Key, Any], why: str) -> None:
+        if recommendations:
+            stimulus_id = _stimulus(why)
+            self.scheduler.transitions(recommendations, stimulus_id)
+            self.scheduler.stimulus_queue_slots_maybe_opened(stimulus_id=stimulus_id)
+
+    def redo(self, tasks: Iterable[TaskState]) -> None:
+        """Release tasks. Those still needed start again and are placed anew."""
+        self._move({ts.key: "released" for ts in tasks}, "redo")
+
+    def retry_held(self, tasks: Iterable[TaskState]) -> None:
+        held = sorted((ts for ts in tasks if ts.state == "no-worker"), key=lambda ts: ts.priority or ())
+        self._move({ts.key: "processing" for ts in reversed(held)}, "retry")
+
+    def excuse_held(self, tasks: Iterable[TaskState]) -> None:
+        """Keep `no-workers-timeout` from failing tasks that the plugin holds on purpose."""
+        unrunnable = self.scheduler.unrunnable
+        for ts in tasks if self.scheduler.no_workers_timeout else ():
+            if unrunnable.pop(ts, None) is not None:
+                unrunnable[ts] = monotonic()
+
+    def acquit(self, ts: TaskState) -> None:
+        """Take back one worker's death from a task's record."""
+        ts.suspicious = max(0, ts.suspicious - 1)
+
+    def fail_held(self, ts: TaskState, failure: Failure) -> None:
+        exception, traceback = failure
+        recommendations = self.scheduler.transition(
+            ts.key, "erred", _stimulus("fail"), cause=ts.key, exception=exception, traceback=traceback
+        )
+        self._move(recommendations, "fail")
+
+    def adopt(self, ts: TaskState, ws: WorkerState, stored: Mapping[str, Any]) -> None:
+        """Accept the value that `ws` has filed under `ts`'s key, and cancel what was computing it."""
+        s, stimulus_id = self.scheduler, _stimulus("adopt")
+        if ts.state == "memory":
+            s.add_replica(ts, ws)
+            return
+        recommendations, _, worker_msgs = s._transition(ts.key, "released", stimulus_id)
+        recommendations.pop(ts.key, None)
+        worker_msgs.pop(ws.address, None)  # it would free the value just filed
+        more, client_msgs, _ = s._transition(ts.key, "memory", stimulus_id, worker=ws.address, **stored)
+        s._transitions(recommendations | more, client_msgs, worker_msgs, stimulus_id)
+        s.send_all(client_msgs, worker_msgs)
+        s.stimulus_queue_slots_maybe_opened(stimulus_id=stimulus_id)
+
+    def decline(self, key: Key, ws: WorkerState) -> None:
+        """Deal with a value that `ws` filed under `key` after it had stopped being needed."""
+        ts = self.scheduler.tasks.get(key)
+        if ts and (ts.processing_on is ws or ws in (ts.who_has or ())):
+            return
+        if ts and ts.state == "memory" and self._read_on(ts, ws):
+            self.scheduler.add_replica(ts, ws)
+        else:
+            self.send(ws.address, "free-keys", keys=[key], stimulus_id=_stimulus("decline"))

@@ -1,0 +1,125 @@
+"""A worker's private state machine, as far as the agent needs it."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Awaitable, Callable, Collection
+from dataclasses import dataclass
+from time import monotonic, time
+from typing import Any
+
+from dask.typing import Key
+from dask.utils import typename
+from distributed import Worker
+from distributed.protocol import pickle
+from distributed.worker_state_machine import GatherDepNetworkFailureEvent, GatherDepSuccessEvent, TaskState
+
+from dask_ccam._compat.patches import Patches
+
+Execute = Callable[[], Awaitable[Any]]
+
+# In any other state something is still working on the key, and would trip over a value.
+_CAN_TAKE_A_VALUE = {"released", "waiting", "ready", "constrained", "fetch", "missing"}
+
+
+@dataclass
+class Fetch:
+    keys: Collection[Key]
+    nbytes: int
+    started: float
+    task: asyncio.Future[Any]
+    abandoned: bool = False
+
+
+class Wrapped:
+    """Stands in for a task's `run_spec` while it runs."""
+
+    is_coro = False
+
+    def __init__(self, spec: Any, run: Callable[[Any, dict[Key, Any]], Any]) -> None:
+        self.spec, self._run = spec, run
+
+    def __call__(self, values: dict[Key, Any]) -> Any:
+        return self._run(self.spec, values)
+
+    def __repr__(self) -> str:
+        return repr(self.spec)
+
+
+class WorkerAdapter:
+    def __init__(
+        self,
+        worker: Worker,
+        around_execute: Callable[[TaskState, Execute], Awaitable[Any]],
+        fetched: Callable[[str, Fetch], None],
+    ) -> None:
+        self.worker = worker
+        self.fetches: dict[str, Fetch] = {}
+        self._fetched = fetched
+        self._gather_dep = worker.gather_dep
+        self._patches = Patches()
+        self.execute = worker.execute
+
+        async def watched_execute(key: Key, *, stimulus_id: str) -> Any:
+            return await around_execute(
+                worker.state.tasks[key], lambda: self.execute(key, stimulus_id=stimulus_id)
+            )
+
+        self._patches.set(worker, "execute", watched_execute)
+        self._patches.set(worker, "gather_dep", self._fetch)
+
+    def close(self) -> None:
+        self._patches.undo()
+
+    async def _fetch(self, worker: str, to_gather: Collection[Key], total_nbytes: int, **kwargs: Any) -> Any:
+        task = asyncio.ensure_future(self._gather_dep(worker, to_gather, total_nbytes, **kwargs))
+        fetch = self.fetches[worker] = Fetch(to_gather, total_nbytes, monotonic(), task)
+        try:
+            event = await task
+        except asyncio.CancelledError:
+            if not fetch.abandoned:
+                raise
+            return GatherDepNetworkFailureEvent(
+                worker=worker, total_nbytes=total_nbytes, stimulus_id=f"ccam-abandon-{time()}"
+            )
+        finally:
+            del self.fetches[worker]
+        if isinstance(event, GatherDepSuccessEvent) and len(event.data) == len(to_gather):
+            self._fetched(worker, fetch)
+        return event
+
+    def abandon(self, sender: str) -> None:
+        """End one transfer as if the network had failed. Other connections to the sender stay open."""
+        if fetch := self.fetches.get(sender):
+            fetch.abandoned = True
+            fetch.task.cancel()
+
+    def fetches_in_vain(self, sender: str) -> bool:
+        """Whether the tasks that a transfer was for are gone. Dask lets it finish all the same."""
+        fetch, tasks = self.fetches.get(sender), self.worker.state.tasks
+        return bool(fetch and all(key in tasks and tasks[key].state == "cancelled" for key in fetch.keys))
+
+    def sender_of(self, key: Key) -> str | None:
+        return next((sender for sender, fetch in self.fetches.items() if key in fetch.keys), None)
+
+    def in_flight(self, key: Key) -> bool:
+        return self.worker.state.tasks.get(key) in self.worker.state.in_flight_tasks
+
+    def store_copy(self, source: Key, key: Key) -> dict[str, Any] | None:
+        """File `source`'s value under `key`. Returns what the scheduler needs to know of it, if done."""
+        tasks = self.worker.state.tasks
+        if source not in self.worker.data or (key in tasks and tasks[key].state not in _CAN_TAKE_A_VALUE):
+            return None
+        value = self.worker.data[source]
+        nbytes = self.worker.update_data({key: value})["nbytes"][key]
+        if tasks[key].state != "memory":
+            return None
+        name = typename(type(value))
+        try:
+            pickled = pickle.dumps(type(value))
+        except Exception:
+            pickled = pickle.dumps(name)
+        return {"nbytes": nbytes, "type": pickled, "typename": name}
+
+    def serving(self) -> bool:
+        return bool(self.worker.transfer_outgoing_count)

@@ -1,1 +1,0 @@
-"""What to compute: products, their plans and their task graphs."""

@@ -1,0 +1,134 @@
+"""The accuracy guard's kernel: thin products of a matrix and its magnitudes, both sides in one pass."""
+
+from __future__ import annotations
+
+import logging
+import threading
+from collections import Counter
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from dask_ccam._events import checkpoint
+from dask_ccam._kernels.foreign import beside, is_on_device, is_sparse
+from dask_ccam._kernels.jit import _compile
+from dask_ccam._kernels.product import panel_product
+
+logger = logging.getLogger(__name__)
+
+BUNDLE = 8  # vectors: one for the magnitudes, then those for the matrix itself
+_STRIP_BYTES = 2**19
+_STRIP_ROWS = 512  # the kernel adds rows one after another, so its rounding grows with their number
+_WORTH_COMPILING = 2**22  # elements, over all sweeps
+
+_kernels: dict[np.dtype, Callable[..., None] | None] = {}  # None while one is on its way
+_swept: Counter[np.dtype] = Counter()
+_lock = threading.Lock()
+
+
+def sweep(matrix: Any, left: np.ndarray, right: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """`left @ matrix` and `right @ matrix.T`, where a bundle's first vector meets `abs(matrix)` instead.
+
+    `left` is (any, BUNDLE, height), `right` is (any, BUNDLE, width), and they and the results are NumPy
+    arrays of the matrix's type. The order of the additions, and so the rounding, is unspecified.
+    """
+    checkpoint()
+    if isinstance(matrix, np.ndarray) and abs(matrix.strides[0]) < abs(matrix.strides[1]):
+        return sweep(matrix.T, right, left)[::-1]
+    height, width = matrix.shape
+    from_left = np.zeros((len(left), BUNDLE, width), left.dtype)
+    from_right = np.zeros((len(right), BUNDLE, height), right.dtype)
+    if not height or not width:
+        return from_left, from_right
+    done = 0
+    with np.errstate(all="ignore"):
+        if kernel := _ready_kernel(matrix):
+            done = height - height % 4
+            for start in range(0, done, _STRIP_ROWS):
+                rows = slice(start, min(start + _STRIP_ROWS, done))
+                down, across = _sweep_compiled(kernel, matrix[rows], left[..., rows], right)
+                from_left += down
+                from_right[..., rows] = across
+        if done < height:
+            rest = matrix[done:] if done else matrix
+            _sweep_by_products(rest, left[..., done:], right, from_left, from_right[..., done:])
+    return from_left, from_right
+
+
+def load_kernel(dtype: type[np.floating] | np.dtype = np.float64) -> None:
+    """Compile the kernel for float32 or float64 now, or read it from the disk cache."""
+    import numba
+
+    from dask_ccam._kernels.sweep_loops import sweep_rows
+
+    dtype = np.dtype(dtype)
+    given, filled = f"Array({dtype}, 2, 'C', readonly=True)", f"{dtype}[:, ::1]"
+    if not _kernels.get(dtype) and not numba.config.DISABLE_JIT:  # type: ignore[attr-defined]
+        _kernels[dtype] = _compile(sweep_rows, f"void({given}, {given}, {given}, {filled}, {filled}, intp)")
+
+
+def _try_to_load(dtype: np.dtype) -> None:
+    try:
+        load_kernel(dtype)
+    except Exception:
+        logger.warning("Could not compile the guard's kernel; NumPy goes on standing in", exc_info=True)
+
+
+def _ready_kernel(matrix: Any) -> Callable[..., None] | None:
+    """No task waits for the kernel: a thread loads it once NumPy has done enough of its work."""
+    if type(matrix) is not np.ndarray or matrix.dtype not in (np.float32, np.float64):
+        return None
+    with _lock:
+        _swept[matrix.dtype] += matrix.size
+        if matrix.dtype not in _kernels and _swept[matrix.dtype] >= _WORTH_COMPILING:
+            _kernels[matrix.dtype] = None
+            # Not a daemon: an interpreter that exits while LLVM is running can crash.
+            threading.Thread(
+                target=_try_to_load, args=(matrix.dtype,), name="ccam-compile", daemon=False
+            ).start()
+    return _kernels.get(matrix.dtype)
+
+
+def _sweep_compiled(
+    kernel: Callable[..., None], strip: np.ndarray, left: np.ndarray, right: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    height, width = strip.shape
+    from_left = np.zeros((len(left) * BUNDLE, width), strip.dtype)
+    from_right = np.zeros((len(right) * BUNDLE, height), strip.dtype)
+    inputs = strip, left.reshape(-1, height), right.reshape(-1, width)
+    kernel(*(np.require(x, requirements=("C", "A")) for x in inputs), from_left, from_right, BUNDLE)
+    return from_left.reshape(-1, BUNDLE, width), from_right.reshape(-1, BUNDLE, height)
+
+
+def _sweep_by_products(
+    matrix: Any, left: np.ndarray, right: np.ndarray, from_left: np.ndarray, from_right: np.ndarray
+) -> None:
+    if is_sparse(matrix):
+        matrix = matrix.copy()  # SciPy merges duplicate entries in place
+    height, width = matrix.shape
+    if len(left):
+        signed = _product(left[:, 1:].reshape(-1, height), matrix)
+        from_left[:, 1:] += signed.reshape(len(left), -1, width)
+    if len(right):
+        signed = _product(matrix, right[:, 1:].reshape(-1, width).T)
+        from_right[:, 1:] = signed.T.reshape(len(right), -1, height)
+
+    down, across = np.ascontiguousarray(left[:, 0].real), np.ascontiguousarray(right[:, 0].real)
+    step = max(1, _STRIP_BYTES // matrix[0].nbytes) if isinstance(matrix, np.ndarray) else height
+    for start in range(0, height, step):
+        rows = slice(start, start + step)
+        magnitudes = abs(matrix[rows] if step < height else matrix)
+        if len(left):
+            from_left[:, 0] += _product(down[:, rows], magnitudes)
+        if len(right):
+            from_right[:, 0, rows] = _product(magnitudes, across.T).T
+
+
+def _product(a: Any, b: Any) -> np.ndarray:
+    if is_sparse(a) or is_sparse(b):
+        return panel_product([a], [b], a.dtype)
+    if a.dtype.char in "gG":
+        return a.dot(b)  # long doubles have no BLAS, and this loop is twice as fast as matmul's
+    product = beside(a, b) @ beside(b, a)
+    return product.get() if is_on_device(product) else product

@@ -1,0 +1,1 @@
+"""Recognise a product, plan it, and build its layer."""

@@ -1,0 +1,205 @@
+"""The layer of one product: panels, the tree that sums them and, where asked for, the parities."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from dask.tokenize import tokenize
+from dask.typing import Key
+
+from dask_ccam._compat.task_spec import GraphNode, List, Task, TaskRef
+from dask_ccam._products import worker as chunk_functions
+from dask_ccam._products.client.lazy_layer import LazyLayer, Tasks, needed
+from dask_ccam._products.client.plan import SUM_FAN_IN, BlockGroup, Plan
+from dask_ccam._products.client.product import Block
+from dask_ccam._products.coding.group import Group, group_from_tasks
+from dask_ccam._products.coding.race import CodedRace
+from dask_ccam._products.coding.static import static_tasks
+from dask_ccam._products.marks import ProductMark, ProductTask, ProductTerms
+
+# A group's token starts with this much of its product's, and ends in the number of its first block.
+_SHARED_DIGITS = 24
+
+
+class ProductLayer(LazyLayer):
+    def __init__(self, plan: Plan) -> None:
+        self.plan = plan
+        self.token = tokenize(plan.product, repr(plan.settings))
+        # Kept, not derived on demand: unpickling the terms is what installs the plugin on a scheduler
+        # that the client had not met when the array was built.
+        self.terms = _terms(plan, self.token) if plan.settings.enabled else None
+        super().__init__(f"ccam-product-{self.token}", plan.product.grid)
+
+    def reading(self, names: Mapping[str, str]) -> ProductLayer:
+        product = self.plan.product
+        product = replace(product, left=product.left.renamed(names), right=product.right.renamed(names))
+        return ProductLayer(replace(self.plan, product=product))
+
+    def tasks_for(self, blocks: Iterable[Block]) -> Tasks:
+        builder = _BlockBuilder(self.plan, self.token)
+        if self.plan.lost:
+            return self._tasks_with_losses(builder, list(blocks))
+        tasks: Tasks = {}
+        for block in blocks:
+            if self.plan.mirrored and block[0] > block[1]:
+                key, block = self.key(block), block[::-1]
+                tasks[key] = Task(key, chunk_functions.mirror, TaskRef(self.key(block)))
+            if self.key(block) not in tasks:
+                tasks.update(builder.tasks(block, self.key(block)))
+        return tasks
+
+    def all_tasks(self) -> Tasks:
+        """Promised parities are listed for the user to see. Nothing depends on them, so no scheduler
+        runs them; the plugin builds its own for the blocks that are really wanted."""
+        tasks = super().all_tasks()
+        redundancy = self.plan.redundancy
+        if redundancy and redundancy != "auto" and not self.plan.lost:
+            builder = _BlockBuilder(self.plan, self.token)
+            for group in self.plan.groups():
+                tasks.update(
+                    CodedRace(self._coded(builder, group), redundancy, self._token_of(group)).tasks()
+                )
+        return tasks
+
+    def inner_keys_among(self, keys: set[Key]) -> list[Key]:
+        stem = self.token[:_SHARED_DIGITS]
+        names: list[Any] = [key for key in keys if type(key) is tuple and key and type(key[0]) is str]
+        return [key for key in names if stem in key[0] and key[0] != self.name]
+
+    def _tasks_with_losses(self, builder: _BlockBuilder, blocks: list[Block]) -> Tasks:
+        tasks: Tasks = {}
+        for group in dict.fromkeys(map(self.plan.group_of, blocks)):
+            for block in itertools.chain(*group.blocks):
+                tasks.update(builder.tasks(block, self.key(block)))
+            coded = self._coded(builder, group)
+            tasks.update(
+                static_tasks(coded, self.plan.settings.parities, self._token_of(group), self.plan.lost)
+            )
+        return needed(tasks, map(self.key, blocks))
+
+    def _coded(self, builder: _BlockBuilder, group: BlockGroup) -> Group:
+        targets = [[self.key(block) for block in row] for row in group.blocks]
+        panels = [[builder.panel_tasks(key[1:], key) for key in row] for row in targets]
+        return group_from_tasks(builder.terms, targets, panels)
+
+    def _token_of(self, group: BlockGroup) -> str:
+        corner = np.ravel_multi_index(group.blocks[0][0], self.grid)
+        return f"{self.token[:_SHARED_DIGITS]}{corner:08x}"
+
+
+def _terms(plan: Plan, token: str) -> ProductTerms:
+    # Under lose_blocks the graph holds the parities, and the plugin is not to add its own.
+    redundancy, reason = (0, "its parities are in the graph") if plan.lost else (plan.redundancy, plan.reason)
+    settings = plan.settings
+    return ProductTerms(
+        token,
+        plan.product.dtype,
+        settings.rescue,
+        settings.code,
+        redundancy,
+        reason,
+        plan.group_shape,
+        arrival=settings.arrival,
+    )
+
+
+class _BlockBuilder:
+    def __init__(self, plan: Plan, token: str) -> None:
+        self.plan = plan
+        self.product = product = plan.product
+        self.terms = _terms(plan, token)
+        self.marks = plan.settings.enabled
+        self.panels = plan.panels
+        self.depths = [sum(product.depths[inner] for inner in panel) for panel in self.panels]
+        kinds = {product.left.kind, product.right.kind}
+        dtypes = product.dtype, product.left.dtype, product.right.dtype
+        self.native = kinds <= {"numpy", "cupy", "sparse"} and all(dtype.kind in "biufc" for dtype in dtypes)
+        # A row of blocks shares its lists of left chunks, and a column its right ones.
+        self._operands: dict[tuple, list[List]] = {}
+
+    def tasks(self, block: Block, key: Key) -> Tasks:
+        """The panels in inner order, then the sums up to `key`."""
+        product = self.product
+        shape = product.block_shape(block)
+        level = self.panel_tasks(block, key)
+        tasks: Tasks = {task.key: task for task in level}
+        starts = [panel[0] for panel in self.panels]
+        _, add = self._functions(block)
+        height = 0
+        while len(level) > 1:
+            final = len(level) <= SUM_FAN_IN
+            height += 1
+            sums = []
+            for first in range(0, len(level), SUM_FAN_IN):
+                parts = level[first : first + SUM_FAN_IN]
+                if len(parts) == 1:
+                    sums.append(parts[0])
+                    continue
+                flops = float((len(parts) - 1) * math.prod(shape))
+                task = self._task(
+                    key if final else (f"ccam-sum-{self.terms.token}", *block, height, len(sums)),
+                    ProductMark(self.terms, "sum", block, shape, flops, final, starts[first]),
+                    add,
+                    List(*(TaskRef(part.key) for part in parts)),
+                    product.partial_dtype,
+                    product.dtype if final else product.partial_dtype,
+                    *((shape[-1], final) if add is chunk_functions.add_triangles else ()),
+                )
+                tasks[task.key] = task
+                sums.append(task)
+            level, starts = sums, starts[::SUM_FAN_IN]
+        return tasks
+
+    def panel_tasks(self, block: Block, key: Key) -> list[Any]:
+        product = self.product
+        shape = product.block_shape(block)
+        final = len(self.panels) == 1
+        multiply, _ = self._functions(block)
+        transposed = product.transposed_left, product.transposed_right
+        lefts = self._lists(product.left_key, block, ("left", *block[:-1]))
+        rights = self._lists(product.right_key, block, ("right", *block[:-2], block[-1]))
+        return [
+            self._task(
+                key if final else (f"ccam-panel-{self.terms.token}", *block, index),
+                ProductMark(
+                    self.terms,
+                    "panel",
+                    block,
+                    shape,
+                    2.0 * math.prod(shape) * depth,
+                    final,
+                    panel[0],
+                    *transposed,
+                ),
+                multiply,
+                lefts[index],
+                rights[index],
+                product.dtype,
+                product.dtype if final else product.partial_dtype,
+                transposed,
+            )
+            for index, (panel, depth) in enumerate(zip(self.panels, self.depths))
+        ]
+
+    def _functions(self, block: Block) -> tuple[Callable[..., Any], Callable[..., Any]]:
+        """What the block's panels run, and its sums."""
+        if not self.native:
+            return chunk_functions.multiply_foreign, chunk_functions.add_foreign
+        if self.plan.sums_triangles(block):
+            return chunk_functions.multiply_triangle, chunk_functions.add_triangles
+        return chunk_functions.multiply, chunk_functions.add
+
+    def _lists(self, key_of: Callable[[Block, int], tuple], block: Block, line: tuple) -> list[List]:
+        if line not in self._operands:
+            self._operands[line] = [
+                List(*(TaskRef(key_of(block, inner)) for inner in panel)) for panel in self.panels
+            ]
+        return self._operands[line]
+
+    def _task(self, key: Key, mark: ProductMark, func: Callable[..., Any], *args: Any) -> GraphNode:
+        return ProductTask.of(key, mark, func, *args) if self.marks else Task(key, func, *args)

@@ -1,0 +1,1 @@
+"""A group's coded tasks, which the client and the scheduler both build."""

@@ -1,0 +1,1 @@
+"""Give a product's blocks their parities, and stream large products."""

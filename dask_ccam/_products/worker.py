@@ -1,0 +1,123 @@
+"""What the tasks of a plain product run."""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from dask_ccam import _kernels
+
+
+def multiply(
+    lefts: Sequence[Any],
+    rights: Sequence[Any],
+    dtype: np.dtype,
+    result_dtype: np.dtype,
+    transposed: tuple[bool, bool],
+) -> Any:
+    """A panel of a product in `dtype`. Only an unfinished float16 sum has another `result_dtype`."""
+    if result_dtype != dtype:
+        lefts, rights = ([x.astype(dtype, copy=False) for x in side] for side in (lefts, rights))
+    lefts, rights = _oriented(lefts, rights, transposed)
+    if result_dtype.kind == "f" and all(map(_is_stack_of_strided_dots, lefts, rights)):
+        dots = (
+            np.einsum("...ik,...kj", a, b, dtype=result_dtype, casting="same_kind")
+            for a, b in zip(lefts, rights)
+        )
+        return functools.reduce(operator.iadd, dots)
+    return _kernels.panel_product(lefts, rights, result_dtype)
+
+
+def add(partials: Sequence[Any], dtype: np.dtype, result_dtype: np.dtype) -> Any:
+    total = _kernels.add_blocks(partials, dtype)
+    return total if result_dtype == dtype else total.astype(result_dtype)
+
+
+def multiply_triangle(*arguments: Any) -> Any:
+    """`multiply` for a part of a symmetric block, which travels as one triangle."""
+    part = multiply(*arguments)
+    return _kernels.pack_triangle(part) if type(part) is np.ndarray else part
+
+
+def add_triangles(
+    partials: Sequence[Any], dtype: np.dtype, result_dtype: np.dtype, side: int, final: bool
+) -> Any:
+    if all(part.ndim == 1 for part in partials):
+        total = add(partials, dtype, result_dtype)
+        return _kernels.unpack_triangle(total, side) if final else total
+    # Some chunks are not of the type that their array declares, so their products were left whole.
+    whole = [_kernels.unpack_triangle(part, side) if part.ndim == 1 else part for part in partials]
+    return add(whole, dtype, result_dtype)
+
+
+def multiply_foreign(
+    lefts: Sequence[Any],
+    rights: Sequence[Any],
+    dtype: np.dtype,
+    result_dtype: np.dtype,
+    transposed: tuple[bool, bool],
+) -> Any:
+    """`multiply` for chunks that the kernels do not know, by the chunks' own arithmetic."""
+    lefts, rights = _oriented(lefts, rights, transposed)
+    products = (np.matmul(a.astype(dtype), b.astype(dtype)) for a, b in zip(lefts, rights))
+    return functools.reduce(operator.add, products).astype(result_dtype)
+
+
+def add_foreign(partials: Sequence[Any], dtype: np.dtype, result_dtype: np.dtype) -> Any:
+    return functools.reduce(operator.add, partials).astype(result_dtype)
+
+
+def mirror(block: Any) -> Any:
+    return block.T
+
+
+def fold(chunk: Any, piece: tuple[slice, ...] | None, groups: tuple[tuple[int, ...], ...]) -> Any:
+    """A piece of a chunk, with each group of axes merged into one."""
+    if piece is not None:
+        # SciPy's other formats cannot be sliced, or only slowly.
+        sliceable = chunk.tocsr() if _is_unsliceable(chunk) else chunk
+        chunk = sliceable[piece]
+    order = tuple(axis for group in groups for axis in group)
+    if order != tuple(range(len(order))):
+        chunk = chunk.T if len(order) == 2 else chunk.transpose(order)
+    if all(len(group) == 1 for group in groups):
+        return chunk
+    lengths = iter(chunk.shape)
+    return chunk.reshape(tuple(int(np.prod([next(lengths) for _ in group])) for group in groups))
+
+
+def unfold(block: Any, shape: tuple[int, ...], order: tuple[int, ...]) -> Any:
+    block = block.reshape(shape)
+    if not shape:
+        return block[()]
+    return block if order == tuple(range(len(order))) else block.transpose(order)
+
+
+def drop_axes(block: Any, axes: tuple[int, ...], order: tuple[int, ...]) -> Any:
+    """`unfold` where no axis has to be split, which works without knowing the chunk's size."""
+    return unfold(block, tuple(n for axis, n in enumerate(block.shape) if axis not in axes), order)
+
+
+def _is_stack_of_strided_dots(left: Any, right: Any) -> bool:
+    """As in einsum's "ij,ij->j". BLAS would take them one by one, missing the cache at every element."""
+    if type(left) is not np.ndarray or type(right) is not np.ndarray or max(left.ndim, right.ndim) == 2:
+        return False
+    is_strided = left.strides[-1] != left.itemsize or right.strides[-2] != right.itemsize
+    return left.shape[-2] == right.shape[-1] == 1 and is_strided
+
+
+def _is_unsliceable(chunk: Any) -> bool:
+    return "scipy.sparse" in type(chunk).__module__ and chunk.format not in ("csr", "csc")
+
+
+def _oriented(
+    lefts: Sequence[Any], rights: Sequence[Any], transposed: tuple[bool, bool]
+) -> tuple[Sequence[Any], Sequence[Any]]:
+    return (
+        [x.T for x in lefts] if transposed[0] else lefts,
+        [x.T for x in rights] if transposed[1] else rights,
+    )

@@ -1,0 +1,1 @@
+"""All that crosses a process boundary: marks, messages, races and the snapshot."""

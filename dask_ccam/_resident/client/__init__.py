@@ -1,0 +1,1 @@
+"""The handles of resident data, and their lazy arrays."""

@@ -1,0 +1,54 @@
+"""The reprs of resident data."""
+
+from __future__ import annotations
+
+from html import escape
+from typing import TYPE_CHECKING
+
+from dask.utils import format_bytes
+
+if TYPE_CHECKING:
+    from dask_ccam._resident.scheduler.dataset import Status
+
+
+def as_text(title: str, facts: dict[str, object], status: Status | None) -> str:
+    if status is None:
+        facts = facts | {"state": "released"}
+    else:
+        facts = facts | {name: status["row"][name] for name in ("k", "n", "spare", "state")}
+    return f"{title}<{', '.join(f'{name}={value}' for name, value in facts.items())}>"
+
+
+def as_html(title: str, facts: dict[str, object], unit: str, status: Status | None) -> str:
+    rows = {name.capitalize(): value for name, value in facts.items()}
+    bars = ""
+    if status is None:
+        rows["State"] = "released"
+    else:
+        row = status["row"]
+        rows |= {
+            "Layout": f"{_count(status['total'], unit)}, answered by any {row['k']} of {row['n']} workers",
+            "Stored": format_bytes(row["nbytes"]) + "".join(f", also as {e}" for e in status["encodings"]),
+            "Can lose now": _count(row["spare"], "worker"),
+            "State": status["loss"] or row["state"],
+        }
+        bars = _bars(status["bytes_by_worker"])
+    cells = "".join(
+        f'<tr><th>{escape(name)}</th><td style="text-align:left">{escape(str(value))}</td></tr>'
+        for name, value in rows.items()
+    )
+    return f"<div><strong>{escape(title)}</strong><table>{cells}</table>{bars}</div>"
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number} {noun}{'s' * (number != 1)}"
+
+
+def _bars(bytes_by_worker: dict[str, int]) -> str:
+    most = max([1, *bytes_by_worker.values()])
+    cells = "".join(
+        f"<tr><td>{escape(worker)}</td><td>{format_bytes(size)}</td>"
+        f'<td><div style="background:#4c78a8;height:1em;width:{12 * size / most:.1f}em"></div></td></tr>'
+        for worker, size in sorted(bytes_by_worker.items())
+    )
+    return f"<details><summary>By worker</summary><table>{cells}</table></details>"

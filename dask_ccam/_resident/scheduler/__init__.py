@@ -1,0 +1,1 @@
+"""Where resident blocks are, their repair, and the races that read them."""

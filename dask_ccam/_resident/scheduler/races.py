@@ -1,0 +1,201 @@
+"""The races that answer gates: one block for each worker's share, and a decode of the first to suffice."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections import defaultdict
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import replace
+from math import prod
+from typing import Any
+
+from dask.typing import Key
+
+from dask_ccam._codes.storage import restore_stripe
+from dask_ccam._codes.storage_code import StripeCode
+from dask_ccam._compat.task_spec import GraphNode, List, TaskRef
+from dask_ccam._protocol.marks import MarkedTask
+from dask_ccam._resident import worker as resident_tasks
+from dask_ccam._resident.scheduler.encoding import Encoding
+from dask_ccam._resident.scheduler.holding import Holding
+from dask_ccam._resident.scheduler.layout import Workers
+from dask_ccam._resident.scheduler.replicas import Replicas
+from dask_ccam._resident.spec import Product, Read, Reduce
+
+Share = list[tuple[int, int]]  # (unit, block index) of the resident blocks that one task reads
+
+
+class ResidentRace(ABC):
+    """A `Race` over the blocks that exist when it is made. Unresponsive workers are left out."""
+
+    k: int  # the fewest blocks that may suffice
+
+    def __init__(self, holding: Holding, key: Key, gate: MarkedTask, name: str) -> None:
+        self.holding, self.targets = holding, [key]
+        self.blocks: list[Key] = []
+        self.homes: dict[Key, str] = {}
+        self._mark, self._name = gate.mark, name
+        self._tasks: dict[Key, GraphNode] = {}
+        self._shares: list[Share] = []
+
+    @abstractmethod
+    def _choose(self, arrived: Sequence[int]) -> list[int] | None:
+        """Those of the blocks that decoding would read, or None if they are too few."""
+
+    @abstractmethod
+    def _decoder(self, chosen: list[int]) -> tuple[bool, Callable[..., Any], tuple[Any, ...]]:
+        """Whether it stands in for a missing block, and the function and its arguments after the blocks."""
+
+    def tasks(self) -> Mapping[Key, GraphNode]:
+        return self._tasks
+
+    def original(self, block: int) -> int:
+        return block
+
+    def decode(self, key: Key, target: int, arrived: Sequence[int]) -> GraphNode | None:
+        if (chosen := self._choose(arrived)) is None:
+            return None
+        healthy = self.holding.site.store.workers().healthy
+        chosen = self._choose([i for i in arrived if self.homes[self.blocks[i]] in healthy]) or chosen
+        solves, func, args = self._decoder(chosen)
+        mark = replace(
+            self._mark, role="decode", final=solves, flops=2.0 * len(chosen) * prod(self._mark.shape)
+        )
+        return MarkedTask.of(key, mark, func, List(*(TaskRef(self.blocks[i]) for i in chosen)), *args)
+
+    def can_finish(self, workers: frozenset[str], lost: Collection[Key] = ()) -> bool:
+        """Whether the blocks of these workers suffice."""
+        usable = [i for i, key in enumerate(self.blocks) if self.homes[key] in workers and key not in lost]
+        return self._choose(usable) is not None
+
+    def _locate(self, units: Sequence[int], workers: Workers) -> list[tuple[str, int, int]]:
+        """(worker, unit, block index) for every block that can be reached."""
+        holders = self.holding.site.store.holders
+        return [
+            (min(held, key=workers.rank), unit, index)
+            for unit in units
+            for index, key in self.holding.units[unit].blocks.items()
+            if (held := workers.responsive.intersection(holders(key)))
+        ]
+
+    def _refs(self, share: Share) -> List:
+        return List(*(TaskRef(self.holding.units[unit].blocks[index]) for unit, index in share))
+
+    def _add(
+        self, kind: str, home: str, share: Share, part: float, func: Callable[..., Any], *args: Any
+    ) -> None:
+        """Add a block that does that part of the gate's work."""
+        key = (f"ccam-{kind}-{self._name}", len(self.blocks))
+        rows, *others = self._mark.shape or (1,)
+        shape = (max(1, round(rows * part)), *others)
+        mark = replace(self._mark, role="parity", final=False, flops=self._mark.flops * part, shape=shape)
+        self._tasks[key] = MarkedTask.of(key, mark, func, *args)
+        self.blocks.append(key)
+        self.homes[key] = home
+        self._shares.append(share)
+
+
+class StripeRace(ResidentRace):
+    """A race that needs k blocks of each of some stripes."""
+
+    def __init__(self, encoding: Encoding, key: Key, gate: MarkedTask, name: str, stripes: range) -> None:
+        super().__init__(encoding, key, gate, name)
+        self.stripes = stripes
+        self._encoding = encoding
+        self._plain_only = False
+        self._codes = {stripe: code for stripe in stripes if (code := encoding.units[stripe].code)}
+        self.k = min((code.k for code in self._codes.values()), default=1)
+
+    def insist_on_plain(self) -> None:
+        """Decode nothing, since the guard has refused, and have stand-ins made where they are needed."""
+        self._plain_only = True
+        for stripe in self.stripes:
+            self._encoding.need_plain(stripe)
+
+    def _bases(self, arrived: Sequence[int]) -> dict[int, tuple[StripeCode, list[int]]] | None:
+        indices = defaultdict(list)
+        for block in arrived:
+            for stripe, index in self._shares[block]:
+                indices[stripe].append(index)
+        bases = {}
+        for stripe in self.stripes:
+            code = self._codes.get(stripe)
+            if code is None or (basis := code.basis(indices[stripe], self._plain_only)) is None:
+                return None
+            bases[stripe] = code, basis
+        return bases
+
+    def _choose(self, arrived: Sequence[int]) -> list[int] | None:
+        if (bases := self._bases(arrived)) is None:
+            return None
+        return [i for i in arrived if any(index in bases[stripe][1] for stripe, index in self._shares[i])]
+
+    def _decoder(self, chosen: list[int]) -> tuple[bool, Callable[..., Any], tuple[Any, ...]]:
+        bases = self._bases(chosen)
+        assert bases
+        solves = any(code.piece_of(basis[-1]) is None for code, basis in bases.values())
+        return solves, *self._call(bases)
+
+    @abstractmethod
+    def _call(self, bases: dict[int, tuple[StripeCode, list[int]]]) -> tuple[Callable[..., Any], tuple]: ...
+
+
+class ProductRace(StripeRace):
+    def __init__(self, encoding: Encoding, key: Key, gate: MarkedTask, name: str, workers: Workers) -> None:
+        _, request, x = gate.arguments
+        self._request: Product = request
+        super().__init__(encoding, key, gate, name, request.stripes)
+        shares: defaultdict[str, Share] = defaultdict(list)
+        for worker, stripe, index in self._locate(self.stripes, workers):
+            shares[worker].append((stripe, index))
+        for worker, share in sorted(shares.items(), key=lambda item: item[1]):
+            stripes = [stripe for stripe, _ in share]
+            part = sum(1 / self._codes[stripe].k for stripe in stripes) / len(self.stripes)
+            call = resident_tasks.multiply, stripes, self._refs(share), x, request.dtype
+            self._add("multiply", worker, share, part, *call)
+        # Stand-ins, and blocks saved from a retiring worker, share a worker with another of their stripe.
+        doubled = sum(len(share) - len({stripe for stripe, _ in share}) for share in shares.values())
+        self.k = max(1, self.k - doubled)
+
+    def _call(self, bases: dict[int, tuple[StripeCode, list[int]]]) -> tuple[Callable[..., Any], tuple]:
+        return resident_tasks.decode, (self._request, bases, self._mark.shape, self.targets[0])
+
+
+class ReadRace(StripeRace):
+    def __init__(self, encoding: Encoding, key: Key, gate: MarkedTask, name: str, workers: Workers) -> None:
+        request: Read = gate.arguments[1]
+        super().__init__(encoding, key, gate, name, range(request.stripe, request.stripe + 1))
+        for worker, stripe, index in sorted(self._locate(self.stripes, workers), key=lambda found: found[2]):
+            if index < self._codes[stripe].n:
+                block = TaskRef(encoding.units[stripe].blocks[index])
+                self._add("export", worker, [(stripe, index)], 1 / self.k, resident_tasks.export, block)
+
+    def _call(self, bases: dict[int, tuple[StripeCode, list[int]]]) -> tuple[Callable[..., Any], tuple]:
+        return restore_stripe, (self._codes[self.stripes[0]], self._mark.shape[0])
+
+
+class ReduceRace(ResidentRace):
+    def __init__(self, replicas: Replicas, key: Key, gate: MarkedTask, name: str, workers: Workers) -> None:
+        super().__init__(replicas, key, gate, name)
+        _, request, *args = gate.arguments
+        self._request: Reduce = request
+        count = len(replicas.units)
+        members: defaultdict[int, defaultdict[str, Share]] = defaultdict(lambda: defaultdict(list))
+        for worker, partition, team in self._locate(range(count), workers):
+            members[team][worker].append((partition, team))
+        # A team that lacks a partition cannot give the sum, so it is spared the work.
+        self._teams: list[range] = []
+        for _, shares in sorted(members.items()):
+            if sum(map(len, shares.values())) == count:
+                self._teams.append(range(len(self.blocks), len(self.blocks) + len(shares)))
+                for worker, share in shares.items():
+                    call = resident_tasks.map_partitions, request, self._refs(share), *args
+                    self._add("map", worker, share, 1, *call)
+        self.k = min(map(len, self._teams), default=1)
+
+    def _choose(self, arrived: Sequence[int]) -> list[int] | None:
+        return next((list(team) for team in self._teams if set(team).issubset(arrived)), None)
+
+    def _decoder(self, chosen: list[int]) -> tuple[bool, Callable[..., Any], tuple[Any, ...]]:
+        first_team = self._shares[chosen[0]][0][1] == 0
+        return not first_team, resident_tasks.add_up, (self._request.dtype,)

@@ -1,0 +1,64 @@
+"""Row partitions for gradient coding.
+
+The workers form s + 1 teams, and each team holds every partition once. Any s failures leave a team
+whole, and the sum of its members' messages is the answer. That is a gradient code whose weights are all
+0 or 1, so decoding neither magnifies rounding errors nor disturbs integers, NaN or Inf.
+"""
+
+from __future__ import annotations
+
+from itertools import accumulate, pairwise
+
+import numpy as np
+
+from dask_ccam._codes.storage_code import StripeCode
+from dask_ccam._compat.task_spec import List, TaskRef
+from dask_ccam._resident.scheduler.holding import Holding, Source
+from dask_ccam._resident.scheduler.jobs import Job, Site
+from dask_ccam._resident.scheduler.layout import Workers, form_teams, share_out
+from dask_ccam._resident.spec import ReplicatedSpec
+from dask_ccam._resident.worker import store_partition
+
+
+class Replicas(Holding):
+    """Block t of a partition is team t's copy."""
+
+    def __init__(self, site: Site, spec: ReplicatedSpec) -> None:
+        spans = (range(*edges) for edges in pairwise([0, *accumulate(spec.heights)]))
+        super().__init__(site, spans, Source(site, spec.source))
+        self.spec = spec
+        self.teams: list[list[str]] = [[] for _ in range(spec.redundancy + 1)]
+        self._code = StripeCode("replication", 1, len(self.teams), np.dtype(object))
+
+    def _start_jobs(self, workers: Workers, settled: bool) -> None:
+        self.teams = form_teams(self.teams, self.spec.width, workers)
+        holders = [self.holders(unit) for unit in self.units]
+        # A copy on its way counts as there, or the partitions would be shared out anew at every turn.
+        expected = [
+            held | {t: [unit.job.homes[key]] for t, key in unit.job.results.items()} if unit.job else held
+            for unit, held in zip(self.units, holders)
+        ]
+        shares = [
+            share_out(team, [held.get(t, ()) for held in expected], self.spec.heights, workers)
+            for t, team in enumerate(self.teams)
+        ]
+        for index, _ in self._idle_units():
+            wanted = {t: home for t, share in enumerate(shares) if (home := share[index])}
+            if homes := {t: home for t, home in wanted.items() if home not in holders[index].get(t, ())}:
+                self._copy(index, homes, holders[index], workers)
+
+    def _copy(
+        self, index: int, homes: dict[int, str], holders: dict[int, list[str]], workers: Workers
+    ) -> None:
+        unit, job = self.units[index], Job(self.site)
+        arrays: TaskRef | List
+        if reachable := [t for t, held in holders.items() if workers.responsive.intersection(held)]:
+            nearest = min(reachable, key=lambda t: min(map(workers.rank, holders[t])))
+            arrays = job.read(unit.blocks[nearest], workers)
+        elif not holders and self._revive(index, job):
+            arrays = List(*map(TaskRef, self.spec.source[index]))
+        else:
+            return
+        for t, home in homes.items():
+            job.results[t] = job.add("partition", home, store_partition, arrays, len(unit.rows)).key
+        self._start(unit, job, self._code)

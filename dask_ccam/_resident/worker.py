@@ -1,0 +1,152 @@
+"""What workers run for resident data."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any, NoReturn
+
+import numpy as np
+from dask.typing import Key
+from distributed import get_worker
+from distributed.utils import sync
+
+from dask_ccam._codes import InaccurateDecode
+from dask_ccam._codes.storage import Block, encode_stripe
+from dask_ccam._codes.storage_code import StripeCode
+from dask_ccam._codes.storage_product import Partial, decode_product, multiply_block
+from dask_ccam._events import checkpoint
+from dask_ccam._resident.spec import Product, Reduce
+
+_DENSE = (np.ndarray, np.memmap)
+
+
+def gate(*_: object) -> NoReturn:
+    raise RuntimeError(
+        "Resident data can only be computed by the cluster that holds it, with dask_ccam installed there. "
+        "This task was run by another scheduler, or after uninstall()."
+    )
+
+
+def export(block: Any) -> Any:
+    """The block under a key of its own. Fetching the resident key would leave a replica of it behind."""
+    return block
+
+
+def cut(chunk: np.ndarray, rows: slice, columns: slice, transposed: bool, dtype: np.dtype) -> np.ndarray:
+    _require_dense(chunk)
+    part = (chunk.T if transposed else chunk)[rows, columns]
+    return part.astype(dtype, order="C", copy=part.size < chunk.size)
+
+
+def assemble(parts: list[list[np.ndarray]], shape: tuple[int, int]) -> np.ndarray:
+    stripe = parts[0][0] if len(parts) == len(parts[0]) == 1 else np.block(parts)
+    if stripe.shape != shape:
+        raise ValueError(f"the array's chunks do not have their declared sizes: {stripe.shape} for {shape}")
+    return stripe
+
+
+def encode(stripe: np.ndarray, code: StripeCode, indices: list[int]) -> dict[int, Block]:
+    return dict(zip(indices, encode_stripe(stripe, code, indices)))
+
+
+def store_block(block: Block) -> Block:
+    return block.detached()
+
+
+def store_partition(arrays: Sequence[np.ndarray], height: int) -> tuple[np.ndarray, ...]:
+    for array in arrays:
+        if array.shape[0] != height:
+            raise ValueError(f"a chunk has {array.shape[0]} rows, but {height} were declared")
+    return tuple(array.copy() for array in arrays)
+
+
+def _require_dense(chunk: object) -> None:
+    if type(chunk) not in _DENSE:
+        raise TypeError(f"encode needs chunks that are NumPy arrays, not {type(chunk).__name__}")
+
+
+@dataclass(frozen=True)
+class Message:
+    """One worker's share of a product: (stripe, its block times x) for each block that it holds."""
+
+    partials: list[tuple[int, Partial]]
+
+    def __sizeof__(self) -> int:
+        return sum(partial.values.nbytes for _, partial in self.partials)
+
+
+def multiply(stripes: list[int], blocks: list[Block], x: np.ndarray, dtype: np.dtype) -> Message:
+    x = np.require(np.asarray(x), requirements="A").reshape(len(x), -1)
+    partials = []
+    for stripe, block in zip(stripes, blocks):
+        checkpoint()
+        partials.append((stripe, multiply_block(block, x, dtype)))
+    return Message(partials)
+
+
+def decode(
+    messages: list[Message],
+    request: Product,
+    bases: dict[int, tuple[StripeCode, list[int]]],
+    shape: tuple[int, ...],
+    gate_key: Key,
+) -> np.ndarray:
+    partials = {(s, partial.index): partial for message in messages for s, partial in message.partials}
+    spans = request.view.stripes[request.stripes.start : request.stripes.stop]
+    top, columns = spans[0].start, messages[0].partials[0][1].values.shape[1]
+    out = np.empty((spans[-1].stop - top, columns), request.dtype)
+    try:
+        for stripe, span in zip(request.stripes, spans):
+            code, basis = bases[stripe]
+            decode_product(
+                [partials[stripe, i] for i in basis], code, out[span.start - top : span.stop - top]
+            )
+    except InaccurateDecode:
+        _report_refusal(gate_key)
+        raise
+    return (out.T if request.flip else out).reshape(shape)
+
+
+def _report_refusal(gate_key: Key) -> None:
+    """Have the scheduler provide plain blocks. It must know before it hears that this task has failed."""
+    worker = get_worker()
+    with suppress(OSError):
+        sync(worker.loop, worker.scheduler.ccam_resident_refused, key=gate_key, callback_timeout=30)
+
+
+def map_partitions(request: Reduce, partitions: list[tuple[np.ndarray, ...]], *args: Any) -> np.ndarray:
+    def results() -> Iterator[np.ndarray]:
+        for partition in partitions:
+            checkpoint()
+            result = np.asarray(request.func(*map(_read_only, partition), *map(_read_only, args)))
+            if request.shape not in (None, result.shape):
+                raise ValueError(
+                    f"map_reduce expected func to return the shape {request.shape} for every partition, "
+                    f"but got {result.shape}"
+                )
+            yield result
+
+    return add_up(results(), request.dtype)
+
+
+def _read_only(value: Any) -> Any:
+    """A function that changed its partition would make the copies differ."""
+    if isinstance(value, np.ndarray):
+        value = value.view()
+        value.flags.writeable = False
+    return value
+
+
+def add_up(terms: Iterable[np.ndarray], dtype: np.dtype) -> np.ndarray:
+    total = None
+    for term in terms:
+        if total is None:
+            total = term.astype(dtype, casting="same_kind")
+        elif term.shape != total.shape:
+            raise ValueError(f"map_reduce cannot add results of shapes {total.shape} and {term.shape}")
+        else:
+            np.add(total, term, out=total, dtype=dtype)
+    assert total is not None
+    return total

@@ -1,0 +1,109 @@
+"""How long tasks, transfers and recomputation should take on a typical worker."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Hashable
+
+from distributed.scheduler import TaskState, WorkerState
+
+from dask_ccam._compat.scheduler import UNFINISHED, SchedulerAdapter
+from dask_ccam._protocol.marks import Mark
+from dask_ccam._scheduler.health.profiles import Profiles
+from dask_ccam._scheduler.purity import repeatable
+from dask_ccam._scheduler.tasks import mark_of
+
+FIRST_GUESS_FLOPS = 20e9
+TASK_OVERHEAD = 0.002
+TRANSFER_LATENCY = 0.002
+UNKNOWN_RESULT_BYTES = 8e6
+MAX_LINEAGE = 2000
+
+
+def _size_class(mark: Mark) -> Hashable:
+    return mark.role, mark.terms.dtype.char, int(math.log(mark.flops + 1, 4))
+
+
+def result_bytes(mark: Mark) -> int:
+    return math.prod(mark.shape) * mark.terms.dtype.itemsize
+
+
+class Costs:
+    def __init__(self, adapter: SchedulerAdapter, profiles: Profiles) -> None:
+        self._adapter = adapter
+        self._profiles = profiles
+        self._rates: dict[Hashable, float] = {}
+
+    def learn(self, mark: Mark, seconds: float) -> None:
+        if mark.flops > 0 and seconds > TASK_OVERHEAD:
+            rate = mark.flops / seconds
+            self._rates[_size_class(mark)] = (self._rates.get(_size_class(mark), rate) + rate) / 2
+
+    def mark_seconds(self, mark: Mark) -> float:
+        return TASK_OVERHEAD + mark.flops / self._rates.get(_size_class(mark), FIRST_GUESS_FLOPS)
+
+    def seconds(self, ts: TaskState) -> float:
+        mark = mark_of(ts)
+        return self.mark_seconds(mark) if mark else self._adapter.usual_seconds(ts)
+
+    @property
+    def bandwidth(self) -> float:
+        return self._profiles.links.achieved or self._adapter.scheduler.bandwidth
+
+    def link(self, ws: WorkerState) -> float:
+        if slow := self._profiles.links.slow.get(ws.address):
+            return slow.likely_bandwidth
+        profile = self._profiles.workers.get(ws.address)
+        return self.bandwidth * (profile.speed if profile else 1.0)
+
+    def fetch_seconds(self, dep: TaskState, link: float = math.inf) -> float:
+        """To move a result from its best holder, over a `link` of so many bytes a second."""
+        source = max((self.link(holder) for holder in dep.who_has or ()), default=self.bandwidth)
+        return TRANSFER_LATENCY + dep.get_nbytes() / min(source, link)
+
+    def transfer_seconds(self, ts: TaskState, mark: Mark | None, ws: WorkerState) -> float:
+        link = self.link(ws)
+        seconds = sum(
+            self.fetch_seconds(dep, link)
+            for dep in ts.dependencies
+            if ws not in (dep.who_has or ()) and dep not in ws.needs_what
+        )
+        return seconds + self.delivery_seconds(mark, ws)
+
+    def delivery_seconds(self, mark: Mark | None, ws: WorkerState) -> float:
+        """To get a task's result out again from behind a slow link."""
+        if ws.address not in self._profiles.links.slow:
+            return 0.0
+        return (result_bytes(mark) if mark else UNKNOWN_RESULT_BYTES) / self.link(ws)
+
+    def redo_seconds(self, ts: TaskState, limit: int = MAX_LINEAGE) -> float | None:
+        """To compute `ts` again without the sidelined workers. None if that cannot or must not be done."""
+        seconds, seen, pending = 0.0, {ts}, [ts]
+        while pending:
+            task = pending.pop()
+            if task.state == "erred" or not repeatable(task):
+                # What only a slow worker holds can still be fetched from it.
+                states = {self._profiles.state(ws.address) for ws in task.who_has or ()}
+                if task is ts or "slow" not in states:
+                    return None
+                seconds += self.fetch_seconds(task)
+                continue
+            if len(seen) > limit:
+                return None
+            seconds += self.seconds(task)
+            for dep in task.dependencies - seen:
+                seen.add(dep)
+                if not self._adapter.available(dep) and dep.state not in UNFINISHED:
+                    pending.append(dep)
+        return seconds
+
+
+def recomputable(ts: TaskState, limit: int = 20) -> bool:
+    """Whether the nearest part of a task's lineage is free of scattered data."""
+    pending = [ts]
+    while pending and (limit := limit - 1):
+        task = pending.pop()
+        if task.run_spec is None or task.has_lost_dependencies:
+            return False
+        pending.extend(task.dependencies)
+    return True

@@ -1,0 +1,1 @@
+"""Which workers are healthy, slow or unresponsive."""

@@ -1,0 +1,201 @@
+"""The scheduler's end of the agents: putting one on each worker, and hearing their pulses."""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+import uuid
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from dask.typing import Key
+from distributed.metrics import monotonic, time
+from distributed.protocol import pickle
+from distributed.scheduler import TaskState, WorkerState, heartbeat_interval
+
+from dask_ccam._compat.scheduler import SchedulerAdapter
+from dask_ccam._protocol import messages
+from dask_ccam._protocol.messages import Pulse
+from dask_ccam._scheduler.health.links import idle_seconds
+from dask_ccam._scheduler.health.profiles import Profiles
+from dask_ccam._scheduler.health.speed import ANY_WORK, Effort
+from dask_ccam._scheduler.history import History
+from dask_ccam._worker.agent import Agent
+
+logger = logging.getLogger(__name__)
+
+PULSE_INTERVAL = 0.1
+PULSES_PER_SECOND = 500  # over the whole cluster, at most
+RENEW = 0.7
+LINGER = 1.0  # iterative jobs pause between steps
+HIRING_GRACE = 1.5  # how long after the first agent the others are waited for
+OWN_STALL = 0.25
+STALLED = 0.25  # share of an interval
+
+
+@dataclass
+class Post:
+    """One worker's agent, and what it said last."""
+
+    hired: bool = False
+    error: str = ""
+    idle_for: float = 0.0  # seconds in which it has had CPU time to spare
+    running: dict[Key, float] = field(default_factory=dict)  # since when
+    clogs: list[float] = field(default_factory=list)  # seconds that cancelled tasks should still take
+    ghosts: set[Key] = field(default_factory=set)  # tasks taken from it that it may still be running
+
+
+class Fleet:
+    def __init__(self, adapter: SchedulerAdapter, profiles: Profiles, history: History) -> None:
+        self.posts: dict[str, Post] = {}
+        self._adapter = adapter
+        self._scheduler = adapter.scheduler
+        self._profiles = profiles
+        self._history = history
+        self._id = uuid.uuid4().hex
+        self._hiring: dict[str, asyncio.Future[None]] = {}
+        self._first_hired: float | None = None
+        self._listening = self._unread = False
+        self._reviewed = 0.0
+        self._renewed = self._last_busy = -RENEW
+
+    @property
+    def interval(self) -> float:
+        return max(PULSE_INTERVAL, len(self.posts) / PULSES_PER_SECOND)
+
+    @property
+    def ready(self) -> bool:
+        """Whether enough agents have answered to start placing tasks."""
+        if not self._hiring:
+            return True
+        return self._first_hired is not None and monotonic() > self._first_hired + HIRING_GRACE
+
+    def add(self, ws: WorkerState) -> None:
+        self.posts[ws.address] = Post()
+        self._profiles.add(monotonic(), ws.address, str(ws.name))
+        self._hiring[ws.address] = asyncio.ensure_future(self._hire(ws.address))
+
+    def remove(self, address: str) -> None:
+        self.posts.pop(address, None)
+        self._profiles.remove(address)
+        if hiring := self._hiring.pop(address, None):
+            hiring.cancel()
+        if not self.posts:
+            self._first_hired = None
+
+    def dismiss(self) -> None:
+        for address, post in list(self.posts.items()):
+            if post.hired:
+                self._adapter.send(address, messages.DISMISS, employer=self._id)
+            self.remove(address)
+
+    async def _hire(self, address: str) -> None:
+        # Not through `register_worker_plugin`: a worker that lacks the package would die on joining.
+        post, agent = self.posts[address], pickle.dumps(Agent(self._id))
+        while True:
+            try:
+                add_plugin = getattr(self._scheduler.rpc(address), "plugin-add")
+                reply = await add_plugin(plugin=agent, name=messages.NAME)
+                post.error = reply.get("exception_text", "")
+            except OSError:  # frozen, or about to be removed
+                await asyncio.sleep(0.5)
+                continue
+            except Exception as error:
+                post.error = repr(error)
+            break
+        del self._hiring[address]
+        if post.error:
+            message = f"{self.complaint(address)} It gets none of its tasks."
+            logger.warning(message)
+            self._scheduler.log_event("warn", {"message": pickle.dumps(message)})
+            return
+        post.hired = True
+        self._first_hired = self._first_hired or monotonic()
+        self._profiles.hear(monotonic(), address)
+        if self._listening:
+            self._listen(address, messages.LEASE)
+
+    def running(self, ts: TaskState) -> Mapping[Key, float]:
+        """The tasks that were last seen running on this one's worker, and since when."""
+        post = self.posts.get(ts.processing_on.address) if ts.processing_on else None
+        return post.running if post else {}
+
+    def complaint(self, address: str) -> str:
+        error = self.posts[address].error
+        return f"Worker {address} cannot run dask_ccam; is the package installed there? {error}."
+
+    def _listen(self, address: str, lease: float, probe: bool = False) -> None:
+        if self.posts[address].hired:
+            self._adapter.send(address, messages.LISTEN, interval=self.interval, lease=lease, probe=probe)
+
+    def _to_probe(self, address: str) -> bool:
+        profile, ws = self._profiles.workers[address], self._scheduler.workers[address]
+        return profile.state == "slow" and profile.probe_due(monotonic(), self._adapter.holds_up_readers(ws))
+
+    def alive(self, address: str, wall: float, cpu: float) -> None:
+        """The watchdog's word that a worker runs, though its event loop is late."""
+        if address in self.posts:
+            now = monotonic()
+            self._profiles.hear(now, address, cpu / wall)
+            self._profiles.workers[address].record_stall(now, wall, lag=wall)
+            self._profiles.record_effort(address, Effort(now, wall, cpu, 1.0, ANY_WORK))
+
+    def pulse(self, address: str, pulse: Pulse) -> None:
+        post, now = self.posts.get(address), monotonic()
+        if post is None:
+            return
+        self._profiles.hear(now, address, pulse["cpu"] / pulse["wall"])
+        post.running = {key: now - age for key, age in pulse["running"]}
+        post.clogs = [max(age, self.interval) for _, age in pulse["cancelled"]]
+        post.ghosts = {key for key, _ in pulse["cancelled"]}
+        wall, stalled = pulse["wall"], pulse["lag"] > STALLED * pulse["wall"]
+        if stalled:
+            self._profiles.workers[address].record_stall(now, wall, pulse["lag"])
+        if stalled or pulse["busy"] > 0.9 * wall:
+            kind = ANY_WORK if stalled else pulse["kind"]
+            threads = max(1.0, pulse["busy"] / wall)
+            self._profiles.record_effort(address, Effort(now, wall, pulse["cpu"], threads, kind))
+        else:
+            self._profiles.record_rest(address)
+        # Transfers that arrive together share the receiver, and each looks that much slower.
+        sharing = len({sender for sender, *_ in pulse["transfers"]})
+        for sender, nbytes, seconds, finished in pulse["transfers"]:
+            if sender in self.posts:
+                waited = min(post.idle_for, self._profiles.workers[sender].responsive_for(now))
+                pair = sender, address
+                self._profiles.links.record(now, pair, nbytes * sharing, seconds, waited, finished)
+        load = 1.0 if stalled else self._profiles.load(now, pulse["cpu"] / wall)
+        post.idle_for = idle_seconds(post.idle_for, wall, load)
+
+    def review(self, busy: bool) -> None:
+        """Keep the pulses coming while there is work, judge the workers, and sideline the stragglers."""
+        now = monotonic()
+        heartbeat = heartbeat_interval(len(self.posts))
+        if busy:
+            self._last_busy = now
+        listening = now < self._last_busy + LINGER
+        for address, post in self.posts.items():
+            seen = now - (time() - self._scheduler.workers[address].last_seen)
+            # A worker that was not asked for pulses is only as late as its heartbeat.
+            unasked = not self._listening or not post.hired
+            self._profiles.hear(now if unasked and now - seen < 2.5 * heartbeat else seen, address)
+        if listening != self._listening or (listening and now > self._renewed + RENEW):
+            self._listening, self._renewed = listening, now
+            for address, post in self.posts.items():
+                self._listen(address, messages.LEASE if listening else 0.0, busy and self._to_probe(address))
+                if not listening:
+                    post.running, post.clogs, post.ghosts = {}, [], set()
+        # After a stall of the scheduler's own, most pulses are still unread.
+        self._unread = now - self._reviewed > OWN_STALL and not self._unread
+        self._reviewed = now
+        if self._unread:
+            return
+        for address in self._profiles.review(now, self.interval if listening else heartbeat):
+            profile = self._profiles.workers[address]
+            self._history.note(time(), address, f"{profile.state}: {profile.reason or 'it has recovered'}")
+        suspects = frozenset(
+            ws for ws in self._scheduler.running if self._profiles.state(ws.address) != "healthy"
+        )
+        self._adapter.sideline(
+            suspects if busy and len(suspects) < len(self._scheduler.running) else frozenset()
+        )

@@ -1,0 +1,75 @@
+"""Where a task should run: on the worker that is expected to finish it first."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+MIN_WAVES = 4  # a shorter job is over before its inputs have been copied everywhere
+# An idle worker fetches from several senders at once. On a saturated cluster a transfer takes time from
+# the tasks at both of its ends, and a worker that looks free will soon have work of its own.
+TRANSFER_WEIGHT = 0.7
+SATURATED_WEIGHT = 3.0
+# In a long product a worker that falls behind for a moment catches up, so moving its inputs seldom pays.
+STREAMING_WEIGHT = 12.0
+# A move must gain this share of the task's time, and this many seconds, to outweigh noisy estimates.
+MOVE_GAIN = 0.25
+MOVE_FLOOR = 0.05
+LATE_PULSES = 1.5
+JAM_FLOOR = 0.5
+JAM_FACTOR = 3.0
+
+
+@dataclass(slots=True)
+class Candidate:
+    """One worker, as one task sees it."""
+
+    address: str
+    backlog: float = 0.0  # seconds until a thread is free, at the peers' speed
+    speed: float = 1.0
+    transfer: float = 0.0  # seconds to move what the task needs
+    sidelined: bool = False
+    siblings: int = 0  # other blocks of the task's coded group on this worker
+    host_siblings: int = 0  # and on its host
+
+
+def transfer_weight(panels: int, threads: int, streamed: bool) -> float:
+    """What a second of transfer costs while so many panels are unfinished."""
+    if panels <= threads:
+        return TRANSFER_WEIGHT
+    return STREAMING_WEIGHT if streamed and panels > MIN_WAVES * threads else SATURATED_WEIGHT
+
+
+def net_backlog(backlog: float, overtaken: float, seconds: float) -> float:
+    """The backlog for a task that goes ahead of `overtaken` seconds of it, and delays those by its own.
+
+    A worker whose tasks wait for a stranded input looks busy, yet is the best place to make it again.
+    """
+    return max(0.0, backlog - overtaken) + min(overtaken, seconds)
+
+
+def finish_time(candidate: Candidate, seconds: float, weight: float = TRANSFER_WEIGHT) -> float:
+    """When a task that takes the peers `seconds` would be done."""
+    return (candidate.backlog + seconds) / candidate.speed + weight * candidate.transfer
+
+
+def choose(candidates: Iterable[Candidate], seconds: float, weight: float = TRANSFER_WEIGHT) -> Candidate:
+    """The best worker. One fault should cost a coded group one block, so spreading comes before speed."""
+
+    def rank(c: Candidate) -> tuple[bool, int, int, float]:
+        return c.sidelined, c.siblings, c.host_siblings, finish_time(c, seconds, weight)
+
+    return min(candidates, key=rank)
+
+
+def worth_moving(here: Candidate, there: Candidate, seconds: float) -> bool:
+    """Whether a task that has not started should change workers."""
+    gain = finish_time(here, seconds) - finish_time(there, seconds)
+    if there.siblings > here.siblings:
+        return not there.sidelined and jams(gain, seconds)
+    return not there.sidelined and gain > max(MOVE_FLOOR, MOVE_GAIN * seconds)
+
+
+def jams(wait: float, seconds: float) -> bool:
+    """Whether a wait is out of all proportion to a task that takes `seconds`."""
+    return wait > JAM_FLOOR + JAM_FACTOR * seconds

@@ -1,0 +1,1 @@
+"""Finishing on any k of n blocks."""

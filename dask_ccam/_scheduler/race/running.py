@@ -1,0 +1,211 @@
+"""One running race: watch its blocks arrive, and decode what is missing as soon as any k are in."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from dask.typing import Key
+from distributed.metrics import time
+from distributed.scheduler import TaskState, WorkerState
+
+from dask_ccam._compat.scheduler import UNFINISHED, Failure, failure_of
+from dask_ccam._protocol.race import Race
+from dask_ccam._protocol.snapshot import GroupRow
+from dask_ccam._scheduler.context import Context
+from dask_ccam._scheduler.rescue.policy import parity_covers
+from dask_ccam._scheduler.tasks import mark_of
+
+MAX_DECODE_MISHAPS = 3  # per target; the guard's rejections are not mishaps
+
+
+class Heat:
+    def __init__(self, context: Context, race: Race, label: str, changed: Callable[[], None]) -> None:
+        self._c = context
+        self.race = race
+        self._changed = changed
+        self.blocks, self.targets = list(race.blocks), list(race.targets)
+        self.originals = {key: race.original(block) for block, key in enumerate(self.blocks)}
+        self.coded = [key for key in self.blocks if key not in self.targets]
+        self.members: dict[TaskState, Key] = {}  # every task behind a block or target, and that key
+        self.seats: dict[Key, set[WorkerState]] = {}  # where each block's tasks have been sent
+        self.inputs: set[Key] = set()
+        # Targets whose own tasks are held back for as long as decoding may yet give them.
+        self.benched = {key for key in self.targets if key not in self.blocks}
+        self.exhausted = False
+        self.failure: Failure | None = None
+        self.row = GroupRow(
+            name=label, k=race.k, n=len(self.blocks), arrived=0, decoded=0,
+            started=time(), reached_k=None, running=True,
+        )  # fmt: skip
+        self._lost: set[Key] = set()
+        self._decoded: set[Key] = set()
+        self._rejected: set[Key] = set()
+        self._pins: dict[Key, Key] = {}
+        self._attempts: dict[Key, Key] = {}
+        self._failed_with: dict[Key, list[frozenset[Key]]] = {}
+        self._basis: dict[Key, frozenset[Key]] = {}
+
+    def start(self, prepare: Callable[[TaskState], None]) -> None:
+        tasks = self.race.tasks()
+        self.inputs = {dep for spec in tasks.values() for dep in spec.dependencies if dep not in tasks}
+        owners = {}
+        for block in self.coded:
+            pending = [block]
+            while pending:
+                if (key := pending.pop()) in tasks and key not in owners:
+                    owners[key] = block
+                    pending.extend(tasks[key].dependencies)
+
+        def enrol(ts: TaskState) -> None:
+            if ts.key in owners:
+                self.members[ts] = owners[ts.key]
+                prepare(ts)
+
+        self._c.side.submit(
+            tasks,
+            self.coded,
+            on_done=self._block_done,
+            like=self.targets[0],
+            homes=self.race.homes,
+            prepare=enrol,
+        )
+
+    def stop(self) -> None:
+        self.row["running"] = False
+        self._c.side.release([*self._attempts.values(), *self._pins.values(), *self.coded])
+
+    def _note_failure(self, key: Key) -> str:
+        ts = self._c.scheduler.tasks.get(key)
+        if ts and ts.exception_blame and (failure := failure_of(ts)):
+            self.failure = failure
+            return ts.exception_blame.exception_text or ""
+        return ""
+
+    def _block_done(self, key: Key, ok: bool) -> None:
+        if ok:
+            self._c.history.totals["parity_blocks"] += self.blocks.index(key) >= self.race.k
+        else:
+            self._note_failure(key)
+            self._lost.add(key)
+            self._c.side.release([key])
+        self._changed()
+
+    def _live_blocks(self) -> list[TaskState]:
+        # A decoded block is no evidence: it was made from the others.
+        keys = (key for key in self.blocks if key not in self._lost and key not in self._decoded)
+        return [ts for key in keys if (ts := self._c.scheduler.tasks.get(key))]
+
+    def _troubled(self) -> set[Key]:
+        """The blocks with a task on a straggler, or held back for one."""
+        sidelined = self._c.adapter.sidelined
+        return {
+            block
+            for ts, block in self.members.items()
+            if ts.processing_on in sidelined or (ts.state == "no-worker" and ts.key in self.race.homes)
+        }
+
+    def covered(self) -> bool:
+        """Whether the missing blocks will be decoded about as soon as the healthy workers finish."""
+        if self.exhausted or self._failed_with:
+            return False
+        available, troubled = self._c.adapter.available, self._troubled()
+        stalled = {
+            block
+            for ts, block in self.members.items()
+            if ts.state in UNFINISHED
+            and ts.key not in self._c.fleet.running(ts)
+            and (block in self.coded or any(self._c.adapter.stranded(dep) for dep in ts.dependencies))
+            and not any(dep in self.members for dep in ts.dependencies)
+        }
+        dependable = {
+            self.originals[ts.key]
+            for ts in self._live_blocks()
+            if available(ts) or (ts.state in UNFINISHED and ts.key not in troubled | stalled | self.benched)
+        }
+        return parity_covers(self.race.k, len(dependable))
+
+    def decoding(self, ts: TaskState) -> bool:
+        """Whether the block that `ts` works on is being decoded."""
+        return self.members[ts] in self._attempts
+
+    def review(self) -> bool:
+        """Bring the race up to date. Returns whether it still owes a target."""
+        c = self._c
+        self._pin_finished_targets()
+        owed = [
+            key for key in self.targets if (ts := c.scheduler.tasks.get(key)) and c.side.wanted_by_user(ts)
+        ]
+        for key in self._rejected.difference(owed, self._decoded):
+            self._rejected.discard(key)
+            c.history.totals["recomputed_blocks"] += 1
+        live = self._live_blocks()
+        arrived = [ts.key for ts in live if c.adapter.available(ts)]
+        stranded = [ts.key for ts in live if ts.who_has and ts.key not in arrived and ts.key not in owed]
+        pending = {ts.key for ts in live if ts.state in UNFINISHED} - self.benched
+        self.row["arrived"] = max(self.row["arrived"], len(arrived) + len(stranded))
+        if self.row["arrived"] >= self.race.k and self.row["reached_k"] is None:
+            self.row["reached_k"] = time()
+        if not owed:
+            return False
+        if stranded and len(arrived) + len(pending - self._troubled()) < self.race.k:
+            arrived, stranded = arrived + stranded, []
+        for target, attempt in list(self._attempts.items()):
+            ts = c.scheduler.tasks.get(attempt)
+            stuck = ts and (c.adapter.stranded(ts) or any(dep.key not in arrived for dep in ts.dependencies))
+            if stuck or target not in owed:
+                c.side.release([self._attempts.pop(target)])
+        if len(arrived) >= self.race.k:
+            for target in owed:
+                self._decode(target, arrived)
+        hope = len(pending) + len(stranded)
+        self.exhausted = not self._attempts and (not hope or len(arrived) + hope < self.race.k)
+        return True
+
+    def _pin_finished_targets(self) -> None:
+        """Their own dependents may be done with them long before the group is."""
+        for key in self.targets:
+            ts = self._c.scheduler.tasks.get(key)
+            useful = (
+                ts is not None and ts.state == "memory" and key in self.blocks and key not in self._decoded
+            )
+            if useful and key not in self._pins:
+                self._pins[key] = self._c.side.pin(key)
+            elif not useful and key in self._pins:
+                self._c.side.release([self._pins.pop(key)])
+
+    def _decode(self, target: Key, arrived: list[Key]) -> None:
+        basis, failures = frozenset(arrived), self._failed_with.get(target, [])
+        if target in self._attempts or failures.count(basis) >= (
+            1 if target in self._rejected else MAX_DECODE_MISHAPS
+        ):
+            return
+        key = f"ccam-decode-{self._c.side.new_name()}"
+        task = self.race.decode(
+            key, self.targets.index(target), [self.blocks.index(block) for block in arrived]
+        )
+        if task is not None:
+            self._attempts[target], self._basis[target] = key, basis
+            self._c.side.submit(
+                {key: task}, [key], on_done=lambda key, ok: self._decode_done(target, key, ok),
+                like=target, adopt_as=target,
+            )  # fmt: skip
+
+    def credit(self, source: TaskState, target: Key) -> bool:
+        """Count an adoption, if it was of one of this race's decodes."""
+        if self._attempts.get(target) != source.key:
+            return False
+        self._decoded.add(target)
+        mark = mark_of(source)
+        if mark is None or mark.final or target in self.members.values():
+            self.row["decoded"] += 1
+            self._c.history.totals["decoded_blocks"] += 1
+        return True
+
+    def _decode_done(self, target: Key, key: Key, ok: bool) -> None:
+        if not ok:
+            self._failed_with.setdefault(target, []).append(self._basis[target])
+            if "InaccurateDecode" in self._note_failure(key):
+                self._rejected.add(target)
+        self._attempts.pop(target, None)
+        self._c.side.release([key])
+        self._changed()

@@ -1,0 +1,1 @@
+"""Getting the work that a straggler holds up done elsewhere."""

@@ -1,0 +1,176 @@
+"""Tasks that the plugin runs beside the user's graph.
+
+No user task depends on one, so its failure harms nobody. Its result can enter the user's graph in one
+way only, adoption: its worker files the value under the user's key too, and the scheduler marks that
+key as finished.
+"""
+
+from __future__ import annotations
+
+import itertools
+import uuid
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from functools import partial
+from types import MappingProxyType
+from typing import Any
+
+from dask.typing import Key
+from distributed.scheduler import TaskState, WorkerState
+
+from dask_ccam._compat.scheduler import UNFINISHED, SchedulerAdapter
+from dask_ccam._compat.task_spec import GraphNode, Task, TaskRef
+
+OnDone = Callable[[Key, bool], None]
+
+
+@dataclass(slots=True)
+class SideTask:
+    home: str | None = None
+    wanted: bool = False
+    on_done: OnDone | None = None
+    adopt_as: Key | None = None  # then it is done only once adopted
+    pin: bool = False
+    moves: int = 0
+
+
+def _never_runs(_: object) -> None: ...
+
+
+class SideTasks:
+    def __init__(self, adapter: SchedulerAdapter, defer: Callable[[Callable[[], None]], None]) -> None:
+        self.scheduler = adapter.scheduler
+        self.tasks: dict[Key, SideTask] = {}
+        self._adapter = adapter
+        self._defer = defer
+        self._salt = uuid.uuid4().hex[:24]
+        self._serial = itertools.count()
+
+    def new_name(self) -> str:
+        """A token for keys. It is never used twice, so no worker mistakes a new task for an old one."""
+        return f"{next(self._serial):08x}{self._salt}"
+
+    def submit(
+        self,
+        tasks: Mapping[Key, GraphNode],
+        wanted: Iterable[Key],
+        *,
+        on_done: OnDone | None = None,
+        like: Key | None = None,
+        homes: Mapping[Key, str] = MappingProxyType({}),
+        adopt_as: Key | None = None,
+        pin: bool = False,
+        prepare: Callable[[TaskState], None] | None = None,
+    ) -> None:
+        """Run `tasks`, and keep the `wanted` ones until they are released.
+
+        They take their priority and restrictions from `like`. `prepare` sees each before it starts.
+        """
+        wanted = list(wanted)
+        known = self.scheduler.tasks
+        outside = {dep for spec in tasks.values() for dep in spec.dependencies if dep not in tasks}
+        if any(dep not in known or known[dep].state == "erred" for dep in outside) or any(
+            home not in self.scheduler.workers for home in homes.values()
+        ):
+            for key in wanted:
+                self._defer(partial(self._report, key, SideTask(on_done=on_done), False))
+            return
+        for ts in self._adapter.add_tasks(tasks, known.get(like) if like else None, homes):
+            self.tasks[ts.key] = SideTask(home=homes.get(ts.key), pin=pin)
+            if prepare:
+                prepare(ts)
+        for key in wanted:
+            side = self.tasks[key]
+            side.wanted, side.on_done, side.adopt_as = True, on_done, adopt_as
+        self._adapter.want(wanted)
+        self._adapter.forget(tasks)
+
+    def pin(self, key: Key) -> Key:
+        """Keep a result in memory until the key returned is released.
+
+        A task that waits for it does that without getting in the way of `Future.cancel`.
+        """
+        pin = f"ccam-keep-{self.new_name()}"
+        self.submit({pin: Task(pin, _never_runs, TaskRef(key))}, [pin], pin=True)
+        return pin
+
+    def release(self, keys: Iterable[Key]) -> None:
+        keys = [key for key in keys if key in self.tasks and self.tasks[key].wanted]
+        for key in keys:
+            side = self.tasks[key]
+            side.wanted, side.on_done = False, None
+        collateral = self._erred_only_for_us(keys)
+        if keys:
+            self._adapter.unwant(keys)
+        # Left as erred, they would fail the next graph that uses a descendant which is safe in memory.
+        for ts in collateral:
+            if ts.state == "erred" and all(dependent.state != "erred" for dependent in ts.dependents):
+                self._adapter.redo([ts])
+
+    def _erred_only_for_us(self, keys: list[Key]) -> list[TaskState]:
+        """The user's tasks that failed while being recomputed for these, descendants first."""
+        found: dict[TaskState, None] = {}
+        pending = [self.scheduler.tasks[key] for key in keys]
+        while pending:
+            ts = pending.pop()
+            if ts.state == "erred" and (ts.key in self.tasks or not ts.who_wants):
+                found.pop(ts, None)
+                found[ts] = None
+                pending.extend(ts.dependencies)
+        return [ts for ts in found if ts.key not in self.tasks]
+
+    def wanted_by_user(self, ts: TaskState) -> bool:
+        """Whether `ts` is still to be computed, or is stranded and will be read."""
+        if ts.state in UNFINISHED:
+            return True
+        if ts.state != "memory" or self._adapter.available(ts):
+            return False
+        return bool(ts.who_wants) or any(not self.is_pin(waiter) for waiter in ts.waiters or ())
+
+    def is_pin(self, ts: TaskState) -> bool:
+        return ts.key in self.tasks and self.tasks[ts.key].pin
+
+    def transition(self, key: Key, start: str, finish: str) -> None:
+        side = self.tasks[key]
+        if finish == "forgotten":
+            del self.tasks[key]
+        if not side.on_done:
+            return
+        if finish in ("erred", "forgotten") or (start == "memory" and side.home):
+            self._defer(partial(self._report, key, side, False))
+        elif finish == "memory" and side.adopt_as is None:
+            self._defer(partial(self._report, key, side, True))
+
+    def _report(self, key: Key, side: SideTask, ok: bool) -> None:
+        if on_done := side.on_done:
+            if not ok:
+                side.on_done = None
+            on_done(key, ok)
+
+    def adopted(self, ws: WorkerState, source: Key, key: Key, stored: Mapping[str, Any] | None) -> bool:
+        """Handle a worker's word that it has filed `source` under `key`, or (no `stored`) could not."""
+        side, ts = self.tasks.get(source), self.scheduler.tasks.get(key)
+        accepted = False
+        if stored and side and side.wanted and ts and self.wanted_by_user(ts):
+            stale = set(ts.who_has or ()) - {ws}
+            self._adapter.adopt(ts, ws, stored)
+            for holder in stale:
+                self._adapter.drop_replica(ts, holder)
+            accepted = True
+        elif stored:
+            self._adapter.decline(key, ws)
+        if side:
+            self._defer(partial(self._report, source, side, accepted))
+        return accepted
+
+    def worker_removed(self, address: str) -> None:
+        """Whatever needed a task that could run only there is lost."""
+        pending = [self.scheduler.tasks[key] for key, side in self.tasks.items() if side.home == address]
+        seen = set(pending)
+        while pending:
+            ts = pending.pop()
+            if ts.state == "memory" or (side := self.tasks.get(ts.key)) is None:
+                continue
+            self._defer(partial(self._report, ts.key, side, False))
+            pending.extend(ts.dependents - seen)
+            seen |= ts.dependents

@@ -1,0 +1,197 @@
+"""The plugin's agent on each worker: it reports a pulse, watches tasks and files adopted results."""
+
+from __future__ import annotations
+
+import asyncio
+import hashlib
+import importlib
+import pickle
+import threading
+from collections import defaultdict
+from time import monotonic, process_time
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from dask.typing import Key
+from dask.utils import key_split
+from distributed import Reschedule, Worker, WorkerPlugin
+
+from dask_ccam import _events
+from dask_ccam._compat.worker import Execute, Fetch, WorkerAdapter, Wrapped
+from dask_ccam._protocol import messages
+from dask_ccam._protocol.messages import Findings, Orders, Pulse
+from dask_ccam._scheduler.health.speed import ANY_WORK
+from dask_ccam._worker.fingerprint import fingerprint
+from dask_ccam._worker.watchdog import Watchdog
+
+if TYPE_CHECKING:
+    from distributed.worker_state_machine import TaskState
+
+PROBE_SECONDS = 0.42  # three whole pulses, so that one probe can outweigh a bad record
+CANCELLED = ("cancelled", "resumed")  # the latter: now wanted as an input, from another worker
+
+
+def _ignore(**_: Any) -> None:
+    """Left in place of a handler, because an unknown message would close the worker's stream."""
+
+
+def _burn(seconds: float) -> None:
+    data, deadline = bytes(1 << 18), monotonic() + seconds
+    while monotonic() < deadline:
+        hashlib.sha256(data)  # releases the GIL
+
+
+def _run_watched(spec: Any, values: dict[Key, Any], orders: Orders, findings: Findings) -> Any:
+    digests = [(key, fingerprint(values[key])) for key in orders.get("witness", ())]
+    if inputs := [(key, digest) for key, digest in digests if digest is not None]:
+        findings["inputs"] = inputs
+    try:
+        result = spec(values)
+    except _events.Cancelled:
+        raise Reschedule from None  # it may have been asked for again meanwhile
+    if orders.get("witness_result") and (digest := fingerprint(result)) is not None:
+        findings["result"] = digest
+    if result is None or (type(result) is np.ndarray and result.size == 0):
+        findings["receipt"] = pickle.dumps(result)
+    return result
+
+
+class Agent(WorkerPlugin):
+    name = messages.NAME
+
+    def __init__(self, employer: str) -> None:
+        self._employer = employer
+
+    def setup(self, worker: Worker) -> None:
+        # Importing stalls the event loop, which in the middle of a job would look like a fault.
+        for module in ("dask.array", "dask_ccam._products.coding.static", "dask_ccam._products.client.layer"):
+            importlib.import_module(module)
+        self._worker = worker
+        self._loop = asyncio.get_running_loop()
+        self._adapter = WorkerAdapter(worker, self._execute, self._fetched)
+        self._running: dict[Key, tuple[TaskState, float]] = {}
+        self._background: set[asyncio.Future[None]] = set()
+        self._transfers: list[tuple[str, float, float, bool]] = []
+        self._busy: defaultdict[str, float] = defaultdict(float)
+        self._timer: asyncio.TimerHandle | None = None
+        self._interval = self._lease = self._last = self._last_cpu = 0.0
+        self._probe = (0.0, 0.0)
+        self._watchdog = Watchdog(worker, lambda: (self._last, self._interval) if self._timer else None)
+        worker.stream_handlers[messages.LISTEN] = self._listen
+        worker.stream_handlers[messages.ABANDON] = self._abandon
+        worker.stream_handlers[messages.DISMISS] = self._dismiss
+
+    def teardown(self, worker: Worker) -> None:
+        if self._timer:
+            self._timer.cancel()
+        self._watchdog.stop()
+        self._adapter.close()
+        worker.stream_handlers.update(
+            dict.fromkeys((messages.LISTEN, messages.ABANDON, messages.DISMISS), _ignore)
+        )
+
+    def _dismiss(self, employer: str) -> None:
+        if employer == self._employer:
+            self._worker.plugins.pop(self.name, None)
+            self.teardown(self._worker)
+
+    def _abandon(self, senders: list[str], keys: list[Key]) -> None:
+        """Stop fetching these keys from these senders; the scheduler has named others."""
+        replaced = {self._adapter.sender_of(key) for key in keys}
+        for sender in senders:
+            # There is one transfer at a time from each sender, so a useless one holds up the next.
+            if sender in replaced or self._adapter.fetches_in_vain(sender):
+                self._adapter.abandon(sender)
+
+    def _listen(self, interval: float, lease: float, probe: bool) -> None:
+        now = monotonic()
+        self._interval, self._lease = interval, now + lease
+        # A sidelined worker gets no tasks by which to show that it has recovered.
+        if probe and not self._running and not self._adapter.serving() and now > self._probe[1]:
+            self._probe = (now, now + PROBE_SECONDS)
+            threading.Thread(target=_burn, args=(PROBE_SECONDS,), name="ccam-probe", daemon=True).start()
+        if self._timer is None and lease:
+            self._last, self._last_cpu = now, process_time()
+            self._busy.clear()
+            self._timer = self._loop.call_later(interval, self._beat)
+            self._watchdog.wake()
+
+    def _beat(self) -> None:
+        now, cpu = monotonic(), process_time()
+        self._timer = self._loop.call_later(self._interval, self._beat) if now < self._lease else None
+        busy, self._busy = self._busy, defaultdict(float)
+        for key, (_, started) in self._running.items():
+            busy[key_split(key)] += now - max(started, self._last)
+        if self._probe[1] > self._last:
+            end = now if self._probe[1] > self._last + self._interval else self._probe[1]
+            busy[ANY_WORK] += end - max(self._probe[0], self._last)
+        transfers, self._transfers = self._transfers, []
+        transfers += [self._describe(sender, fetch, False) for sender, fetch in self._adapter.fetches.items()]
+        running = [(key, ts.state, now - started) for key, (ts, started) in self._running.items()]
+        pulse = Pulse(
+            wall=now - self._last,
+            cpu=cpu - self._last_cpu,
+            lag=now - self._last - self._interval,
+            busy=sum(busy.values()),
+            kind=max(busy, key=busy.__getitem__, default=ANY_WORK),
+            running=[(key, age) for key, state, age in running if state not in CANCELLED],
+            cancelled=[(key, age) for key, state, age in running if state in CANCELLED],
+            transfers=transfers,
+        )
+        self._last, self._last_cpu = now, cpu
+        self._worker.batched_send({"op": messages.PULSE, "pulse": pulse})
+
+    def _describe(self, sender: str, fetch: Fetch, finished: bool) -> tuple[str, float, float, bool]:
+        return sender, fetch.nbytes, monotonic() - fetch.started, finished
+
+    def _fetched(self, sender: str, fetch: Fetch) -> None:
+        if self._timer:
+            self._transfers.append(self._describe(sender, fetch, True))
+
+    async def _execute(self, ts: TaskState, execute: Execute) -> Any:
+        started = monotonic()
+        self._running[ts.key] = (ts, started)
+        try:
+            orders = (ts.annotations or {}).get(messages.NAME)
+            return await (execute() if orders is None else self._execute_watched(ts, execute, orders))
+        finally:
+            del self._running[ts.key]
+            if self._timer:
+                self._busy[key_split(ts.key)] += monotonic() - max(started, self._last)
+
+    async def _execute_watched(self, ts: TaskState, execute: Execute, orders: Orders) -> Any:
+        spec: Any = ts.run_spec
+        findings = Findings()
+        watch = _events.Watch(cancelled=lambda: ts.state in CANCELLED)
+        _events.watch.set(watch)
+        wrapped: Any = Wrapped(spec, lambda spec, values: _run_watched(spec, values, orders, findings))
+        if not spec.is_coro and "executor" not in (ts.annotations or {}):
+            ts.run_spec = wrapped
+        try:
+            event = await execute()
+        finally:
+            if ts.run_spec is wrapped:
+                ts.run_spec = spec
+        if watch.counts:
+            findings["counts"] = dict(watch.counts)
+        ts.metadata.pop(messages.NAME, None)
+        if findings:
+            ts.metadata[messages.NAME] = findings
+        if "adopt_as" in orders:
+            adoption = asyncio.ensure_future(self._adopt(asyncio.current_task(), ts.key, orders["adopt_as"]))
+            self._background.add(adoption)
+            adoption.add_done_callback(self._background.discard)
+        return event
+
+    async def _adopt(self, execution: asyncio.Task[Any] | None, source: Key, key: Key) -> None:
+        assert execution
+        await asyncio.wait([execution])  # by then the worker has stored the result, if there is one
+        while source in self._worker.data and self._adapter.in_flight(key):
+            if sender := self._adapter.sender_of(key):
+                self._adapter.abandon(sender)
+            await asyncio.sleep(0.001)
+        if source in self._worker.data:
+            stored = self._adapter.store_copy(source, key)
+            self._worker.batched_send(
+                {"op": messages.ADOPTED, "source": source, "key": key, "stored": stored}
+            )
