@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import time
 from collections.abc import Mapping
-from typing import Any, Literal, TypedDict
+from typing import Any, Literal, NotRequired, TypedDict
 
 WorkerState = Literal["healthy", "slow", "unresponsive"]
 SpanKind = Literal["plain", "parity", "decode", "cancelled", "rescued", "other"]
@@ -21,6 +21,8 @@ class Latency(TypedDict):
 
 
 class WorkerRow(TypedDict):
+    """One worker's health."""
+
     name: str
     state: WorkerState
     reason: str
@@ -32,6 +34,8 @@ class WorkerRow(TypedDict):
 
 
 class Span(TypedDict):
+    """One task on the timeline."""
+
     worker: str  # address
     task: str
     kind: SpanKind
@@ -41,6 +45,8 @@ class Span(TypedDict):
 
 
 class GroupRow(TypedDict):
+    """One race of any k of n blocks."""
+
     name: str
     k: int
     n: int
@@ -52,39 +58,70 @@ class GroupRow(TypedDict):
 
 
 class ProductRow(TypedDict):
+    """One product's redundancy and progress."""
+
     name: str
     code: str
     requested: int | str
     redundancy: int  # chosen for its latest group
     reason: str
+    done: int  # of its tasks, in its latest run
+    total: int
+    started: float
+    finished: float | None
 
 
 class ResidentRow(TypedDict):
+    """One data set that stays on the workers."""
+
     name: str
-    kind: str  # "coded" or "replicated"
+    kind: str  # "coded", "replicated", "persisted" or "promoted"
     shape: list[int]
     k: int
     n: int
     nbytes: int  # held by the cluster
     spare: int  # workers that it can lose right now
-    state: str  # "encoding", "healthy", "repairing", "degraded" or "lost"
+    state: str  # "encoding", "healthy", "repairing", "degraded", "recomputing" or "lost"
+    spare_hosts: NotRequired[int]  # whole hosts that it can lose right now
+    note: NotRequired[str]  # why it was promoted, or why it survives less than was asked for
+
+
+class WaitRow(TypedDict):
+    """A task that a straggler holds up, and that the plugin may not run elsewhere."""
+
+    task: str
+    worker: str  # address
+    since: float
+    reason: str
+    remedy: str  # what the user could change, or ""
 
 
 class Event(TypedDict):
+    """Something that happened to a worker, or (with no address) to the cluster."""
+
     time: float
     worker: str  # address
     message: str
 
 
 class Snapshot(TypedDict):
+    """All that the views know."""
+
     time: float
     decoded_blocks: int
     recomputed_blocks: int
+    refused_decodes: int  # by the accuracy guard
     rescued_tasks: int
+    moved_tasks: int  # those of them that had not started; the others got a second copy
+    fenced_workers: int
+    restarted_shuffles: int
+    rebuilt_chunks: int
     parity_blocks: int  # finished
     useful_seconds: float  # of thread time
     redundant_seconds: float  # on parities, decoding, second copies and cancelled tasks
     workers: dict[str, WorkerRow]  # by address
+    departed: dict[str, str]  # the names of workers that have lately left, by address
+    waiting: list[WaitRow]
     products: list[ProductRow]  # these lists are bounded, oldest first
     groups: list[GroupRow]
     residents: list[ResidentRow]
@@ -98,11 +135,18 @@ def empty() -> Snapshot:
         time=time.time(),
         decoded_blocks=0,
         recomputed_blocks=0,
+        refused_decodes=0,
         rescued_tasks=0,
+        moved_tasks=0,
+        fenced_workers=0,
+        restarted_shuffles=0,
+        rebuilt_chunks=0,
         parity_blocks=0,
         useful_seconds=0.0,
         redundant_seconds=0.0,
         workers={},
+        departed={},
+        waiting=[],
         products=[],
         groups=[],
         residents=[],

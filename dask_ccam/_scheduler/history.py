@@ -54,7 +54,15 @@ class History:
     def set_choice(self, name: str, terms: Terms, parities: int, reason: str) -> None:
         self._products.pop(name, None)
         self._products[name] = ProductRow(
-            name=name, code=terms.code, requested=terms.redundancy, redundancy=parities, reason=reason
+            name=name,
+            code=terms.code,
+            requested=terms.redundancy,
+            redundancy=parities,
+            reason=reason,
+            done=0,
+            total=0,
+            started=0.0,
+            finished=None,
         )
         if len(self._products) > MAX_PRODUCTS:
             del self._products[next(iter(self._products))]
