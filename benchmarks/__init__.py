@@ -1,0 +1,1 @@
+"""Measurements of dask_ccam. `python -m benchmarks` lists them."""
