@@ -3,68 +3,24 @@
 from __future__ import annotations
 
 import html
-import math
-from collections.abc import Iterator
+from collections import Counter
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from dask.array.core import Array
-from dask.utils import format_bytes
 
 from dask_ccam._api.options import read_settings
 from dask_ccam._api.rewrite import EXPRESSION_ARRAYS, unwrap
-from dask_ccam._products.client.costs import parity_costs
-from dask_ccam._products.client.layer import ProductLayer
-from dask_ccam._products.client.plan import Plan
+from dask_ccam._products.client.describe import describe_plan
 from dask_ccam._products.client.rewrite import Verdict, judge_all
-from dask_ccam._protocol.marks import Redundancy
-
-
-@dataclass(frozen=True)
-class ProductSummary:
-    """Under a redundancy of "auto", `n` and the extra costs are those of one parity in every group."""
-
-    name: str
-    shape: list[int | None]
-    dtype: str
-    reason: str
-    rewritten: bool = False  # it is made of this package's tasks
-    coded: bool = False
-    rescue: bool = False
-    code: str | None = None
-    redundancy: Redundancy = 0
-    k: int | None = None
-    n: int | None = None
-    groups: int | None = None
-    losses_tolerated: int = 0
-    extra_work: float = 0.0  # as a share of the plain product's
-    extra_transfer_bytes: int = 0
-    extra_memory_bytes: int = 0
-    panels: int | None = None  # for each block
-    task_memory_bytes: int | None = None
-
-    def rows(self) -> Iterator[tuple[str, str]]:
-        yield "result", f"{tuple(self.shape)} {self.dtype}"
-        yield "coded", f"{'yes' if self.coded else 'no'}: {self.reason}"
-        if self.code is not None:
-            auto = self.redundancy == "auto"
-            groups = f"{self.groups} group{'' if self.groups == 1 else 's'}"
-            yield "code", f"{self.code}, k = {self.k}, n = {self.n}{' with one parity' * auto}, {groups}"
-            tolerated = "one for each parity added" if auto else f"{self.losses_tolerated} in each group"
-            yield "losses tolerated", tolerated
-            when = ", if every group gets a parity" * auto
-            yield "extra work", f"{self.extra_work:.0%}{when}"
-            yield "extra transfer", f"at most {format_bytes(self.extra_transfer_bytes)}{when}"
-            yield "extra memory", f"{format_bytes(self.extra_memory_bytes)} for each group in progress"
-        if self.task_memory_bytes is not None:
-            yield "rescue", "on" if self.rescue else "off"
-            yield "panels", f"{self.panels} for each block"
-            yield "largest task", format_bytes(self.task_memory_bytes)
+from dask_ccam._protocol.summary import SelfDescribing, Summary, json_shape
 
 
 @dataclass(frozen=True, repr=False)
 class Explanation:
-    products: tuple[ProductSummary, ...]
+    """What `explain` returns."""
+
+    products: tuple[Summary, ...]
 
     def to_dict(self) -> dict[str, Any]:
         """The same facts, ready for JSON."""
@@ -82,13 +38,20 @@ class Explanation:
         for product in self.products:
             parts.append(f'<table><tr><th colspan="2"{left}>{html.escape(product.name)}</th></tr>')
             for label, text in product.rows():
-                parts.append(f"<tr><td{left}>{label}</td><td{left}>{html.escape(text)}</td></tr>")
+                parts.append(
+                    f"<tr><td{left}>{html.escape(label)}</td><td{left}>{html.escape(text)}</td></tr>"
+                )
             parts.append("</table>")
         return f"<div>{''.join(parts)}</div>"
 
     def _headline(self) -> str:
-        count, coded = len(self.products), sum(product.coded for product in self.products)
-        return f"{count} product{'' if count == 1 else 's'}, {coded} coded" if count else "No products"
+        if not self.products:
+            return "No products"
+        kinds = Counter(product.kind for product in self.products)
+        counts = ", ".join(f"{count} {kind}{'s' * (count != 1)}" for kind, count in kinds.items())
+        coded = sum(product.coded for product in self.products)
+        rescued = sum(product.rescue for product in self.products)
+        return f"{counts}, {coded} coded, {rescued} rescued"
 
 
 def explain(x: Any) -> Explanation:
@@ -109,59 +72,22 @@ def explain(x: Any) -> Explanation:
     array = unwrap(x, "explain")
     if not isinstance(array, Array):
         return Explanation(
-            (ProductSummary(array.name, _shape(array.shape), str(array.dtype), EXPRESSION_ARRAYS),)
+            (Summary(array.name, json_shape(array.shape), str(array.dtype), EXPRESSION_ARRAYS),)
         )
     graph = array.dask
-    summaries = [
-        _of_plan(layer.name, layer.plan) for layer in graph.layers.values() if isinstance(layer, ProductLayer)
-    ]
+    described = (layer.ccam_summary() for layer in graph.layers.values() if isinstance(layer, SelfDescribing))
+    summaries = [summary for summary in described if summary is not None]
     summaries += map(_of_verdict, judge_all(graph, read_settings(lose=False)))
     return Explanation(tuple(summaries))
 
 
-def _of_plan(name: str, plan: Plan) -> ProductSummary:
-    product = plan.product
-    summary = ProductSummary(
-        name,
-        _shape(tuple(map(sum, product.chunks))),
-        str(product.dtype),
-        plan.reason,
-        rewritten=True,
-        rescue=plan.settings.rescue,
-        panels=len(plan.panels),
-        task_memory_bytes=plan.panel_memory,
-    )
-    if not plan.redundancy:
-        return summary
-    auto, parities = plan.redundancy == "auto", plan.settings.parities
-    costs = parity_costs(plan, parities)
-    k = math.prod(plan.group_shape)
-    return replace(
-        summary,
-        reason="the scheduler adds parities where they pay" if auto else f"the redundancy is {parities}",
-        coded=True,
-        code=plan.settings.code,
-        redundancy=plan.redundancy,
-        k=k,
-        n=k + parities,
-        groups=costs.groups,
-        losses_tolerated=0 if auto else parities,
-        extra_work=costs.flops / product.flops,
-        extra_transfer_bytes=costs.transfer_bytes,
-        extra_memory_bytes=costs.memory_bytes,
-        task_memory_bytes=plan.group_memory,
-    )
-
-
-def _of_verdict(verdict: Verdict) -> ProductSummary:
+def _of_verdict(verdict: Verdict) -> Summary:
     found = verdict.found
     if verdict.plan is None:
-        return ProductSummary(found.name, _shape(found.shape), str(found.dtype), verdict.reason)
-    planned = _of_plan(found.name, verdict.plan)
+        return Summary(found.name, json_shape(found.shape), str(found.dtype), verdict.reason)
+    planned = describe_plan(found.name, verdict.plan)
     outcome = "as follows" if planned.coded else f"without parity, as {planned.reason}"
     reason = f"it is Dask's own {found.family}; optimize() or enable() would protect it {outcome}"
-    return replace(planned, shape=_shape(found.shape), reason=reason, rewritten=False, coded=False)
-
-
-def _shape(shape: tuple[float, ...]) -> list[int | None]:
-    return [None if math.isnan(length) else int(length) for length in shape]
+    return replace(
+        planned, shape=json_shape(found.shape), reason=reason, rewritten=False, coded=False, rescue=False
+    )

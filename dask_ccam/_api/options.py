@@ -15,6 +15,9 @@ from dask_ccam._config import setting
 from dask_ccam._products.client.plan import Settings
 from dask_ccam._protocol.marks import Redundancy
 
+# Every parity is a chain of tasks on the scheduler, in every group, whatever the size of the array.
+MAX_REDUNDANCY = 32
+
 # Not in Dask's config, which workers started meanwhile would inherit.
 _losses: list[tuple[int, ...]] = []
 
@@ -25,25 +28,36 @@ class LossError(ValueError):
 
 def read_code(code: str | None = None) -> str:
     name, value = _argument_or_config("code", code)
-    if not isinstance(value, str) or value not in CODE_NAMES:
+    if not isinstance(value, str) or _plain(value) not in CODE_NAMES:
         raise ValueError(f"{name} must be one of {', '.join(map(repr, CODE_NAMES))}, not {value!r}")
-    return value
+    return _plain(value)
 
 
 def read_redundancy(redundancy: Redundancy | None = None) -> Redundancy:
     name, value = _argument_or_config("redundancy", redundancy)
-    if isinstance(value, str) and value == "auto":
+    if isinstance(value, str) and _plain(value) == "auto":
         return "auto"
-    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < 0:
-        raise ValueError(f'{name} must be "auto" or an integer of at least 0, not {value!r}')
-    return int(value)
+    count = as_integer(value)
+    if count is None or not 0 <= count <= MAX_REDUNDANCY:
+        raise ValueError(f'{name} must be "auto" or an integer from 0 to {MAX_REDUNDANCY}, not {value!r}')
+    return count
+
+
+def as_integer(value: object) -> int | None:
+    """The integer that `value` is, or spells as text."""
+    if isinstance(value, bool) or not isinstance(value, Integral | str):
+        return None
+    try:
+        return int(value)
+    except ValueError:
+        return None
 
 
 def read_flag(key: str) -> bool:
     value = setting(key)
     # Dask reads DASK_CCAM__ENABLED=false as a string, which would count as true.
-    if isinstance(value, str) and value.lower() in ("true", "false"):
-        return value.lower() == "true"
+    if isinstance(value, str) and _plain(value) in ("true", "false"):
+        return _plain(value) == "true"
     if value not in (True, False):
         raise ValueError(f"ccam.{key} must be true or false, not {value!r}")
     return bool(value)
@@ -84,6 +98,10 @@ def losing(indices: tuple[int, ...]) -> Iterator[None]:
         _losses.pop()
 
 
+def _plain(text: str) -> str:
+    return text.strip().lower()
+
+
 def _argument_or_config(key: str, argument: object) -> tuple[str, Any]:
     return (f"ccam.{key}", setting(key)) if argument is None else (key, argument)
 
@@ -91,7 +109,7 @@ def _argument_or_config(key: str, argument: object) -> tuple[str, Any]:
 def _read_bytes(key: str) -> int:
     value = setting(key)
     try:
-        size = parse_bytes(value)
+        size = 0 if isinstance(value, bool) else parse_bytes(value)
     except (AttributeError, OverflowError, TypeError, ValueError):
         size = 0
     if size <= 0:

@@ -2,10 +2,13 @@ import json
 
 import dask
 import dask.array as da
+import numpy as np
 import pytest
+from dask.highlevelgraph import HighLevelGraph, MaterializedLayer
 from graph_tools import marks
 
 from dask_ccam import explain, matmul
+from dask_ccam._protocol.summary import Summary
 
 a, b = da.ones((3000, 2000), chunks=1000), da.ones((2000, 2000), chunks=1000)
 
@@ -45,3 +48,15 @@ def test_uncoded_products_say_why():
         2000,
     ]
     assert repr(explain(a)) == "No products"
+
+
+def test_any_layer_may_describe_itself():
+    class Described(MaterializedLayer):
+        def ccam_summary(self):
+            return Summary("<it>", [1], "f8", "why", coded=True, kind="map", details={"<label>": "text"})
+
+    graph = HighLevelGraph({"x": Described({("x", 0): np.ones(1)})}, {"x": set()})
+    explanation = explain(da.Array(graph, "x", ((1,),), float) + matmul(a, b))
+    assert repr(explanation).startswith("1 map, 1 product, 2 coded, 1 rescued")
+    assert "<label>           text" in repr(explanation)
+    assert "<label>" not in explanation._repr_html_()

@@ -67,7 +67,12 @@ def test_bad_shapes_raise_when_built(left, right, message):
 
 
 @pytest.mark.parametrize(
-    "options", [{"code": "nope"}, {"code": 3}, *({"redundancy": r} for r in (-1, 1.5, True, "2", [1]))]
+    "options",
+    [
+        {"code": "nope"},
+        {"code": 3},
+        *({"redundancy": r} for r in (-1, 1.5, True, "two", "1.5", [1], 33, 10**6, "33")),
+    ],
 )
 def test_bad_options_are_named(a, b, options):
     ((name, value),) = options.items()
@@ -81,6 +86,29 @@ def test_bad_options_are_named(a, b, options):
 def test_bad_config_is_named(a, b, key):
     with dask.config.set({f"ccam.{key}": "plenty"}), pytest.raises(ValueError, match=f"ccam.{key} must be"):
         matmul(a, b)
+
+
+@pytest.mark.parametrize("key", ["panel-size", "task-memory"])
+@pytest.mark.parametrize("value", [True, False, "true", -1, float("nan"), float("inf"), [1]])
+def test_a_size_must_be_a_size(a, b, key, value):
+    with dask.config.set({f"ccam.{key}": value}), pytest.raises(ValueError, match=f"ccam.{key} must be"):
+        matmul(a, b)
+
+
+@pytest.mark.parametrize(
+    ("name", "typed", "clean"),
+    [
+        ("redundancy", "2", 2),
+        ("redundancy", " 0 ", 0),
+        ("redundancy", "AUTO", "auto"),
+        ("code", "MDS", "mds"),
+    ],
+)
+def test_options_as_people_type_them(a, b, name, typed, clean):
+    expected = matmul(a, b, **{name: clean}).name
+    assert matmul(a, b, **{name: typed}).name == expected
+    with dask.config.set({f"ccam.{name}": typed}):
+        assert matmul(a, b).name == expected
 
 
 def test_types_that_numpy_rejects(a, b):

@@ -14,6 +14,7 @@ from dask.typing import Key
 
 from dask_ccam._compat.task_spec import GraphNode, List, Task, TaskRef
 from dask_ccam._products import worker as chunk_functions
+from dask_ccam._products.client.describe import describe_plan
 from dask_ccam._products.client.lazy_layer import LazyLayer, Tasks, needed
 from dask_ccam._products.client.plan import SUM_FAN_IN, BlockGroup, Plan
 from dask_ccam._products.client.product import Block
@@ -21,12 +22,15 @@ from dask_ccam._products.coding.group import Group, group_from_tasks
 from dask_ccam._products.coding.race import CodedRace
 from dask_ccam._products.coding.static import static_tasks
 from dask_ccam._products.marks import ProductMark, ProductTask, ProductTerms
+from dask_ccam._protocol.summary import Summary
 
 # A group's token starts with this much of its product's, and ends in the number of its first block.
 _SHARED_DIGITS = 24
 
 
 class ProductLayer(LazyLayer):
+    """The blocks of one planned product."""
+
     def __init__(self, plan: Plan) -> None:
         self.plan = plan
         self.token = tokenize(plan.product, repr(plan.settings))
@@ -34,6 +38,9 @@ class ProductLayer(LazyLayer):
         # that the client had not met when the array was built.
         self.terms = _terms(plan, self.token) if plan.settings.enabled else None
         super().__init__(f"ccam-product-{self.token}", plan.product.grid)
+
+    def ccam_summary(self) -> Summary:
+        return describe_plan(self.name, self.plan)
 
     def reading(self, names: Mapping[str, str]) -> ProductLayer:
         product = self.plan.product

@@ -1,23 +1,60 @@
-"""What a plan's parities cost beyond the plain product."""
+"""What `explain` says of a plan."""
 
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from dask_ccam._codes import get_code
 from dask_ccam._products.client.plan import Plan
+from dask_ccam._protocol.summary import Summary, json_shape
 
 
 @dataclass(frozen=True)
-class Costs:
+class _ParityCosts:
+    """What a plan's parities cost beyond the plain product."""
+
     groups: int
     flops: float
     transfer_bytes: int  # at most: as if no task found any of its inputs on its own worker
     memory_bytes: int  # for each group in progress
 
 
-def parity_costs(plan: Plan, parities: int) -> Costs:
+def describe_plan(name: str, plan: Plan) -> Summary:
+    product = plan.product
+    summary = Summary(
+        name,
+        json_shape(tuple(map(sum, product.chunks))),
+        str(product.dtype),
+        plan.reason,
+        rewritten=True,
+        rescue=plan.settings.rescue,
+        panels=len(plan.panels),
+        task_memory_bytes=plan.panel_memory,
+    )
+    if not plan.redundancy:
+        return summary
+    auto, parities = plan.redundancy == "auto", plan.settings.parities
+    costs = _parity_costs(plan, parities)
+    k = math.prod(plan.group_shape)
+    return replace(
+        summary,
+        reason="the scheduler adds parities where they pay" if auto else f"the redundancy is {parities}",
+        coded=True,
+        code=plan.settings.code,
+        redundancy=plan.redundancy,
+        k=k,
+        n=k + parities,
+        groups=costs.groups,
+        losses_tolerated=0 if auto else parities,
+        extra_work=costs.flops / product.flops,
+        extra_transfer_bytes=costs.transfer_bytes,
+        extra_memory_bytes=costs.memory_bytes,
+        task_memory_bytes=plan.group_memory,
+    )
+
+
+def _parity_costs(plan: Plan, parities: int) -> _ParityCosts:
     """With this many parities in every group."""
     product = plan.product
     heights, widths = product.lengths[-2:]
@@ -37,4 +74,4 @@ def parity_costs(plan: Plan, parities: int) -> Costs:
         flops += coded * 2.0 * (area * depth + inputs) - replaced
         transfer += coded * (inputs + edges * depth + area) * size
         memory = max(memory, coded * (edges * panel_depth + area) * size)
-    return Costs(groups, flops, transfer, memory)
+    return _ParityCosts(groups, flops, transfer, memory)
