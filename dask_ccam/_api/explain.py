@@ -4,15 +4,17 @@ from __future__ import annotations
 
 import html
 from collections import Counter
+from collections.abc import Iterator
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from dask.array.core import Array
 
+from dask_ccam._api.containers import arrays_in
 from dask_ccam._api.options import read_settings
-from dask_ccam._api.rewrite import EXPRESSION_ARRAYS, unwrap
+from dask_ccam._api.rewrite import EXPRESSION_ARRAYS
 from dask_ccam._products.client.describe import describe_plan
-from dask_ccam._products.client.rewrite import Verdict, judge_all
+from dask_ccam._products.client.rewrite import Verdict, is_marked, judge_all
 from dask_ccam._protocol.summary import SelfDescribing, Summary, json_shape
 
 
@@ -55,7 +57,7 @@ class Explanation:
 
 
 def explain(x: Any) -> Explanation:
-    """For each product in an array's graph: whether it is coded, why, and at what cost.
+    """For each product in an array's graph: whether it is coded and rescued, why, and at what cost.
 
     Nothing is computed. A product that is still Dask's own is listed with what :func:`optimize`
     would make of it under the present settings.
@@ -63,31 +65,36 @@ def explain(x: Any) -> Explanation:
     Parameters
     ----------
     x
-        A Dask array, or an xarray ``DataArray`` that holds one.
+        A Dask array, or an xarray object, tuple, list or dict that holds some.
 
     Returns
     -------
     An object with text and HTML reprs, whose ``to_dict()`` is JSON.
     """
-    array = unwrap(x, "explain")
+    summaries = (summary for array in arrays_in(x, "explain") for summary in _summaries(array))
+    return Explanation(tuple({summary.name: summary for summary in summaries}.values()))
+
+
+def _summaries(array: Any) -> Iterator[Summary]:
     if not isinstance(array, Array):
-        return Explanation(
-            (Summary(array.name, json_shape(array.shape), str(array.dtype), EXPRESSION_ARRAYS),)
-        )
-    graph = array.dask
-    described = (layer.ccam_summary() for layer in graph.layers.values() if isinstance(layer, SelfDescribing))
-    summaries = [summary for summary in described if summary is not None]
-    summaries += map(_of_verdict, judge_all(graph, read_settings(lose=False)))
-    return Explanation(tuple(summaries))
+        yield Summary(array.name, json_shape(array.shape), str(array.dtype), EXPRESSION_ARRAYS)
+        return
+    graph, settings = array.dask, read_settings(lose=False)
+    for layer in graph.layers.values():
+        if isinstance(layer, SelfDescribing) and (summary := layer.ccam_summary()):
+            yield summary
+    for verdict in judge_all(graph, settings):
+        if not is_marked(graph, verdict):
+            yield _of_verdict(verdict, settings.rescue)
 
 
-def _of_verdict(verdict: Verdict) -> Summary:
+def _of_verdict(verdict: Verdict, would_rescue: bool) -> Summary:
     found = verdict.found
+    shape = json_shape(found.shape)
     if verdict.plan is None:
-        return Summary(found.name, json_shape(found.shape), str(found.dtype), verdict.reason)
+        reason = verdict.reason + "; optimize() or enable() would give it rescue" * would_rescue
+        return Summary(found.name, shape, str(found.dtype), reason)
     planned = describe_plan(found.name, verdict.plan)
     outcome = "as follows" if planned.coded else f"without parity, as {planned.reason}"
     reason = f"it is Dask's own {found.family}; optimize() or enable() would protect it {outcome}"
-    return replace(
-        planned, shape=json_shape(found.shape), reason=reason, rewritten=False, coded=False, rescue=False
-    )
+    return replace(planned, shape=shape, reason=reason, rewritten=False, coded=False, rescue=False)

@@ -6,18 +6,18 @@ import math
 from typing import Any
 
 import dask
-import dask.array as da
 import numpy as np
 from dask.array.core import Array
 from dask.array.utils import meta_from_array
 from dask.utils import typename
 from numpy.typing import DTypeLike
 
+from dask_ccam._api.operands import as_array
 from dask_ccam._api.options import read_settings
 from dask_ccam._api.planning import check_promises, install_if_on_cluster, require_room_on_workers
+from dask_ccam._compat.arrays import meta_of
 from dask_ccam._compat.expression_arrays import (
     expression_arrays_are_on,
-    from_expression_array,
     to_expression_array,
 )
 from dask_ccam._products.client.assemble import GraphDraft, add_contraction
@@ -39,6 +39,7 @@ def matmul(
     """The matrix product of two arrays, which does not wait for a slow or frozen worker.
 
     Shape, dtype and values follow :func:`numpy.matmul`; the chunks are those of :func:`dask.array.matmul`.
+    Masked arrays follow :func:`numpy.ma.dot`.
 
     Parameters
     ----------
@@ -71,7 +72,7 @@ def matmul(
             return operand._ccam_matmul(a, b, dtype=dtype)
 
     settings = read_settings(code, redundancy)
-    a, b = _as_array(a), _as_array(b)
+    a, b = as_array(a, "a"), as_array(b, "b")
     _check_shapes(a, b)
     draft = GraphDraft(a.dask, b.dask)
     contraction = read_through_transposes(_contraction(a, b, _result_dtype(a, b, dtype)), draft.layers)
@@ -84,13 +85,6 @@ def matmul(
     draft.discard_unused([a.name, b.name])
     result = Array(draft.finish(), name, contraction.chunks, meta=_meta(a, b, contraction))
     return to_expression_array(result) if expression_arrays_are_on() else result
-
-
-def _as_array(x: Any) -> Array:
-    if not isinstance(x, da.Array | Array):
-        is_sparse = chunk_kind(typename(type(x))) == "sparse"
-        x = da.from_array(x, chunks=-1, asarray=False) if is_sparse else da.asanyarray(x)
-    return x if isinstance(x, Array) else from_expression_array(x)
 
 
 def _check_shapes(a: Array, b: Array) -> None:
@@ -133,11 +127,11 @@ def _contraction(a: Array, b: Array, dtype: np.dtype) -> Contraction:
 
 
 def _operand(x: Array) -> Operand:
-    return Operand(x.name, x.chunks, x.dtype, chunk_kind(typename(type(x._meta))))
+    return Operand(x.name, x.chunks, x.dtype, chunk_kind(typename(type(meta_of(x)))))
 
 
 def _meta(a: Array, b: Array, contraction: Contraction) -> Any:
     """Sparse times dense is dense; otherwise the chunk type that is not NumPy's wins."""
     rank = {"sparse": 0, "numpy": 1}
     like = max(a, b, key=lambda x: rank.get(_operand(x).kind, 2))
-    return meta_from_array(like._meta, ndim=len(contraction.output), dtype=contraction.dtype)
+    return meta_from_array(meta_of(like), ndim=len(contraction.output), dtype=contraction.dtype)

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from numbers import Integral
 from typing import Any
 
@@ -18,12 +20,21 @@ from dask_ccam._protocol.marks import Redundancy
 # Every parity is a chain of tasks on the scheduler, in every group, whatever the size of the array.
 MAX_REDUNDANCY = 32
 
-# Not in Dask's config, which workers started meanwhile would inherit.
-_losses: list[tuple[int, ...]] = []
-
 
 class LossError(ValueError):
     """`lose_blocks` asks for more than the redundancy covers."""
+
+
+@dataclass
+class _Losses:
+    """What one `lose_blocks` withholds, and the most coded blocks of any group that was built inside it."""
+
+    indices: tuple[int, ...]
+    largest_group: int = 0
+
+
+# Not in Dask's config, which workers started meanwhile would inherit.
+_losses: list[_Losses] = []
 
 
 def read_code(code: str | None = None) -> str:
@@ -86,16 +97,29 @@ def read_settings(
 
 def lost_blocks() -> tuple[int, ...]:
     """The coded blocks that the innermost `testing.lose_blocks` withholds, in order."""
-    return _losses[-1] if _losses else ()
+    return _losses[-1].indices if _losses else ()
+
+
+def note_group(blocks: int) -> None:
+    """Tell `lose_blocks` that a group of so many coded blocks has been built."""
+    if _losses:
+        _losses[-1].largest_group = max(_losses[-1].largest_group, blocks)
 
 
 @contextmanager
 def losing(indices: tuple[int, ...]) -> Iterator[None]:
-    _losses.append(indices)
+    _losses.append(losses := _Losses(indices))
     try:
         yield
     finally:
         _losses.pop()
+    # Only now, as a later product might have had larger groups.
+    if losses.largest_group and (absent := [index for index in indices if index >= losses.largest_group]):
+        warnings.warn(
+            f"lose_blocks has not lost the blocks {absent}, as no group has them: "
+            f"the largest has the blocks 0 to {losses.largest_group - 1}",
+            stacklevel=3,
+        )
 
 
 def _plain(text: str) -> str:

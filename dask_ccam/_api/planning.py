@@ -8,7 +8,7 @@ import sys
 import warnings
 from typing import TYPE_CHECKING
 
-from dask_ccam._api.options import LossError
+from dask_ccam._api.options import LossError, note_group
 from dask_ccam._products.client.plan import Plan, require_room, smallest_task
 from dask_ccam._products.client.product import Product
 
@@ -31,7 +31,9 @@ def check_promises(plan: Plan) -> None:
         return
     # Without parity the product has no groups, and any of its blocks is one too many to lose.
     k = math.prod(plan.group_shape if plan.redundancy else plan.product.grid[-2:])
-    lost = [index for index in settings.lost if index < k + settings.redundancy]
+    n = k * (1 + settings.redundancy) if settings.code == "replication" else k + settings.redundancy
+    note_group(n)
+    lost = [index for index in settings.lost if index < n]
     if len(lost) > settings.redundancy:
         raise LossError(
             f"lose_blocks loses the blocks {lost} of a group, but the redundancy is {settings.redundancy}"

@@ -10,11 +10,21 @@ import dask
 import dask.array as da
 from dask.array.core import Array
 
+from dask_ccam._api.containers import arrays_in, map_arrays
 from dask_ccam._api.options import LossError, read_flag, read_settings
 from dask_ccam._api.planning import check_promises, install_if_on_cluster, warn
+from dask_ccam._compat.arrays import meta_of
 from dask_ccam._compat.expression_arrays import expression_arrays_are_on
+from dask_ccam._products.client.plan import Settings
 from dask_ccam._products.client.recognise import ENDINGS, UnknownLayout, find_product
-from dask_ccam._products.client.rewrite import Verdict, judge, judge_all, replace_all, replace_top
+from dask_ccam._products.client.rewrite import (
+    Verdict,
+    judge,
+    judge_all,
+    mark_for_rescue,
+    replace_all,
+    replace_top,
+)
 
 T = TypeVar("T")
 
@@ -31,13 +41,13 @@ class RewriteRefused(ValueError):
 def optimize(x: T) -> T:
     """The same array, with the products in its graph protected as :func:`matmul` protects its own.
 
-    A product that cannot be rewritten stays as it is, or raises under ``ccam.strict``;
-    :func:`explain` tells which and why.
+    A product that cannot be rewritten keeps Dask's own tasks and gets only rescue, or raises under
+    ``ccam.strict``; :func:`explain` tells which and why.
 
     Parameters
     ----------
     x
-        A Dask array, or an xarray ``DataArray`` that holds one.
+        A Dask array, or an xarray object, tuple, list or dict that holds some.
 
     Examples
     --------
@@ -46,28 +56,31 @@ def optimize(x: T) -> T:
     >>> optimize(x @ x).name.startswith("ccam-product")
     True
     """
-    array = unwrap(x, "optimize")
+    arrays_in(x, "optimize")
     settings = read_settings()
-    if not settings.enabled:
-        return x
+    return map_arrays(lambda array: _optimize_array(array, settings), x) if settings.enabled else x
+
+
+def _optimize_array(array: Any, settings: Settings) -> Any:
     if not isinstance(array, Array):
         _refuse_if_strict("This array", EXPRESSION_ARRAYS)
-        return x
+        return array
 
     def rewritten() -> Array | None:
         if not any(str(name).startswith(ENDINGS) for name in array.dask.layers) or not _layout_is_known():
             return None
         verdicts = judge_all(array.dask, settings)
-        if not _accept(verdicts):
+        replaces = _accept(verdicts)
+        graph, name = mark_for_rescue(array.dask, verdicts, settings), array.name
+        if replaces:
+            graph, name = replace_all(graph, name, verdicts)
+        if graph is array.dask:
             return None
         install_if_on_cluster()
-        graph, name = replace_all(array.dask, array.name, verdicts)
-        return Array(graph, name, array.chunks, meta=array._meta)
+        return Array(graph, name, array.chunks, meta=meta_of(array))
 
-    result: Any = _or_plain_dask(rewritten)
-    if result is None:
-        return x
-    return result if array is x else x.copy(deep=False, data=result)  # type: ignore[attr-defined]
+    result = _or_plain_dask(rewritten)
+    return array if result is None else result
 
 
 class enable:
@@ -107,15 +120,6 @@ def disable() -> None:
     _switch(False)
 
 
-def unwrap(x: Any, caller: str) -> Any:
-    """The Dask array that `x` is, or holds as an xarray object does."""
-    for candidate in (x, x.data if hasattr(x, "dims") and hasattr(type(x), "data") else None):
-        is_array = all(hasattr(candidate, name) for name in ("__dask_graph__", "numblocks", "dtype"))
-        if is_array:
-            return candidate
-    raise TypeError(f"{caller} takes a Dask array, not {type(x).__name__}")
-
-
 def _rewrite_new_array(array: Any) -> Array | None:
     """The array plugin. Dask calls it for every array that it builds, so it has to say no quickly."""
     if not _enabled or type(array) is not Array or not array.name.startswith(ENDINGS):
@@ -125,12 +129,17 @@ def _rewrite_new_array(array: Any) -> Array | None:
         found = find_product(array.dask, array.name, (array.chunks, array.dtype))
         if found is None or not _layout_is_known():
             return None
-        verdict = judge(found, array.dask, read_settings())
+        settings = read_settings()
+        verdict = judge(found, array.dask, settings)
         if not _accept([verdict]):
+            graph = mark_for_rescue(array.dask, [verdict], settings)
+            if graph is not array.dask:
+                install_if_on_cluster()
+                array.dask = graph  # in place, or the user's plugins would meet this name twice
             return None
         install_if_on_cluster()
         graph, name = replace_top(array.dask, verdict)
-        return Array(graph, name, array.chunks, meta=array._meta)
+        return Array(graph, name, array.chunks, meta=meta_of(array))
 
     return _or_plain_dask(rewritten)
 

@@ -14,9 +14,11 @@ import numpy as np
 
 from dask_ccam._codes import floating, integers
 from dask_ccam._codes.chunks import Chunks, cast, transpose
+from dask_ccam._codes.errors import InaccurateDecode
 from dask_ccam._codes.scheme import Scheme
 from dask_ccam._kernels import add_blocks, panel_product
 from dask_ccam._kernels.foreign import matrix_at
+from dask_ccam._kernels.masked import is_masked
 
 
 @dataclass(frozen=True)
@@ -25,6 +27,7 @@ class Parity:
 
     stack: tuple[int, ...]
     matrices: list[Any]
+    masked: bool = False  # a chunk had a mask that its array did not declare, so nothing was encoded
 
     def __sizeof__(self) -> int:
         return object.__sizeof__(self) + sum(matrix.nbytes for matrix in self.matrices)
@@ -69,6 +72,8 @@ def plain_product(scheme: Scheme, lefts: Sequence[Any], rights: Sequence[Any]) -
 
 def choose_scales(scheme: Scheme, lefts: Sequence[Any], rights: Sequence[Any]) -> list[floating.Scales]:
     """Scales for a floating-point parity that is computed in parts, judged by these inner chunks."""
+    if any(map(is_masked, (*lefts, *rights))):
+        return []
     with np.errstate(all="ignore"):
         surveys = (floating.survey(*sides, scheme.working) for sides in _matrices(scheme, lefts, rights))
         return [(rows.scales, columns.scales) for rows, columns in surveys]
@@ -82,6 +87,8 @@ def parity(
     scales: Sequence[floating.Scales] | None = None,
 ) -> Parity:
     """Encode and multiply a run of inner chunks of the whole group."""
+    if any(map(is_masked, (*lefts, *rights))):
+        return Parity((), [], masked=True)
     matrices: list[Any] = []
     with np.errstate(all="ignore"):  # overflow here is not the user's, and the guard deals with it
         for i, sides in enumerate(_matrices(scheme, lefts, rights)):
@@ -97,6 +104,8 @@ def add(scheme: Scheme, parts: Sequence[Any]) -> Any:
     """The sum of one block's parts along the inner axis."""
     if not isinstance(parts[0], Parity):
         return add_blocks(parts, scheme.working)
+    if any(part.masked for part in parts):
+        return Parity((), [], masked=True)
     add_matrices = integers.add if scheme.exact else floating.add
     with np.errstate(all="ignore"):
         return Parity(parts[0].stack, [add_matrices(same) for same in zip(*(p.matrices for p in parts))])
@@ -111,6 +120,8 @@ def decode(scheme: Scheme, target: int, arrived: Sequence[int], blocks: Sequence
     """Plain product `target` from the blocks that `Scheme.choose` picked. May raise `InaccurateDecode`."""
     if scheme.plain(arrived[0]) == target:
         return finish(scheme, blocks[0])
+    if any(isinstance(block, Parity) and block.masked for block in blocks):
+        raise InaccurateDecode("the group has masked chunks")
     stack = next(block.stack for block in blocks if isinstance(block, Parity))
     shape = scheme.shape_of(target)
     decoded = []

@@ -46,6 +46,8 @@ class Side:
 
 @dataclass(frozen=True)
 class FloatParity:
+    """A coded matrix, with what the guard needs to check a decode from it."""
+
     value: Any
     rows: Side
     columns: Side

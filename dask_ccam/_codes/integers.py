@@ -24,6 +24,8 @@ _SEED = 0x7072696E74
 
 @dataclass(frozen=True)
 class IntegerParity:
+    """A coded matrix of integers."""
+
     value: Any
     fingerprints: np.ndarray  # [r, c, probe, probe]
 

@@ -8,6 +8,8 @@ import dask.array as da
 from dask.array.core import Array
 from dask.core import flatten
 
+PRIVATE_NAMES = ("dask.array.core:Array._meta",)
+
 
 def expression_arrays_are_on() -> bool:
     return da.Array is not Array

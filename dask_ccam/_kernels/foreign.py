@@ -1,4 +1,4 @@
-"""Products of chunks that are not plain NumPy arrays: sparse, on a GPU, masked, or of another library.
+"""Products of chunks that are not plain NumPy arrays: sparse, on a GPU, or of another library.
 
 No library is imported to recognise its arrays: whoever holds one has imported it already.
 """
@@ -27,6 +27,13 @@ def is_sparse(chunk: Any) -> bool:
 def is_on_device(chunk: Any) -> bool:
     # Asked of the type, because the property itself may synchronise or raise.
     return hasattr(type(chunk), "__cuda_array_interface__")
+
+
+def wait_for_device(result: Any) -> Any:
+    """`result`, once it is computed. CuPy only launches its kernels, and a task is timed until it returns."""
+    if is_on_device(result) and (cupy := sys.modules.get("cupy")):
+        cupy.cuda.get_current_stream().synchronize()
+    return result
 
 
 def beside(array: Any, other: Any) -> Any:

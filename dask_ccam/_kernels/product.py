@@ -12,8 +12,9 @@ from dask_ccam._events import checkpoint
 from dask_ccam._kernels import blas
 from dask_ccam._kernels.dtypes import working_dtype
 from dask_ccam._kernels.floats import float_product
-from dask_ccam._kernels.foreign import beside, foreign_product, matrix_at
+from dask_ccam._kernels.foreign import beside, foreign_product, matrix_at, wait_for_device
 from dask_ccam._kernels.integers import bool_product, integer_product
+from dask_ccam._kernels.masked import is_masked, masked_product, masked_sum
 from dask_ccam._kernels.pieces import Pair
 
 Kernel = Callable[[np.ndarray, Sequence[Pair]], None]
@@ -28,8 +29,8 @@ _MIN_INTEGER_SIDE = 4
 def panel_product(lefts: Sequence[Any], rights: Sequence[Any], dtype: DTypeLike) -> Any:
     """The sum of `np.matmul(left, right, dtype=dtype)` over the pairs, as a fresh array.
 
-    For bool the sum is a logical or. A float16 result is rounded once, at the end; to add panels
-    without rounding them first, ask for `working_dtype(dtype)`.
+    For bool the sum is a logical or, and masked chunks follow `np.ma.dot`. A float16 result is rounded
+    once, at the end; to add panels without rounding them first, ask for `working_dtype(dtype)`.
     """
     if len(lefts) != len(rights) or not len(lefts):
         raise ValueError(f"a panel needs pairs of chunks, not {len(lefts)} left and {len(rights)} right ones")
@@ -41,9 +42,12 @@ def panel_product(lefts: Sequence[Any], rights: Sequence[Any], dtype: DTypeLike)
         total = None
         for left, right in pairs:
             checkpoint()
-            product = foreign_product(left, right, working)
+            if is_masked(left) or is_masked(right):
+                product = masked_product(left, right, working, panel_product)
+            else:
+                product = foreign_product(left, right, working)
             total = product if total is None else _add(total, product, working)
-    return _cast(total, dtype)
+    return wait_for_device(_cast(total, dtype))
 
 
 def add_blocks(blocks: Sequence[Any], dtype: DTypeLike) -> Any:
@@ -59,7 +63,7 @@ def add_blocks(blocks: Sequence[Any], dtype: DTypeLike) -> Any:
         total = (first if hasattr(first, "astype") else _boxed(first)).astype(working)
     for block in rest:
         total = _add(total, block, working)
-    return _cast(total, dtype)
+    return wait_for_device(_cast(total, dtype))
 
 
 def _boxed(value: object) -> np.ndarray:
@@ -84,6 +88,8 @@ def _add(total: Any, term: Any, dtype: np.dtype) -> Any:
     _require_same_shape(total, term)
     if type(total) is np.ndarray and type(term) is np.ndarray:
         return np.add(total, term, out=total, dtype=dtype, casting="unsafe")
+    if is_masked(total) or is_masked(term):
+        return masked_sum(total, term, dtype)
     with np.errstate(over="ignore" if dtype.kind in "iu" else None):  # scalars warn where arrays wrap
         total = beside(total, term) + _cast(beside(term, total), dtype)
     return np.asarray(total) if isinstance(total, np.matrix) else total  # from a sparse matrix plus an array

@@ -71,6 +71,10 @@ def add_foreign(partials: Sequence[Any], dtype: np.dtype, result_dtype: np.dtype
     return functools.reduce(operator.add, partials).astype(result_dtype)
 
 
+def identity(block: Any) -> Any:
+    return block
+
+
 def mirror(block: Any) -> Any:
     return block.T
 

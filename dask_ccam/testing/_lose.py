@@ -6,7 +6,10 @@ from collections.abc import Iterable
 from contextlib import AbstractContextManager
 from numbers import Integral
 
-from dask_ccam._api.options import losing
+from dask_ccam._api.options import MAX_REDUNDANCY, losing
+from dask_ccam._products.client.plan import MAX_GROUP_BLOCKS
+
+_MOST_BLOCKS = MAX_GROUP_BLOCKS * (1 + MAX_REDUNDANCY)
 
 
 def lose_blocks(indices: Iterable[int]) -> AbstractContextManager[None]:
@@ -19,7 +22,8 @@ def lose_blocks(indices: Iterable[int]) -> AbstractContextManager[None]:
     ----------
     indices
         A group's k plain products are numbered from 0 in row-major order, and its parities follow.
-        An index that a short group lacks is ignored there.
+        An index that a short group lacks is ignored there. One that every group lacks gives a warning
+        on leaving, and one that no group could have is refused.
 
     Examples
     --------
@@ -28,8 +32,11 @@ def lose_blocks(indices: Iterable[int]) -> AbstractContextManager[None]:
     """
     if not isinstance(indices, Iterable):
         raise TypeError(f"indices must be a list of block numbers, not {indices!r}")
-    indices = list(indices)
+    lost = set()
     for index in indices:
         if isinstance(index, bool) or not isinstance(index, Integral) or index < 0:
             raise ValueError(f"A block's index must be an integer of at least 0, not {index!r}")
-    return losing(tuple(sorted(set(map(int, indices)))))
+        if index >= _MOST_BLOCKS:
+            raise ValueError(f"There is no block of index {index}: no group has more than {_MOST_BLOCKS}")
+        lost.add(int(index))
+    return losing(tuple(sorted(lost)))

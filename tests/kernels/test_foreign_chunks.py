@@ -1,5 +1,8 @@
 """Sparse and GPU chunks, in the kernels and through `matmul`."""
 
+import sys
+from unittest.mock import Mock
+
 import dask.array as da
 import numpy as np
 import pytest
@@ -163,6 +166,24 @@ def test_a_mixture_stays_on_the_device(to_device, dtype):
     blocks = [mostly_zeros((4, 5), dtype), mostly_zeros((3, 6), dtype, 1)]
     args = [2, -3], (4, 5), dtype, [np.arange(4)] * 2, [np.arange(5)] * 2, np.arange(4), np.arange(5)
     assert_same(combine([to_device(block) for block in blocks], *args).get(), combine(blocks, *args))
+
+
+def test_a_task_lasts_until_its_kernels_have_run(monkeypatch):
+    module = Mock()
+    monkeypatch.setitem(sys.modules, "cupy", module)
+    synchronize = module.cuda.get_current_stream.return_value.synchronize
+    panel_product([np.eye(2)], [np.eye(2)], float)
+    assert synchronize.call_count == 0
+    add_blocks([panel_product([OnDevice(np.eye(2))], [OnDevice(np.eye(2))], float)] * 2, float)
+    assert synchronize.call_count == 2
+
+
+def test_sparse_chunks_on_a_gpu_are_refused():
+    chunk_type = type("csr_matrix", (np.ndarray,), {"__module__": "cupyx.scipy.sparse._csr"})
+    chunk = np.eye(2).view(chunk_type)
+    for operand in (chunk, da.ones((2, 2)).map_blocks(np.copy, meta=chunk)):
+        with pytest.raises(TypeError, match=r"b is of type cupyx.*sparse chunks on a GPU"):
+            dask_ccam.matmul(np.eye(2), operand)
 
 
 def test_cupy_chunks_are_decoded_on_the_gpu(cupy):

@@ -122,7 +122,7 @@ def test_object_chunks():
 
 def test_masked_chunks():
     a = np.ma.masked_less(whole_numbers((130, 130)), -2)
-    actual, expected = panel_product([a], [a.T], float), np.matmul(a, a.T)
+    actual, expected = panel_product([a], [a.T], float), np.ma.dot(a, a.T)
     assert_same(actual.mask, expected.mask)
     assert_same(add_blocks([actual, actual], float).filled(0), 2 * expected.filled(0))
 

@@ -358,7 +358,7 @@ def test_lose_blocks_checks_its_input(a, b):
         pytest.raises(ValueError, match=r"\[0, 8\] of a group, but the redundancy is 1"),
     ):
         matmul(a, b, redundancy=1)
-    for indices in ([-1], [0.5], ["0"]):
+    for indices in ([-1], [0.5], ["0"], [999], range(10**12)):
         with pytest.raises(ValueError, match="index"):
             lose_blocks(indices)
     with pytest.raises(TypeError, match="list"):
@@ -367,7 +367,7 @@ def test_lose_blocks_checks_its_input(a, b):
 
 def test_lose_blocks_ignores_what_a_short_group_lacks():
     x, y = array((9, 4), (1, 4)), array((4, 2), -1)  # groups of 5 and 4, with one parity each
-    with lose_blocks([5, 99]), counting() as counts:
+    with pytest.warns(UserWarning, match=r"\[99\].*0 to 5"), lose_blocks([5, 99]), counting() as counts:
         assert_close(matmul(x, y, redundancy=1).compute(scheduler="sync"), x.compute() @ y.compute())
     assert not counts
     with lose_blocks([4]), counting() as counts:

@@ -5,6 +5,7 @@ import warnings
 import dask
 import dask.array as da
 import numpy as np
+import pytest
 from graph_tools import assert_blocks, chunked, chunkings, counting, plan_of, quick, values
 from hypothesis import given
 from hypothesis import strategies as st
@@ -40,6 +41,7 @@ def test_matches_numpy(pair, panel_size):
         assert_blocks(dask_ccam.matmul(a, b), x @ y)
 
 
+@pytest.mark.filterwarnings("ignore:lose_blocks has not lost")
 @quick(200)
 @given(operands(smallest=3), st.integers(1, 3), st.data())
 def test_matches_numpy_with_lost_blocks(pair, redundancy, data):

@@ -2,6 +2,7 @@ import pickle
 import subprocess
 import sys
 import warnings
+from collections import namedtuple
 from functools import partial
 
 import dask
@@ -271,8 +272,10 @@ def test_optimize_renames_delayed_steps():
 
 def test_optimize_leaves_a_product_before_a_p2p_rechunk():
     x = (a @ b).rechunk((12, 1), method="p2p")
-    assert optimize(x) is x
+    y = optimize(x)
+    assert (y.name, set(y.dask)) == (x.name, set(x.dask))
     assert "P2P" in explain(x).products[0].reason
+    assert [(product.rewritten, product.rescue) for product in explain(y).products] == [(False, True)]
 
 
 @ROUTES
@@ -299,6 +302,29 @@ def test_optimize_takes_xarray_and_rejects_the_rest():
     assert x.attrs == {"unit": "m"}
     with pytest.raises(TypeError, match="Dask array"):
         optimize(np.ones(3))
+
+
+def test_optimize_and_explain_take_several_arrays():
+    xr = pytest.importorskip("xarray")
+    z, numbers = a @ b, np.arange(12)
+    dataset = xr.Dataset(
+        {"z": (("i", "k"), z, {"unit": "m"}), "w": (("i", "k"), z + 1), "n": ("i", numbers)},
+        coords={"i": numbers, "c": ("i", a @ v)},
+    )
+    optimized = optimize(dataset)
+    assert [len(product_layers(optimized[name].data)) for name in "zwc"] == [1, 1, 1]
+    assert not any(product.rewritten for product in explain(dataset).products)
+    assert [product.coded for product in explain(optimized).products] == [True, True]
+    xr.testing.assert_allclose(optimized.compute(), dataset.compute())
+    assert optimized.z.attrs == {"unit": "m"}
+    assert optimize(optimized) is optimized
+
+    Pair = namedtuple("Pair", "first second")
+    (first, [second, other]), rest = result = optimize(Pair((z, [z + 1, numbers]), {"z": z}))
+    assert (type(result), type(result.first), type(result.first[1])) == (Pair, tuple, list)
+    assert product_layers(first)[0].name == product_layers(second)[0].name == rest["z"].name
+    assert other is numbers
+    assert len(explain(result).products) == 1
 
 
 def test_enable_nests_and_restores_the_config():
@@ -348,7 +374,7 @@ def test_a_failure_gives_one_warning_and_plain_dask(route, monkeypatch):
 
 @ROUTES
 def test_an_unknown_layout_gives_one_warning_and_plain_dask(route, monkeypatch, request):
-    monkeypatch.delitem(recognise._FAMILIES, ("dask.array.routines", "_matmul"))
+    monkeypatch.delitem(recognise.PRODUCT_FUNCTIONS, ("dask.array.routines", "_matmul"))
     rewrite._layout_error.cache_clear()
     request.addfinalizer(rewrite._layout_error.cache_clear)
     with warnings.catch_warnings(record=True) as caught:
@@ -367,6 +393,12 @@ x = da.ones((4, 4), chunks=2) + 1
 assert dask_ccam.optimize(x) is x
 assert "expression array" in repr(dask_ccam.explain(x))
 assert ((dask_ccam.matmul(x, x) + x).compute() == 18).all()
+for product in (lambda: x @ x, lambda: da.tensordot(x, x), lambda: da.einsum("ij,jk", x, x)):
+    try:
+        product()
+    except NotImplementedError:
+        continue
+    raise AssertionError("expression arrays have products now, which the rewrite should learn")
 with warnings.catch_warnings(record=True) as caught:
     dask_ccam.enable()
 assert len(caught) == 1

@@ -20,6 +20,8 @@ _Side = tuple[bool, FoldLayer | None]
 
 @dataclass(frozen=True)
 class Factor:
+    """An operand, with a label for each axis."""
+
     operand: Operand
     labels: Labels  # one for each axis, all different
 

@@ -116,6 +116,8 @@ def _terms(plan: Plan, token: str) -> ProductTerms:
 
 
 class _BlockBuilder:
+    """Builds the plain tasks of a product, block by block."""
+
     def __init__(self, plan: Plan, token: str) -> None:
         self.plan = plan
         self.product = product = plan.product
@@ -125,7 +127,8 @@ class _BlockBuilder:
         self.depths = [sum(product.depths[inner] for inner in panel) for panel in self.panels]
         kinds = {product.left.kind, product.right.kind}
         dtypes = product.dtype, product.left.dtype, product.right.dtype
-        self.native = kinds <= {"numpy", "cupy", "sparse"} and all(dtype.kind in "biufc" for dtype in dtypes)
+        numeric = all(dtype.kind in "biufc" for dtype in dtypes)
+        self.native = "masked" in kinds or (kinds <= {"numpy", "cupy", "sparse"} and numeric)
         # A row of blocks shares its lists of left chunks, and a column its right ones.
         self._operands: dict[tuple, list[List]] = {}
 

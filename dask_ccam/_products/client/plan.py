@@ -45,6 +45,8 @@ class Settings:
 
 @dataclass(frozen=True)
 class BlockGroup:
+    """The indices of a rectangle of output blocks that is coded together."""
+
     stack: Block
     rows: range
     columns: range
@@ -60,6 +62,8 @@ class BlockGroup:
 
 @dataclass(frozen=True)
 class Plan:
+    """How a product is cut into panels and groups."""
+
     product: Product
     settings: Settings
     panel_length: int  # in inner chunks, at most

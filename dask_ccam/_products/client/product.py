@@ -21,7 +21,7 @@ def chunk_kind(type_name: str) -> str:
     """The family of a chunk type: "numpy", "cupy", "sparse", "masked", or else its own dotted name."""
     if type_name in ("numpy.ndarray", "cupy.ndarray"):
         return type_name.partition(".")[0]
-    if type_name.startswith(("scipy.sparse.", "sparse.", "cupyx.scipy.sparse.")):
+    if type_name.startswith(("scipy.sparse.", "sparse.")):
         return "sparse"
     return "masked" if type_name.startswith("numpy.ma.") else type_name
 
@@ -87,12 +87,12 @@ class Product:
     @cached_property
     def lengths(self) -> Chunks:
         """`chunks`, with a guess for each unknown length."""
-        return tuple(map(_known, self.chunks))
+        return tuple(map(known_lengths, self.chunks))
 
     @cached_property
     def depths(self) -> tuple[int, ...]:
         """The lengths of the inner chunks."""
-        return _known(self.left.chunks[-2 if self.transposed_left else -1])
+        return known_lengths(self.left.chunks[-2 if self.transposed_left else -1])
 
     @cached_property
     def inner(self) -> tuple[int, ...]:
@@ -116,7 +116,7 @@ class Product:
     def chunk_bytes(self) -> tuple[int, int]:
         """The largest left and right chunks, as if dense."""
         left, right = (
-            math.prod(max(_known(axis)) for axis in x.chunks) * x.dtype.itemsize
+            math.prod(max(known_lengths(axis)) for axis in x.chunks) * x.dtype.itemsize
             for x in (self.left, self.right)
         )
         return left, right
@@ -133,7 +133,7 @@ class Product:
         return (self.right.name, *_stack_index(self.right, block), *index)
 
 
-def _known(lengths: tuple[int, ...]) -> tuple[int, ...]:
+def known_lengths(lengths: tuple[int, ...]) -> tuple[int, ...]:
     return tuple(_GUESSED_LENGTH if math.isnan(length) else int(length) for length in lengths)
 
 

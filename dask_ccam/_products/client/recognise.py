@@ -16,19 +16,14 @@ import numpy as np
 from dask.blockwise import Blockwise
 from dask.highlevelgraph import HighLevelGraph, Layer
 
+from dask_ccam._compat.arrays import LAST_SUMS, PARTIAL_SUMS, PRODUCT_FUNCTIONS
 from dask_ccam._products.client.contraction import Contraction, Factor, Labels
 from dask_ccam._products.client.product import Chunks, Operand, chunk_kind
 
-_FAMILIES = {
-    ("dask.array.routines", "_matmul"): "matmul",
-    ("dask.array.routines", "_tensordot"): "tensordot",
-    ("dask.array.einsumfuncs", "chunk_einsum"): "einsum",
-}
-_REDUCTIONS = ("sum-aggregate-", "_chunk_sum-aggregate-")
 _EINSUM_OPTIONS = {"subscripts", "kernel_dtype", "ncontract_inds", "optimize", "casting", "order"}
 
 # The name of a layer that ends a product starts with one of these.
-ENDINGS = (*_REDUCTIONS, "getitem-", "tensordot-")
+ENDINGS = (*LAST_SUMS, "getitem-", "tensordot-")
 
 
 class UnknownLayout(Exception):
@@ -36,18 +31,24 @@ class UnknownLayout(Exception):
 
 
 class _Refused(Exception):
-    pass
+    """The product has no equivalent contraction, for the reason given."""
 
 
 @dataclass(frozen=True)
 class Found:
+    """One of Dask's own products in a graph."""
+
     name: str  # of the result
     family: str
-    shape: tuple[int, ...]
+    chunks: Chunks
     dtype: np.dtype
     annotations: Mapping[str, Any] | None
     contraction: Contraction | None  # None where no replacement is provably equivalent
     reason: str  # why not, or ""
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(map(sum, self.chunks))
 
 
 def find_product(
@@ -75,7 +76,7 @@ def find_product(
         contraction, reason = None, str(refused)
     if contraction is not None and contraction.chunks != chunks:
         contraction, reason = None, "its chunks do not follow from those of its operands"
-    return Found(name, family, tuple(map(sum, chunks)), dtype, layer.annotations, contraction, reason)
+    return Found(name, family, chunks, dtype, layer.annotations, contraction, reason)
 
 
 def _start_of_chain(graph: HighLevelGraph, name: str) -> str | None:
@@ -88,9 +89,9 @@ def _start_of_chain(graph: HighLevelGraph, name: str) -> str | None:
         start, families = below(name), ("matmul",)
     elif name.startswith("tensordot-"):  # of SciPy's sparse chunks, which Dask concatenates instead
         start, families = name, ("tensordot",)
-    elif name.startswith(_REDUCTIONS):
+    elif name.startswith(LAST_SUMS):
         step = below(name)
-        while step.startswith(("sum-partial-", "_chunk_sum-partial-")):
+        while step.startswith(PARTIAL_SUMS):
             step = below(step)
         start, families = below(step), ("matmul", "tensordot", "einsum")
     else:
@@ -102,7 +103,7 @@ def _family(layer: Layer | None) -> str:
     if type(layer) is not Blockwise:
         return ""
     func = layer.task.func
-    return _FAMILIES.get((getattr(func, "__module__", ""), getattr(func, "__name__", "")), "")
+    return PRODUCT_FUNCTIONS.get((getattr(func, "__module__", ""), getattr(func, "__name__", "")), "")
 
 
 def _summed_labels(layer: Blockwise, family: str) -> Labels:

@@ -1,4 +1,4 @@
-"""Replace Dask's own products in a graph."""
+"""Replace Dask's own products in a graph, or at least mark them for rescue."""
 
 from __future__ import annotations
 
@@ -13,6 +13,7 @@ from dask_ccam._products.client.contraction import Contraction
 from dask_ccam._products.client.plan import Plan, Settings, plan
 from dask_ccam._products.client.recognise import ENDINGS, Found, find_product
 from dask_ccam._products.client.rename import Renaming, has_fixed_keys
+from dask_ccam._products.client.rescued import RescuedLayer
 from dask_ccam._products.client.transposes import read_through_transposes
 
 # About a millisecond of arithmetic, which is what one more task costs the scheduler.
@@ -62,6 +63,20 @@ def judge_all(graph: HighLevelGraph, settings: Settings) -> list[Verdict]:
         else verdict
         for verdict in verdicts
     ]
+
+
+def mark_for_rescue(graph: HighLevelGraph, verdicts: Iterable[Verdict], settings: Settings) -> HighLevelGraph:
+    """The same keys, with those of these products marked that stay Dask's own. `graph` if there are none."""
+    marked = {
+        verdict.found.name: RescuedLayer(graph, verdict.found, verdict.reason, settings)
+        for verdict in verdicts
+        if settings.rescue and not verdict.plan and not is_marked(graph, verdict)
+    }
+    return HighLevelGraph({**graph.layers, **marked}, graph.dependencies) if marked else graph
+
+
+def is_marked(graph: HighLevelGraph, verdict: Verdict) -> bool:
+    return isinstance(graph.layers[verdict.found.name], RescuedLayer)
 
 
 def replace_top(graph: HighLevelGraph, verdict: Verdict) -> tuple[HighLevelGraph, str]:

@@ -27,6 +27,8 @@ class Run:
 
 @dataclass(frozen=True)
 class Group:
+    """The keys and sizes of the blocks that are coded together, and of their inputs."""
+
     terms: ProductTerms
     targets: tuple[Key, ...]  # in row-major order
     blocks: tuple[tuple[int, ...], ...]  # the targets' indices in the product
