@@ -1,0 +1,101 @@
+"""What is known of libraries' own functions. No name here is ever compared with a user's."""
+
+from __future__ import annotations
+
+import sys
+from typing import Literal
+
+Verdict = Literal["pure", "effects", "shuffle", "unknown"]
+
+
+def _names(text: str) -> frozenset[str]:
+    return frozenset(text.split())
+
+
+# Their functions are pure, but for the ones below.
+_PACKAGES = _names("""
+    dask dask_ccam numpy pandas scipy xarray sparse cupy cupyx bottleneck flox numbagg opt_einsum
+    toolz cytoolz builtins operator _operator functools _functools itertools math cmath heapq _heapq json copy
+""")
+# Their objects are data, or places to read it from.
+_DATA_PACKAGES = (
+    _PACKAGES
+    | sys.stdlib_module_names
+    | _names("distributed zarr numcodecs h5py h5netcdf netCDF4 fsspec pyarrow partd cftime dateutil pytz")
+)
+
+# The functions, methods and classes of those packages that write, or change an argument.
+WRITERS = _names("""
+    save savez savez_compressed savetxt tofile dump memmap open_memmap write_array flush copyto putmask
+    savemat save_npz mmwrite hb_write netcdf_file write
+    to_csv to_json to_parquet to_orc to_hdf to_sql to_pickle to_feather to_excel to_stata to_xml to_html
+    to_latex to_markdown to_clipboard to_iceberg to_gbq ExcelWriter HDFStore
+    to_zarr to_netcdf save_mfdataset dump_to_store _finalize_store
+    store store_chunk load_store_chunk to_hdf5 to_npy_stack to_tiledb to_textfiles to_avro
+    _to_textfiles_chunk _write_avro_part _write_csv _pd_to_hdf _to_sql_chunk write_json_partition
+    ToParquetFunctionWrapper write_partition write_metadata initialize_write maybe_buffered_partd
+    setattr delattr
+""")
+# Elsewhere their last names belong to pure functions.
+_QUALIFIED_WRITERS = {
+    ("_operator", "setitem"),
+    ("_operator", "delitem"),
+    ("dask.bag.core", "partition"),
+    ("dask.dataframe.dask_expr._shuffle", "DiskShuffle._shuffle_group"),
+    ("dask.dataframe.shuffle", "shuffle_group_3"),
+    ("dask.dataframe.io.hdf", "_link"),
+    ("partd.file", "File"),
+}
+# They run code, queries or graphs that they are given as data.
+_OPAQUE = _names("""
+    compute persist compute_as_if_collection read_sql read_sql_query _read_sql_chunk
+    open print input exec next anext breakpoint __import__
+""")
+_SHUFFLE_TRANSFERS = _names("_shuffle_transfer assign_index_merge_transfer")
+# They pass a call on, and hold or are given the user's function.
+_WRAPPERS = {
+    ("joblib._dask", "Batch"),
+    ("joblib._utils", "_TracebackCapturingWrapper"),
+    ("joblib.parallel", "BatchedCalls"),
+}
+# Of the methods of built-in types, only these cannot change their object.
+_IMMUTABLE = _names("str bytes int float complex bool tuple frozenset range slice")
+_READERS = _names(
+    "get keys values items copy count index fromkeys union intersection __getitem__ __contains__"
+)
+_MUTATORS = _names("insert update pop put fill sort resize setflags setfield partition")
+
+
+def holds_data(module: str) -> bool:
+    return module.partition(".")[0] in _DATA_PACKAGES
+
+
+def judge(module: str, qualname: str) -> Verdict:
+    """The verdict on a function or class by where it was defined, leaving aside what it wraps."""
+    if (module, qualname) in _QUALIFIED_WRITERS:
+        return "effects"
+    if (module, qualname) in _WRAPPERS:
+        return "pure"
+    if module.startswith("distributed.shuffle."):
+        return "shuffle"
+    if module.partition(".")[0] not in _PACKAGES:
+        return "unknown"
+    owner, _, name = qualname.rpartition(".")
+    if name in _SHUFFLE_TRANSFERS:
+        return "shuffle"
+    if module == "builtins" and (
+        name == "eval" or (owner and owner not in _IMMUTABLE and name not in _READERS)
+    ):
+        return "unknown"
+    if module.startswith("dask_ccam"):
+        return "pure"
+    return "effects" if name in WRITERS else "unknown" if name in _OPAQUE else "pure"
+
+
+def is_chunk_method(name: str) -> bool:
+    """Whether arrays or dataframes have a method of this name that only computes."""
+    numpy, pandas = sys.modules.get("numpy"), sys.modules.get("pandas")
+    classes = [numpy.ndarray] if numpy else []
+    if pandas:
+        classes += [pandas.DataFrame, pandas.Series, pandas.DatetimeIndex, pandas.api.typing.SeriesGroupBy]
+    return name not in _MUTATORS and any(hasattr(cls, name) for cls in classes)
