@@ -1,13 +1,10 @@
-"""Repeat the experiments of the RKRP paper (arXiv:1907.05965) with this library's codes, unguarded.
-
-    python benchmarks/rkrp_paper.py
+"""The experiments of the RKRP paper (arXiv:1907.05965), with this library's codes, unguarded.
 
 Prints a table and writes the plots of docs/rkrp-paper.md. It takes about a minute.
 """
 
 from __future__ import annotations
 
-import argparse
 from dataclasses import dataclass
 from functools import cache
 from math import ceil
@@ -16,6 +13,7 @@ from pathlib import Path
 import numpy as np
 from threadpoolctl import threadpool_limits
 
+from benchmarks.harness.options import count, parser_for
 from dask_ccam._codes import get_code
 
 CODES = {
@@ -32,6 +30,8 @@ BLOCK, INNER = 2, 8  # a block product is 2 x 8 times 8 x 2
 
 @dataclass(frozen=True)
 class Point:
+    """The trials of one code at one size."""
+
     errors: np.ndarray
     log_conditions: np.ndarray
 
@@ -83,9 +83,10 @@ def plot(
     figure.savefig(path, dpi=90)
 
 
+@threadpool_limits.wrap(limits=1)  # the matrices are tiny
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--trials", type=int, default=1000, help="for each point")
+    parser = parser_for(__doc__)
+    parser.add_argument("--trials", type=count, default=1000, help="for each point")
     parser.add_argument("--out", type=Path, default=Path(__file__).parents[1] / "docs" / "images")
     args = parser.parse_args()
     args.out.mkdir(parents=True, exist_ok=True)
@@ -99,7 +100,7 @@ def main() -> None:
 
     by_size = [(side, workers_for(side * side, 0.1)) for side in range(2, 11)]
     by_fraction = [(7, workers_for(49, fraction)) for fraction in FRACTIONS]
-    by_count = [(7, 49 + count) for count in COUNTS]
+    by_count = [(7, 49 + lost) for lost in COUNTS]
     for file, *figure in [
         ("workers", "10% of the workers straggle", "Workers", [n for _, n in by_size], by_size),
         ("fraction", "k = 49", "Fraction of the workers that straggle", FRACTIONS, by_fraction),
@@ -108,8 +109,3 @@ def main() -> None:
     ]:
         plot(path := args.out / f"rkrp-{file}.png", *figure, args.trials, condition=file == "condition")
         print("Wrote", path, flush=True)
-
-
-if __name__ == "__main__":
-    with threadpool_limits(1):  # the matrices are tiny
-        main()

@@ -1,13 +1,10 @@
 """Check that a long iteration neither slows down nor fills memory.
 
-    python benchmarks/resident_flatness.py
-
 Steps alternate between `A @ x` and `map_reduce`. The scheduler and the workers have processes of their
 own. It exits 1 if the last fifth of the run is over 1.2 times as slow as the second, or if a process has
 grown by over 5% in between.
 """
 
-import argparse
 import logging
 import statistics
 import subprocess
@@ -36,20 +33,17 @@ def process(*command):
         running.wait()
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--steps", type=int, default=1000)
-    parser.add_argument("--workers", type=int, default=4)
-    args = parser.parse_args()
+def run(workers: int, steps: int) -> bool:
+    pairs = max(1, steps // ROUNDS // 2)  # of steps, in each round
     logging.disable(logging.WARNING)
     with ExitStack() as stack:
         file = str(Path(stack.enter_context(TemporaryDirectory()), "scheduler.json"))
         shared = "--scheduler-file", file, "--host", "127.0.0.1", "--dashboard-address", "127.0.0.1:0"
         scheduler = stack.enter_context(process("scheduler", "--port", "0", "--no-dashboard", *shared))
         worker = "worker", "--nthreads", "1", "--no-nanny", "--no-dashboard", *shared
-        workers = [stack.enter_context(process(*worker)) for _ in range(args.workers)]
+        started = [stack.enter_context(process(*worker)) for _ in range(workers)]
         client = stack.enter_context(Client(scheduler_file=file))
-        client.wait_for_workers(args.workers)
+        client.wait_for_workers(workers)
 
         rng = np.random.default_rng(0)
         a = rng.random((2000, 500))
@@ -58,23 +52,19 @@ def main():
         print("steps  ms a step  MiB: scheduler  largest worker  client")
         for done in range(1, ROUNDS + 1):
             times = []
-            for _ in range(args.steps // ROUNDS // 2):
+            for _ in range(pairs):
                 x, start = rng.random(500), time.perf_counter()
                 product = (coded @ x).compute()
                 total = dask_ccam.map_reduce(lambda a, x: (a @ x).sum(), parts, args=(x,)).compute()
                 times.append((time.perf_counter() - start) / 2)
                 np.testing.assert_allclose(product.sum(), total)
-            groups = [scheduler], workers, [psutil.Process()]
+            groups = [scheduler], started, [psutil.Process()]
             sizes = [max(p.memory_info().rss for p in group) / 2**20 for group in groups]
             rows.append([1000 * statistics.median(times), *sizes])
             print(
-                f"{done * args.steps // ROUNDS:5}" + "{:11.1f}{:16.1f}{:16.1f}{:8.1f}".format(*rows[-1]),
+                f"{2 * done * pairs:5}" + "{:11.1f}{:16.1f}{:16.1f}{:8.1f}".format(*rows[-1]),
                 flush=True,
             )
     growth = np.divide(rows[-1], rows[1])
     print("last fifth against the second: time {:.2f}, memory {:.3f} {:.3f} {:.3f}".format(*growth))
     return bool(growth[0] > 1.2 or growth[1:].max() > 1.05)
-
-
-if __name__ == "__main__":
-    sys.exit(main())

@@ -1,6 +1,7 @@
-"""Simulate each cell of a run of `strategies.py`, and compare the medians.
+"""The simulator beside a real cluster, in each cell of a run of `strategies`.
 
-    python benchmarks/simulator_check.py results.json
+    python -m benchmarks strategies --json results.json
+    python -m benchmarks simulator results.json
 
 The simulator gets the weather and what was measured of one machine alone, just before each row: the time of
 a block, of loading a chunk and of an empty task and job, the bandwidth and the speed of mixing. It gets no
@@ -9,11 +10,11 @@ time of a job that it is compared with.
 
 from __future__ import annotations
 
-import argparse
 import json
 import statistics
 from pathlib import Path
 
+from benchmarks.harness.options import parser_for
 from dask_ccam._simulation.remedies import Rescue
 from dask_ccam._simulation.scenario import Scenario
 from dask_ccam._simulation.strategies import Strategy
@@ -49,17 +50,15 @@ def strategies_of(setup: dict) -> dict[str, Strategy]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
-    parser.add_argument("results", type=Path, help="from strategies.py --json")
+    parser = parser_for(__doc__)
+    parser.add_argument("results", type=Path, help="from `strategies --json`")
     path = parser.parse_args().results
     try:
         results = json.loads(path.read_text())
         rows, setup = results["rows"], results["setup"]
         scenarios = [scenario_of(setup, row["machine"], row["weather"]) for row in rows]
     except (OSError, ValueError, KeyError, TypeError) as error:
-        parser.error(f"{path} holds no results of strategies.py: {error!r}")
+        parser.error(f"{path} holds no results of `strategies`: {error!r}")
     errors = []
     print(f"{'':28}simulated  measured  ratio")
     for row, scenario in zip(rows, scenarios):
@@ -79,7 +78,3 @@ def main() -> None:
             f"\n{within} of {len(errors)} cells are within {TOLERANCE:.0%}; "
             f"the median error is {statistics.median(errors):.0%} and the largest {max(errors):.0%}"
         )
-
-
-if __name__ == "__main__":
-    main()

@@ -1,4 +1,4 @@
-"""The rows of `gamma.py` that multiply Zarr stores three times the size of the cluster's memory.
+"""The rows that multiply Zarr stores three times the size of the cluster's memory.
 
 They need 3 GB in the temporary directory.
 """
@@ -13,10 +13,10 @@ from pathlib import Path
 import dask.array as da
 import numpy as np
 from distributed import Client
-from gamma_table import Line
-from scale_tools import Cost, local_cluster, measure
 
 import dask_ccam
+from benchmarks.harness.local import Cost, local_cluster, measure
+from benchmarks.speed.table import Line
 
 WORKERS = 2
 MEMORY_LIMIT = 500_000_000  # of each worker, some 200 MB of which are Python and its libraries

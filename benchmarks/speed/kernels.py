@@ -1,4 +1,4 @@
-"""The rows of `gamma.py` that time one kernel on one thread."""
+"""The rows that time one kernel on one thread."""
 
 from __future__ import annotations
 
@@ -12,8 +12,9 @@ from collections.abc import Iterator
 from functools import partial
 
 import numpy as np
-from gamma_table import Line, side_by_side
 
+from benchmarks.harness.timing import side_by_side
+from benchmarks.speed.table import Line
 from dask_ccam._kernels import combine, integers, panel_product, warm
 
 

@@ -1,22 +1,21 @@
 """What the accuracy guard costs, and how often it rejects a decode of ordinary data.
 
-    python benchmarks/guard_overhead.py cost
-    python benchmarks/guard_overhead.py rejections
+    python -m benchmarks guard cost
+    python -m benchmarks guard rejections
 
 Prints the tables of docs/accuracy.md.
 """
 
 from __future__ import annotations
 
-import argparse
 import statistics
-import time
-from collections.abc import Callable
 from itertools import combinations, product
 
 import numpy as np
 from threadpoolctl import threadpool_limits
 
+from benchmarks.harness.options import count, parser_for
+from benchmarks.harness.timing import seconds
 from dask_ccam._codes import InaccurateDecode, blocks, floating, integers
 from dask_ccam._codes.scheme import Scheme
 from dask_ccam._kernels import warm
@@ -37,12 +36,6 @@ REJECTION_CASES = [
     ("orthopoly", 4, 2, 2),
     ("polynomial", 3, 2, 2),
 ]
-
-
-def seconds(func: Callable[..., object], *args: object) -> float:
-    start = time.perf_counter()
-    func(*args)
-    return time.perf_counter() - start
 
 
 def cost(size: int, repeats: int) -> None:
@@ -97,17 +90,13 @@ def rejections(size: int, inner: int) -> None:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser = parser_for(__doc__)
     parser.add_argument("table", choices=("cost", "rejections"))
-    parser.add_argument("--size", type=int, help="of a block; 2,000 for cost and 200 for rejections")
-    parser.add_argument("--repeats", type=int, default=5, help="for cost")
+    parser.add_argument("--size", type=count, help="of a block; 2,000 for cost and 200 for rejections")
+    parser.add_argument("--repeats", type=count, default=5, help="for cost")
     args = parser.parse_args()
     with threadpool_limits(1):
         if args.table == "cost":
             cost(args.size or 2000, args.repeats)
         else:
             rejections(args.size or 200, 500)
-
-
-if __name__ == "__main__":
-    main()

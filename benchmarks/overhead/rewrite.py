@@ -1,7 +1,4 @@
-"""What the rewrite adds to building and optimizing graphs that hold no product.
-
-Run: python benchmarks/rewrite_overhead.py
-"""
+"""What the rewrite adds to building and optimizing graphs that hold no product."""
 
 import contextlib
 import gc
@@ -12,8 +9,6 @@ import dask
 import dask.array as da
 
 import dask_ccam
-
-ROUNDS = 31
 
 
 def elementwise():
@@ -45,17 +40,13 @@ def seconds(build, context=contextlib.nullcontext, rewrite=lambda x: x):
     return time.perf_counter() - start
 
 
-def main():
+def run(rounds: int) -> None:
     print(f"{'graph':<18}{'plain Dask':>12}{'enable()':>10}{'optimize()':>12}")
     for build in (elementwise, sums_and_slices, many_chunks):
-        rounds = [
+        times = [
             (seconds(build), seconds(build, dask_ccam.enable), seconds(build, rewrite=dask_ccam.optimize))
-            for _ in range(ROUNDS)
+            for _ in range(rounds)
         ]
-        plain = statistics.median(each[0] for each in rounds)
-        enabled, optimized = (statistics.median(each[i] / each[0] for each in rounds) - 1 for i in (1, 2))
+        plain = statistics.median(each[0] for each in times)
+        enabled, optimized = (statistics.median(each[i] / each[0] for each in times) - 1 for i in (1, 2))
         print(f"{build.__name__:<18}{plain * 1000:>9.0f} ms{enabled:>+10.1%}{optimized:>+12.1%}")
-
-
-if __name__ == "__main__":
-    main()

@@ -17,6 +17,8 @@ SAMPLE_SECONDS = 0.02
 
 
 class Cost(NamedTuple):
+    """What one job took."""
+
     seconds: float
     resident_mb: float  # the peak of the workers' summed resident memory
     held_mb: float  # the peak of the chunks that they hold, copies and spilled ones included

@@ -1,10 +1,7 @@
-"""What the rows of `gamma.py` share: how two things are timed side by side, and how a result reads."""
+"""How a result reads."""
 
 from __future__ import annotations
 
-import statistics
-import time
-from collections.abc import Callable
 from dataclasses import dataclass
 
 
@@ -36,15 +33,3 @@ def _format(*cells: str) -> str:
 
 
 HEADER = _format("Work", "dask_ccam", "Peer", "", "Ratio", "At most", "")
-
-
-def seconds(job: Callable[[], object]) -> float:
-    start = time.perf_counter()
-    job()
-    return time.perf_counter() - start
-
-
-def side_by_side(*jobs: Callable[[], object], repeats: int) -> list[float]:
-    """Each job's median time. They take turns, because a machine's speed drifts."""
-    rounds = [[seconds(job) for job in jobs] for _ in range(repeats)]
-    return [statistics.median(times) for times in zip(*rounds)]

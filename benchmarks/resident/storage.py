@@ -1,7 +1,4 @@
-"""The bytes that a stripe takes as 8 blocks, any 6 of which restore it, over its own bytes.
-
-python benchmarks/resident_storage.py
-"""
+"""The bytes that a stripe takes as 8 blocks, any 6 of which restore it, over its own bytes."""
 
 import sys
 
@@ -11,7 +8,7 @@ from dask_ccam._codes.storage import encode_stripe
 from dask_ccam._codes.storage_code import stripe_code
 
 
-def main():
+def run() -> None:
     rng, shape = np.random.default_rng(0), (900, 1000)
     normal = rng.standard_normal(shape)
     cases = {
@@ -26,7 +23,3 @@ def main():
     for label, (stripe, code) in cases.items():
         blocks = encode_stripe(stripe, stripe_code(code, 8, 2, stripe.dtype), range(8))
         print(f"| {label} | {sum(map(sys.getsizeof, blocks)) / stripe.nbytes:.2f} |")
-
-
-if __name__ == "__main__":
-    main()

@@ -1,9 +1,9 @@
-"""Plain Dask, rescue alone, replication, parity and `auto`, on eight paced workers in five kinds of weather.
+"""Plain Dask, rescue alone, replication, parity and `auto`, in five kinds of weather.
 
-    python benchmarks/strategies.py --json results.json          everything
-    python benchmarks/strategies.py -b heavy -w freeze -s rescue parity auto
+    python -m benchmarks strategies --json results.json          everything
+    python -m benchmarks strategies -b heavy -w freeze -s rescue parity auto
 
-The job is a product of 3 x 2 blocks, whose five input chunks are persisted on five workers. At the start
+The job is a product of 3 x 2 blocks on eight paced workers, five of which hold an input chunk. At the start
 the blocks are sized to take a worker 0.3 s (light) or 1 s (heavy).
 
     slow     a worker that holds a chunk is ten times slower throughout
@@ -26,11 +26,13 @@ from functools import partial
 from pathlib import Path
 
 import dask.array as da
-import strategies_jobs as jobs
-from cluster import WORKERS, Machines, machines
-from strategies_jobs import BLOCKS, WEATHERS, Blocks, Multiply, Run, run_job
 
 import dask_ccam
+from benchmarks.harness.link import LinkedCluster
+from benchmarks.harness.options import count, parser_for
+from benchmarks.strategies import job as jobs
+from benchmarks.strategies.job import BLOCKS, WEATHERS, WORKERS, Blocks, Multiply, Run, run_job
+from benchmarks.strategies.machine import fit, load_kernels, measure_machine
 
 PARITIES = 2
 STRATEGIES: dict[str, Multiply] = {
@@ -47,12 +49,12 @@ TOLERANCE = 1.1
 DASK_CUT_OFF, CUT_OFF = 4, 6
 
 
-def prepare(cluster: Machines, blocks: Blocks) -> Blocks:
+def prepare(cluster: LinkedCluster, blocks: Blocks) -> Blocks:
     """Have the workers load their kernels, and size the blocks to them."""
-    cluster.client.run(jobs.load_kernels)
+    cluster.client.run(load_kernels)
     for seed in range(4):
         run_job(cluster, blocks, STRATEGIES["parity"], "unpaced", seed, 0, 60)
-    return jobs.fit(cluster, blocks)
+    return fit(cluster, blocks)
 
 
 def summarise(runs: list[Run]) -> dict:
@@ -68,7 +70,7 @@ def summarise(runs: list[Run]) -> dict:
 
 
 def measure_row(
-    cluster: Machines, blocks: Blocks, weather: str, machine: dict, args: argparse.Namespace
+    cluster: LinkedCluster, blocks: Blocks, weather: str, machine: dict, args: argparse.Namespace
 ) -> dict:
     def run(name: str, number: int) -> Run:
         limit = machine["calm_seconds"] * (DASK_CUT_OFF if name == "dask" else CUT_OFF)
@@ -104,7 +106,7 @@ def show(row: dict) -> None:
             print(f"  {name:12} stuck: run {len(runs)} was cut off after {cell['worst']:.1f} s")
             continue
         times = "".join(f"{cell[figure]:8.2f}" for figure in ("mean", "median", "worst"))
-        counts = "".join(f"{sum(run[count] for run in runs):9}" for count in ("decoded", "rescued"))
+        counts = "".join(f"{sum(run[total] for run in runs):9}" for total in ("decoded", "rescued"))
         parities = " ".join(str(run["parities"]) for run in runs if run["parities"] is not None)
         stuck = f"  {cell['stuck']} stuck and cut off" if cell["stuck"] else ""
         print(f"  {name:12}{times}{cell['cpu_seconds']:7.2f}{counts}  {parities}{stuck}")
@@ -124,18 +126,16 @@ def show_machine(blocks: Blocks, machine: dict) -> None:
 
 
 def parse_arguments() -> argparse.Namespace:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
+    parser = parser_for(__doc__)
     parser.add_argument("-b", "--blocks", nargs="+", choices=BLOCKS, default=list(BLOCKS))
     parser.add_argument("-w", "--weather", nargs="+", choices=WEATHERS, default=WEATHERS)
     parser.add_argument("-s", "--strategies", nargs="+", choices=STRATEGIES, default=list(STRATEGIES))
-    parser.add_argument("--runs", type=int, default=5, help="for each cell")
+    parser.add_argument("--runs", type=count, default=5, help="for each cell")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--json", type=Path, help="a file for the results, rewritten after each row")
     args = parser.parse_args()
-    if args.runs < 1 or args.seed < 0:
-        parser.error("--runs must be positive, and --seed must not be negative")
+    if args.seed < 0:
+        parser.error("--seed must not be negative")
     if args.json and not args.json.parent.is_dir():
         parser.error(f"{args.json.parent} is not a directory")
     return args
@@ -149,14 +149,15 @@ def main() -> None:
         "link_rate": jobs.LINK_RATE,
     }  # fmt: skip
     rows = []
-    with machines() as cluster:
+    with LinkedCluster(WORKERS) as cluster:
+        cluster.thaw()
         dask_ccam.install(cluster.client)
         fitted = {name: prepare(cluster, BLOCKS[name]) for name in args.blocks}
         # In this order, because `auto` remembers the weather.
         for weather in sorted(set(args.weather), key=WEATHERS.index):
             for name, blocks in fitted.items():
                 # For each row, because a shared host's speed drifts over minutes.
-                machine = jobs.measure_machine(cluster, blocks)
+                machine = measure_machine(cluster, blocks)
                 cells = measure_row(cluster, blocks, weather, machine, args)
                 row = {"weather": weather, "blocks": name, "machine": machine, "cells": cells}
                 rows.append(row | {"auto": judge(cells)})
@@ -167,7 +168,3 @@ def main() -> None:
     if verdicts := [row["auto"]["holds"] for row in rows if row["auto"]]:
         print(f"\nauto is within 10% of the best fixed choice in {sum(verdicts)} of {len(verdicts)} rows")
     print(f"The benchmark took {time.monotonic() - start:.0f} s")
-
-
-if __name__ == "__main__":
-    main()

@@ -1,4 +1,4 @@
-"""The rows of `gamma.py` that run `dask_ccam.matmul` and `da.matmul` on one calm cluster."""
+"""The rows that run `dask_ccam.matmul` and `da.matmul` on one calm cluster."""
 
 from __future__ import annotations
 
@@ -14,10 +14,11 @@ import dask
 import dask.array as da
 import numpy as np
 from distributed import Client, wait
-from gamma_table import Line, seconds, side_by_side
-from scale_tools import Cost, local_cluster, measure, median
 
 import dask_ccam
+from benchmarks.harness.local import Cost, local_cluster, measure, median
+from benchmarks.harness.timing import seconds, side_by_side
+from benchmarks.speed.table import Line
 
 WORKERS = 4
 

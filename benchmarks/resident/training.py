@@ -1,24 +1,20 @@
 """Logistic regression by gradient descent, with plain Dask and with coded map-reduce.
 
-    python benchmarks/resident_training.py
-
 It prints the time of a step on a calm cluster and with one worker ten times slower, and exits 1 unless
 coded training is then at least 3 times as fast as plain Dask.
 """
 
-import argparse
-import logging
-import sys
 import time
 from contextlib import nullcontext
 
 import dask
 import dask.array as da
 import numpy as np
-from distributed import Client, LocalCluster, futures_of
+from distributed import futures_of
 from scipy.special import expit
 
 import dask_ccam
+from benchmarks.harness.local import local_cluster
 from dask_ccam.testing import slow
 
 TARGET = 3
@@ -54,19 +50,9 @@ def train(lazy_gradient, shape, steps):
     return w, (time.perf_counter() - start) / steps
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--workers", type=int, default=4)
-    parser.add_argument("--rows", type=int, default=1_000_000)
-    parser.add_argument("--features", type=int, default=100)
-    parser.add_argument("--steps", type=int, default=6)
-    args = parser.parse_args()
-    options = {"host": "127.0.0.1", "dashboard_address": None, "silence_logs": logging.ERROR}
-    with (
-        LocalCluster(n_workers=args.workers, threads_per_worker=1, **options) as cluster,
-        Client(cluster) as c,
-    ):
-        xs, ys = scatter_data(c, args.rows, args.features)
+def run(workers: int, rows: int, features: int, steps: int) -> bool:
+    with local_cluster(workers) as c:
+        xs, ys = scatter_data(c, rows, features)
         x, y = da.concatenate(xs), da.concatenate(ys)
         victim, seconds, models = max(c.nthreads()), {}, []
 
@@ -74,7 +60,7 @@ def main():
             train(lazy_gradient, x.shape, 2)
             for weather in ("calm", "slow"):
                 with slow(c, victim, 10) if weather == "slow" else nullcontext():
-                    w, seconds[engine, weather] = train(lazy_gradient, x.shape, args.steps)
+                    w, seconds[engine, weather] = train(lazy_gradient, x.shape, steps)
                 models.append(w)
                 print(f"{engine:6}{weather:5}{seconds[engine, weather]:7.3f} s a step", flush=True)
 
@@ -86,7 +72,3 @@ def main():
     speed_up = seconds["plain", "slow"] / seconds["coded", "slow"]
     print(f"with a slow worker, coded training is {speed_up:.1f} times as fast (target {TARGET})")
     return speed_up < TARGET
-
-
-if __name__ == "__main__":
-    sys.exit(main())
