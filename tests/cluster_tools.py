@@ -49,14 +49,14 @@ def totals(scheduler):
 def _leftovers(scheduler, workers):
     plugin = scheduler.plugins.get("ccam")
     on_workers = [key for worker in workers if worker.status.name == "running" for key in worker.data]
-    return [*scheduler.tasks, *on_workers, *(plugin.director.leftovers() if plugin else ())]
+    return [*scheduler.tasks, *on_workers, *(plugin.leftovers() if plugin else ())]
 
 
 async def assert_clean(dask_scheduler, workers=(), timeout=20):
     deadline = time.monotonic() + timeout
     plugin = dask_scheduler.plugins.get("ccam")
-    if plugin and plugin.errors:
-        raise plugin.errors[0]
+    if plugin and plugin.boundary.errors:
+        raise plugin.boundary.errors[0]
     for attempt in range(10**6):
         if not _leftovers(dask_scheduler, workers) or time.monotonic() > deadline:
             break

@@ -10,26 +10,35 @@ from typing import Any
 
 from distributed import Client, Scheduler, get_client
 
-from dask_ccam._compat.scheduler import receiving_scheduler
+from dask_ccam._compat.scheduler import SchedulerAdapter, receiving_scheduler
 from dask_ccam._protocol.messages import NAME
 
 AGENT_PATIENCE = 5.0
 
 _installed: weakref.WeakKeyDictionary[Client, str] = weakref.WeakKeyDictionary()
 _uninstalled: weakref.WeakSet[Scheduler] = weakref.WeakSet()
+_unsupported: weakref.WeakSet[Scheduler] = weakref.WeakSet()
 _pending: set[asyncio.Future[None]] = set()
 
 
 def preload(scheduler: Scheduler) -> None:
-    """Start the plugin, on the scheduler's event loop."""
-    from dask_ccam._scheduler.plugin import Clou
+    """Start the plugin, on the scheduler's event loop. On a Dask that it does not fit, say so instead."""
+    from dask_ccam._api.features import FEATURES
+    from dask_ccam._compat.names import missing_names
+    from dask_ccam._scheduler.plugin import StragglerPlugin
     from dask_ccam._views.dashboard import attach
 
     _uninstalled.discard(scheduler)
-    if NAME not in scheduler.plugins:
-        plugin = Clou(scheduler)
-        plugin.attach()
-        plugin.on_stop.append(attach(scheduler, plugin.snapshot))
+    if NAME in scheduler.plugins or scheduler in _unsupported:
+        return
+    if missing := missing_names():
+        _unsupported.add(scheduler)
+        lacks = f"This version of Dask lacks {', '.join(missing)}, which dask_ccam's plugin needs."
+        SchedulerAdapter(scheduler).warn(f"{lacks} Jobs run as plain Dask.")
+        return
+    plugin = StragglerPlugin(scheduler, FEATURES)
+    plugin.attach()
+    plugin.on_stop.append(attach(scheduler, plugin.snapshot))
 
 
 def graph_arrived() -> None:
@@ -41,10 +50,10 @@ def graph_arrived() -> None:
 
 async def _start(dask_scheduler: Scheduler) -> None:
     preload(dask_scheduler)
-    plugin: Any = dask_scheduler.plugins[NAME]
+    plugin: Any = dask_scheduler.plugins.get(NAME)
     loop = asyncio.get_running_loop()
     deadline = loop.time() + AGENT_PATIENCE
-    while not plugin.context.fleet.ready and loop.time() < deadline:
+    while plugin and not plugin.agents.ready and loop.time() < deadline:
         await asyncio.sleep(0.01)
 
 

@@ -8,6 +8,8 @@ _INHERITED = object()
 
 
 class Patches:
+    """Replacements that can be undone."""
+
     def __init__(self) -> None:
         self._undo: list[tuple[dict[str, Any], str, Any, Any]] = []
 

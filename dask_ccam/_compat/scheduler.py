@@ -7,6 +7,7 @@ outside a transition.
 from __future__ import annotations
 
 import asyncio
+import logging
 import math
 import pickle
 from collections.abc import Callable, Collection, Iterable, Mapping
@@ -15,13 +16,37 @@ from time import monotonic, time
 from typing import TYPE_CHECKING, Any, Literal, Protocol
 
 from dask.typing import Key
-from distributed.scheduler import Scheduler, TaskState, WorkerState
+from distributed import WorkerPlugin
+from distributed.core import clean_exception
+from distributed.protocol.pickle import dumps
+from distributed.scheduler import Scheduler, TaskState, WorkerState, heartbeat_interval
+from distributed.utils_comm import gather_from_workers
 
 from dask_ccam._compat.patches import Patches
 from dask_ccam._protocol import messages
 
 if TYPE_CHECKING:
     from dask_ccam._compat.task_spec import GraphNode
+
+logger = logging.getLogger("dask_ccam")
+
+_IN_SCHEDULER = (
+    "Scheduler._TRANSITIONS_TABLE", "Scheduler._add_to_memory", "Scheduler._add_to_processing",
+    "Scheduler._get_prefix_duration", "Scheduler._instances", "Scheduler._task_to_msg",
+    "Scheduler._transition", "Scheduler._transitions", "Scheduler.check_idle_saturated",
+    "Scheduler.decide_worker_non_rootish", "Scheduler.idle_task_count", "Scheduler.is_rootish",
+    "Scheduler.new_task", "Scheduler.queued", "Scheduler.request_acquire_replicas",
+    "Scheduler.request_remove_replicas", "Scheduler.stimulus_queue_slots_maybe_opened",
+    "Scheduler.unrunnable", "Scheduler.valid_workers", "TaskState.run_id", "TaskState.suspicious",
+    "WorkerState._network_occ", "WorkerState.needs_what",
+)  # fmt: skip
+PRIVATE_NAMES = (
+    *(f"distributed.scheduler:{name}" for name in _IN_SCHEDULER),
+    "distributed.stealing:WorkStealing._get_thief",
+    "distributed.stealing:WorkStealing.move_task_request",
+    "distributed.stealing:WorkStealing.remove_key_from_stealable",
+    "distributed.spans:SpansSchedulerExtension.observe_tasks",
+)
 
 OWNER = "dask-ccam"  # the client in whose name side tasks are wanted
 UNFINISHED = frozenset({"waiting", "queued", "no-worker", "processing"})
@@ -43,8 +68,6 @@ class Hooks(Protocol):
         """
 
     def brief(self, ts: TaskState) -> messages.Orders | None: ...
-
-    def may_steal(self, ts: TaskState, thief: WorkerState) -> bool: ...
 
 
 def receiving_scheduler() -> Scheduler | None:
@@ -81,6 +104,8 @@ def _store_adopted(
 
 
 class SchedulerAdapter:
+    """Hooks into a scheduler, and changes its state for the plugin."""
+
     def __init__(self, scheduler: Scheduler) -> None:
         self.scheduler = scheduler
         self.sidelined: frozenset[WorkerState] = frozenset()
@@ -94,7 +119,7 @@ class SchedulerAdapter:
         try:
             self._hook_transitions(hooks)
             self._hook_messages(hooks)
-            self._hook_sidelining(hooks)
+            self._hook_sidelining()
         except Exception:
             self.unhook()
             raise
@@ -142,7 +167,7 @@ class SchedulerAdapter:
 
         self._patches.set(self.scheduler, "_task_to_msg", with_orders)
 
-    def _hook_sidelining(self, hooks: Hooks) -> None:
+    def _hook_sidelining(self) -> None:
         s = self.scheduler
         check_idle, remove_replicas = s.check_idle_saturated, s.request_remove_replicas
 
@@ -160,12 +185,15 @@ class SchedulerAdapter:
         self._patches.set(s, "check_idle_saturated", check_idle_unless_sidelined)
         self._patches.set(s, "request_remove_replicas", remove_spare_replicas)
         if self._stealing:
-            steal = self._stealing.move_task_request
+            get_thief = self._stealing._get_thief
 
-            def steal_if_allowed(ts: TaskState, victim: WorkerState, thief: WorkerState) -> str:
-                return steal(ts, victim, thief) if hooks.may_steal(ts, thief) else "refused"
+            def thief_in_good_standing(
+                state: Any, ts: TaskState, thieves: set[WorkerState], **kwargs: Any
+            ) -> Any:
+                able = thieves - self.sidelined if self.sidelined else thieves
+                return get_thief(state, ts, able, **kwargs) if able else None
 
-            self._patches.set(self._stealing, "move_task_request", steal_if_allowed)
+            self._patches.set(self._stealing, "_get_thief", thief_in_good_standing)
 
     # Workers
 
@@ -183,6 +211,29 @@ class SchedulerAdapter:
     def send(self, worker: str, op: str, **fields: Any) -> None:
         if worker in self.scheduler.stream_comms:
             self.scheduler.worker_send(worker, {"op": op, **fields})
+
+    def heartbeat_interval(self) -> float:
+        return heartbeat_interval(len(self.scheduler.workers))
+
+    async def add_worker_plugin(self, address: str, plugin: WorkerPlugin) -> None:
+        """Not through `register_worker_plugin`, which kills a joining worker that lacks the package."""
+        add = getattr(self.scheduler.rpc(address), "plugin-add")
+        reply = await add(plugin=dumps(plugin), name=messages.NAME)
+        if reply.get("status") == "error":
+            raise clean_exception(**reply)[1] or RuntimeError(reply["exception_text"])
+
+    def warn(self, message: str) -> None:
+        """In the scheduler's log, and as a warning on every client."""
+        logger.warning(message)
+        self.scheduler.log_event("warn", {"message": dumps(message)})
+
+    async def fetch(self, who_has: Mapping[Key, list[str]], serializers: list[str] | None) -> dict[Key, Any]:
+        """Those of the results that their holders deliver."""
+        return (await gather_from_workers(who_has, rpc=self.scheduler.rpc, serializers=serializers))[0]
+
+    def awaited(self, ws: WorkerState) -> Collection[TaskState]:
+        """The inputs that the worker has yet to fetch."""
+        return ws.needs_what
 
     def awaited_bytes(self, ws: WorkerState) -> float:
         """What the worker has yet to fetch for its tasks."""
@@ -356,12 +407,19 @@ class SchedulerAdapter:
         held = sorted((ts for ts in tasks if ts.state == "no-worker"), key=lambda ts: ts.priority or ())
         self._move({ts.key: "processing" for ts in reversed(held)}, "retry")
 
-    def excuse_held(self, tasks: Iterable[TaskState]) -> None:
+    def retry_all_held(self) -> None:
+        self.retry_held(list(self.scheduler.unrunnable))
+
+    def excuse_held(self, on_purpose: Callable[[TaskState], bool]) -> None:
         """Keep `no-workers-timeout` from failing tasks that the plugin holds on purpose."""
         unrunnable = self.scheduler.unrunnable
-        for ts in tasks if self.scheduler.no_workers_timeout else ():
-            if unrunnable.pop(ts, None) is not None:
-                unrunnable[ts] = monotonic()
+        for ts in list(filter(on_purpose, unrunnable)) if self.scheduler.no_workers_timeout else ():
+            del unrunnable[ts]
+            unrunnable[ts] = monotonic()
+
+    def on_last_life(self, ts: TaskState) -> bool:
+        """Whether one more death of its worker would fail the task with KilledWorker."""
+        return bool(ts.suspicious) and ts.suspicious >= self.scheduler.allowed_failures
 
     def acquit(self, ts: TaskState) -> None:
         """Take back one worker's death from a task's record."""

@@ -16,6 +16,18 @@ from distributed.worker_state_machine import GatherDepNetworkFailureEvent, Gathe
 
 from dask_ccam._compat.patches import Patches
 
+PRIVATE_NAMES = (
+    "distributed.worker:Worker.execute",
+    "distributed.worker:Worker.gather_dep",
+    "distributed.worker:Worker.update_data",
+    "distributed.worker:Worker.batched_send",
+    "distributed.worker:Worker.transfer_outgoing_count",
+    "distributed.worker_state_machine:WorkerState.in_flight_tasks",
+    "distributed.worker_state_machine:TaskState.run_spec",
+    "distributed.worker_state_machine:TaskState.run_id",
+    "distributed.worker_state_machine:TaskState.metadata",
+)
+
 Execute = Callable[[], Awaitable[Any]]
 
 # In any other state something is still working on the key, and would trip over a value.
@@ -24,6 +36,8 @@ _CAN_TAKE_A_VALUE = {"released", "waiting", "ready", "constrained", "fetch", "mi
 
 @dataclass
 class Fetch:
+    """A running transfer from one sender."""
+
     keys: Collection[Key]
     nbytes: int
     started: float
@@ -47,6 +61,8 @@ class Wrapped:
 
 
 class WorkerAdapter:
+    """Lets the agent watch a worker's tasks and transfers, abandon a transfer, and file a value."""
+
     def __init__(
         self,
         worker: Worker,
@@ -120,6 +136,13 @@ class WorkerAdapter:
         except Exception:
             pickled = pickle.dumps(name)
         return {"nbytes": nbytes, "type": pickled, "typename": name}
+
+    def runs_in_thread(self, ts: TaskState) -> bool:
+        """Whether the task's `run_spec` can be wrapped: it stays in this process, and is no coroutine."""
+        executor = self.worker.executors.get((ts.annotations or {}).get("executor", "default"))
+        return "ThreadPoolExecutor" in str(type(executor)) and not (
+            ts.run_spec is None or ts.run_spec.is_coro
+        )
 
     def serving(self) -> bool:
         return bool(self.worker.transfer_outgoing_count)

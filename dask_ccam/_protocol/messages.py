@@ -15,10 +15,12 @@ DISMISS = "ccam-dismiss"
 # Stream operations to the scheduler
 PULSE = "ccam-pulse"
 ADOPTED = "ccam-adopted"
-# A request to the scheduler, on a connection of its own
+# Requests to the scheduler
+REPORT = "ccam_report"
 ALIVE = "ccam_alive"
 
 LEASE = 5.0  # seconds of pulses that one LISTEN buys
+ANY_WORK = ""  # the kind of work of a probe, or of a process that stalled as a whole
 
 
 class Orders(TypedDict, total=False):
@@ -33,6 +35,7 @@ class Findings(TypedDict, total=False):
     """Returned with a task, as the metadata NAME."""
 
     counts: dict[str, int]
+    refused: bool  # it raised InaccurateDecode, and has no result
     inputs: list[tuple[Key, int]]
     result: int
     receipt: bytes  # the pickled result, if it is empty

@@ -41,5 +41,5 @@ class Race(Protocol):
         """The task `key` that gives `targets[target]`, or None if these blocks do not determine it.
 
         `arrived` indexes `blocks`, those cheapest to fetch first. The task depends on some of them and
-        on nothing else. It raises if its result would not be accurate.
+        on nothing else. It raises `InaccurateDecode` if its result would not be accurate.
         """

@@ -11,6 +11,8 @@ from typing import Any
 import numpy as np
 from dask.typing import Key
 
+PLACEHOLDER = "gate"  # the role of a task that never runs, and whose value a race delivers
+
 
 class ResidentDataLost(RuntimeError):
     """Too few blocks of resident data are left, and Dask cannot recompute it."""

@@ -3,16 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
 import numpy as np
-from dask.typing import Key
-from distributed import get_worker
-from distributed.utils import sync
 
-from dask_ccam._codes import InaccurateDecode
 from dask_ccam._codes.storage import Block, encode_stripe
 from dask_ccam._codes.storage_code import StripeCode
 from dask_ccam._codes.storage_product import Partial, decode_product, multiply_block
@@ -91,29 +86,15 @@ def decode(
     request: Product,
     bases: dict[int, tuple[StripeCode, list[int]]],
     shape: tuple[int, ...],
-    gate_key: Key,
 ) -> np.ndarray:
     partials = {(s, partial.index): partial for message in messages for s, partial in message.partials}
     spans = request.view.stripes[request.stripes.start : request.stripes.stop]
     top, columns = spans[0].start, messages[0].partials[0][1].values.shape[1]
     out = np.empty((spans[-1].stop - top, columns), request.dtype)
-    try:
-        for stripe, span in zip(request.stripes, spans):
-            code, basis = bases[stripe]
-            decode_product(
-                [partials[stripe, i] for i in basis], code, out[span.start - top : span.stop - top]
-            )
-    except InaccurateDecode:
-        _report_refusal(gate_key)
-        raise
+    for stripe, span in zip(request.stripes, spans):
+        code, basis = bases[stripe]
+        decode_product([partials[stripe, i] for i in basis], code, out[span.start - top : span.stop - top])
     return (out.T if request.flip else out).reshape(shape)
-
-
-def _report_refusal(gate_key: Key) -> None:
-    """Have the scheduler provide plain blocks. It must know before it hears that this task has failed."""
-    worker = get_worker()
-    with suppress(OSError):
-        sync(worker.loop, worker.scheduler.ccam_resident_refused, key=gate_key, callback_timeout=30)
 
 
 def map_partitions(request: Reduce, partitions: list[tuple[np.ndarray, ...]], *args: Any) -> np.ndarray:

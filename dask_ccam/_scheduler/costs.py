@@ -24,11 +24,9 @@ def _size_class(mark: Mark) -> Hashable:
     return mark.role, mark.terms.dtype.char, int(math.log(mark.flops + 1, 4))
 
 
-def result_bytes(mark: Mark) -> int:
-    return math.prod(mark.shape) * mark.terms.dtype.itemsize
-
-
 class Costs:
+    """Estimates, learned from the tasks and transfers that have finished."""
+
     def __init__(self, adapter: SchedulerAdapter, profiles: Profiles) -> None:
         self._adapter = adapter
         self._profiles = profiles
@@ -66,7 +64,7 @@ class Costs:
         seconds = sum(
             self.fetch_seconds(dep, link)
             for dep in ts.dependencies
-            if ws not in (dep.who_has or ()) and dep not in ws.needs_what
+            if ws not in (dep.who_has or ()) and dep not in self._adapter.awaited(ws)
         )
         return seconds + self.delivery_seconds(mark, ws)
 
@@ -74,7 +72,7 @@ class Costs:
         """To get a task's result out again from behind a slow link."""
         if ws.address not in self._profiles.links.slow:
             return 0.0
-        return (result_bytes(mark) if mark else UNKNOWN_RESULT_BYTES) / self.link(ws)
+        return (mark.nbytes if mark else UNKNOWN_RESULT_BYTES) / self.link(ws)
 
     def redo_seconds(self, ts: TaskState, limit: int = MAX_LINEAGE) -> float | None:
         """To compute `ts` again without the sidelined workers. None if that cannot or must not be done."""

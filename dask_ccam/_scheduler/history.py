@@ -6,12 +6,10 @@ import statistics
 from collections import Counter, deque
 
 from dask_ccam._protocol import snapshot
-from dask_ccam._protocol.marks import Terms
 from dask_ccam._protocol.snapshot import (
     Event,
     GroupRow,
     Latency,
-    ProductRow,
     Snapshot,
     Span,
     SpanKind,
@@ -19,7 +17,7 @@ from dask_ccam._protocol.snapshot import (
 )
 from dask_ccam._scheduler.health.profiles import Profile, Profiles
 
-MAX_PRODUCTS = 50
+MAX_DEPARTED = 200
 
 
 def _latency(profile: Profile) -> Latency:
@@ -31,11 +29,13 @@ def _latency(profile: Profile) -> Latency:
 
 
 class History:
+    """Running totals, and the latest races, tasks and events."""
+
     def __init__(self) -> None:
         self.totals: Counter[str] = Counter()
         self.groups: deque[GroupRow] = deque(maxlen=200)
         self._useful = self._redundant = 0.0
-        self._products: dict[str, ProductRow] = {}
+        self._departed: dict[str, str] = {}
         self._timeline: deque[Span] = deque(maxlen=2000)
         self._events: deque[Event] = deque(maxlen=200)
 
@@ -51,32 +51,18 @@ class History:
         else:
             self._redundant += stop - start
 
-    def set_choice(self, name: str, terms: Terms, parities: int, reason: str) -> None:
-        self._products.pop(name, None)
-        self._products[name] = ProductRow(
-            name=name,
-            code=terms.code,
-            requested=terms.redundancy,
-            redundancy=parities,
-            reason=reason,
-            done=0,
-            total=0,
-            started=0.0,
-            finished=None,
-        )
-        if len(self._products) > MAX_PRODUCTS:
-            del self._products[next(iter(self._products))]
+    def depart(self, address: str, name: str) -> None:
+        self._departed[address] = name
+        if len(self._departed) > MAX_DEPARTED:
+            del self._departed[next(iter(self._departed))]
 
     def snapshot(self, profiles: Profiles, running: list[Span]) -> Snapshot:
         bandwidths = profiles.links.bandwidths()
         result = snapshot.empty()
-        result["decoded_blocks"] = self.totals["decoded_blocks"]
-        result["recomputed_blocks"] = self.totals["recomputed_blocks"]
-        result["rescued_tasks"] = self.totals["rescued_tasks"]
-        result["parity_blocks"] = self.totals["parity_blocks"]
+        result.update(self.totals)  # type: ignore[typeddict-item]
         result["useful_seconds"] = self._useful
         result["redundant_seconds"] = self._redundant
-        result["products"] = list(self._products.values())
+        result["departed"] = dict(self._departed)
         result["groups"] = [row.copy() for row in self.groups]
         result["timeline"] = [*self._timeline, *running]
         result["events"] = list(self._events)

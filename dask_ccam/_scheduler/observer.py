@@ -3,15 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 from distributed.metrics import monotonic, time
 from distributed.scheduler import TaskState
 
+from dask_ccam._compat.scheduler import SchedulerAdapter
 from dask_ccam._protocol.snapshot import Span, SpanKind
-from dask_ccam._scheduler.context import Context
-from dask_ccam._scheduler.race.races import Races
-from dask_ccam._scheduler.tasks import Charge
+from dask_ccam._scheduler.costs import Costs
+from dask_ccam._scheduler.health.agents import Agents
+from dask_ccam._scheduler.health.frequency import StragglerRate
+from dask_ccam._scheduler.health.profiles import Profiles
+from dask_ccam._scheduler.history import History
+from dask_ccam._scheduler.tasks import TaskRecord, TrackedTasks
 
 _KINDS: dict[str, SpanKind] = {"encode": "parity", "parity": "parity", "decode": "decode"}
 
@@ -24,60 +29,70 @@ def computing(startstops: Iterable[Mapping[str, Any]]) -> tuple[float, float] | 
     return span
 
 
+@dataclass(eq=False)
 class Observer:
-    def __init__(self, context: Context, races: Races) -> None:
-        self._c = context
-        self._races = races
+    """Learns from each tracked task as it leaves its worker."""
 
-    def _kind(self, ts: TaskState, charge: Charge) -> SpanKind:
-        side = self._c.side.tasks.get(ts.key)
-        if charge.mark and charge.mark.role == "decode":
+    adapter: SchedulerAdapter
+    tasks: TrackedTasks
+    agents: Agents
+    profiles: Profiles
+    costs: Costs
+    history: History
+    straggler_rate: StragglerRate
+
+    def _kind(self, ts: TaskState, record: TaskRecord) -> SpanKind:
+        side, running = record.side, record.race
+        if record.mark and record.mark.role == "decode":
             return "decode"
         if side and side.adopt_as:
             return "rescued"
-        if charge.mark is None:
+        if record.mark is None:
             return "other"
-        heat = self._races.of(ts)
-        if heat and side and side.home and heat.blocks.index(heat.members[ts]) < heat.race.k:
-            return "plain"  # the first k blocks of resident data are the work that had to be done anyway
-        return _KINDS.get(charge.mark.role, "parity" if side and not side.home else "plain")
+        if running and side and side.home and running.blocks.index(running.members[ts]) < running.race.k:
+            return "plain"  # the first k blocks that the workers keep are the work that had to be done anyway
+        return _KINDS.get(record.mark.role, "parity" if side and not side.home else "plain")
 
-    def finished(self, ts: TaskState, charge: Charge, worker: str, span: tuple[float, float]) -> None:
-        c, mark, seconds = self._c, charge.mark, span[1] - span[0]
-        c.history.add_span(worker, ts.key, self._kind(ts, charge), *span)
-        if mark and worker in c.profiles.workers:
-            c.profiles.record_throughput(
+    def finished(self, ts: TaskState, record: TaskRecord, worker: str, span: tuple[float, float]) -> None:
+        mark, seconds = record.mark, span[1] - span[0]
+        self.history.add_span(worker, ts.key, self._kind(ts, record), *span)
+        if mark and worker in self.profiles.workers:
+            self.profiles.record_throughput(
                 monotonic(), worker, (mark.terms.token, mark.role), mark.flops, seconds
             )
-            if not charge.hit:
-                c.costs.learn(mark, seconds)
-        self._learn_weather(charge, charge.hit)
+            if not record.hit:
+                self.costs.learn(mark, seconds)
+        self._learn_rate(record, record.hit)
 
-    def interrupted(self, ts: TaskState, charge: Charge, worker: str) -> None:
+    def interrupted(self, ts: TaskState, record: TaskRecord, worker: str) -> None:
         """A task has been taken off its worker, or the worker has died."""
-        c = self._c
-        post = c.fleet.posts.get(worker)
-        if post:
-            post.ghosts.add(ts.key)
-        if post and (since := post.running.pop(ts.key, None)) is not None:
+        agent = self.agents.states.get(worker)
+        if agent:
+            agent.ghosts.add(ts.key)
+            self.agents.alike = False
+        if agent and (since := agent.running.pop(ts.key, None)) is not None:
             elapsed = monotonic() - since
-            post.clogs.append(max(c.costs.seconds(ts) - elapsed, c.fleet.interval))
-            c.history.add_span(worker, ts.key, "cancelled", time() - elapsed, time())
-        if charge.hit or c.profiles.state(worker) != "healthy" or worker not in c.scheduler.workers:
-            self._learn_weather(charge, True)
+            agent.clogs.append(max(self.costs.seconds(ts) - elapsed, self.agents.interval))
+            self.history.add_span(worker, ts.key, "cancelled", time() - elapsed, time())
+        if (
+            record.hit
+            or self.profiles.state(worker) != "healthy"
+            or worker not in self.adapter.scheduler.workers
+        ):
+            self._learn_rate(record, True)
 
-    def _learn_weather(self, charge: Charge, hit: bool) -> None:
-        if charge.mark and charge.mark.role == "panel":
-            self._c.weather.record(monotonic(), hit, charge.progress)
+    def _learn_rate(self, record: TaskRecord, hit: bool) -> None:
+        if record.mark and record.mark.primary:
+            self.straggler_rate.record(monotonic(), hit, record.progress)
 
     def running(self) -> list[Span]:
-        c, now, clock = self._c, time(), monotonic()
+        now, clock = time(), monotonic()
         return [
             Span(
-                worker=address, task=str(key), kind=self._kind(ts, c.protection.charges[ts]),
+                worker=address, task=str(key), kind=self._kind(ts, self.tasks.active[ts]),
                 start=now - (clock - since), stop=now, running=True,
             )
-            for address, post in c.fleet.posts.items()
-            for key, since in post.running.items()
-            if (ts := c.scheduler.tasks.get(key)) in c.protection.charges
+            for address, agent in self.agents.states.items()
+            for key, since in agent.running.items()
+            if (ts := self.adapter.scheduler.tasks.get(key)) in self.tasks.active
         ]  # fmt: skip

@@ -1,178 +1,205 @@
-"""The scheduler plugin: its life cycle, and the fence that keeps its errors from reaching a job."""
+"""The scheduler plugin: its parts, its life cycle, and Dask's calls to it."""
 
 from __future__ import annotations
 
 import asyncio
-import logging
-from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 from dask.typing import Key
 from distributed import Scheduler, SchedulerPlugin
 from distributed.metrics import time
-from distributed.scheduler import TaskState, WorkerState
+from distributed.scheduler import TaskState
 
-from dask_ccam._compat.scheduler import Placement
+from dask_ccam._compat.scheduler import Placement, SchedulerAdapter
 from dask_ccam._protocol import messages
 from dask_ccam._protocol.snapshot import Snapshot
-from dask_ccam._scheduler.context import Context
-from dask_ccam._scheduler.dispatcher import Director
-
-logger = logging.getLogger(__name__)
+from dask_ccam._scheduler.boundary import ErrorBoundary
+from dask_ccam._scheduler.costs import Costs
+from dask_ccam._scheduler.dispatcher import Dispatcher
+from dask_ccam._scheduler.extension import Extension
+from dask_ccam._scheduler.health.agents import Agents
+from dask_ccam._scheduler.health.frequency import StragglerRate
+from dask_ccam._scheduler.health.profiles import Profiles
+from dask_ccam._scheduler.history import History
+from dask_ccam._scheduler.observer import Observer
+from dask_ccam._scheduler.placement.placer import Placer
+from dask_ccam._scheduler.race.races import Races
+from dask_ccam._scheduler.rescue.overdue import OverdueTasks
+from dask_ccam._scheduler.rescue.rescuer import Rescuer
+from dask_ccam._scheduler.rescue.routes import Routes
+from dask_ccam._scheduler.rescue.versions import Versions
+from dask_ccam._scheduler.side import SideTasks
+from dask_ccam._scheduler.tasks import Submission, TrackedTasks
 
 BUSY_TICK = 0.04
-MAX_FLUSH = 10_000  # deferred calls in a row; then the scheduler gets a turn, even if they never end
 IDLE_TICK = 0.2
 
-T = TypeVar("T")
 
+class StragglerPlugin(SchedulerPlugin):
+    """Builds the core's parts and the features' extensions, and hands each what it needs."""
 
-class Clou(SchedulerPlugin):
     name = messages.NAME
 
-    def __init__(self, scheduler: Scheduler) -> None:
-        self.errors: deque[Exception] = deque(maxlen=20)
+    def __init__(
+        self, scheduler: Scheduler, features: Iterable[Callable[[StragglerPlugin], Extension]]
+    ) -> None:
+        self.scheduler = scheduler
         self.on_stop: list[Callable[[], None]] = []
-        self._scheduler = scheduler
-        self._loop = asyncio.get_running_loop()
-        self._deferred: deque[Callable[[], None]] = deque()
-        self._flush_due = False
         self._stopped = False
         self._timer: asyncio.TimerHandle | None = None
-        self.context = Context(scheduler, self._defer)
-        self.director = Director(self.context)
+        self.extensions: list[Extension] = []
+
+        self.history = history = History()
+        self.boundary = boundary = ErrorBoundary(
+            lambda error: history.note(time(), "", f"plugin error: {error!r}"), self._stand_down
+        )
+        self.defer = defer = boundary.defer
+        self.adapter = adapter = SchedulerAdapter(scheduler)
+        self.tasks = tasks = TrackedTasks()
+        self.profiles = profiles = Profiles()
+        self.straggler_rate = rate = StragglerRate()
+        self.costs = costs = Costs(adapter, profiles)
+        self.agents = agents = Agents(adapter, profiles, history)
+        self.side = side = SideTasks(adapter, tasks, defer)
+        self.races = races = Races(adapter, tasks, side, agents, history, defer)
+        self.placer = placer = Placer(adapter, tasks, agents, profiles, costs, races)
+        self.observer = observer = Observer(adapter, tasks, agents, profiles, costs, history, rate)
+        self.routes = routes = Routes(adapter, tasks, agents, boundary)
+        overdue = OverdueTasks(adapter, tasks, agents, profiles, costs, rate)
+        self.rescuer = rescuer = Rescuer(
+            adapter, tasks, side, agents, profiles, costs, history, placer, overdue, self.extensions
+        )
+        versions = Versions(adapter, tasks, races, history, defer)
+        self.extensions += [feature(self) for feature in features]
+        self._dispatcher = Dispatcher(
+            adapter, tasks, side, agents, profiles, history, races, placer, observer, rescuer, routes,
+            versions, self.extensions, defer,
+        )  # fmt: skip
+        agents.modules = [module for each in self.extensions for module in each.worker_modules]
+
+    @property
+    def busy(self) -> bool:
+        return self._dispatcher.busy
 
     def attach(self) -> None:
-        scheduler, director = self._scheduler, self.director
+        scheduler = self.scheduler
         handlers: dict[str, Callable[..., Any]] = {
-            "gather": director.routes.gather,
-            "ccam_report": self.snapshot,
+            "gather": self.routes.gather,
+            messages.REPORT: self.snapshot,
             messages.ALIVE: self._alive,
         }
-        self.context.adapter.hook(self, handlers | director.residents.handlers)
+        for extension in self.extensions:
+            handlers |= extension.handlers
+        self.adapter.hook(self, handlers)
         # These two stay for good: an unknown message would close the stream of the worker that sent it.
         scheduler.stream_handlers[messages.PULSE] = self._pulse
         scheduler.stream_handlers[messages.ADOPTED] = self._adopted
         scheduler.add_plugin(self, name=self.name)
-        for ws in scheduler.workers.values():
-            director.worker_added(ws)
-        self._fenced(director.admit, list(scheduler.tasks.values()))
+        for address in scheduler.workers:
+            self.add_worker(scheduler, address)
+        self.boundary.call(self._dispatcher.admit, list(scheduler.tasks.values()), Submission())
         self._wake(0.0)
 
     def detach(self) -> None:
         """Finish running jobs as plain Dask, and leave the scheduler as it was."""
         if self._stopped:
             return
-        self._fenced(self.director.stand_down)
-        self._fenced(self.director.residents.clear)
-        self.context.side.release(list(self.context.side.tasks))
+        self.boundary.call(self._stand_down)
+        self._tell("clear")
+        self.side.release_all()
         self._stop()
-        self._scheduler.remove_plugin(self.name)
-        self.context.adapter.retire_owner()
-        self.context.adapter.retry_held(list(self._scheduler.unrunnable))
+        self.adapter.retire_owner()
+        self.adapter.retry_all_held()
 
     def _stop(self) -> None:
         self._stopped = True
         if self._timer:
             self._timer.cancel()
-        self._deferred.clear()
-        self.context.fleet.dismiss()
-        self.context.adapter.unhook()
+        for extension in reversed(self.extensions):
+            self.boundary.call(extension.close)
+        self.boundary.close()
+        self.agents.dismiss()
+        self.adapter.unhook()
         while self.on_stop:
             self.on_stop.pop()()
+        self.scheduler.remove_plugin(self.name)
+
+    def _stand_down(self) -> None:
+        self._dispatcher.stand_down()
+
+    def _tell(self, event: str, *args: Any) -> None:
+        for extension in self.extensions:
+            self.boundary.call(getattr(extension, event), *args)
 
     def snapshot(self) -> Snapshot:
-        return self.director.snapshot()
+        result = self.history.snapshot(self.profiles, self.observer.running())
+        self._tell("describe", result)
+        return result
 
-    # The fence
-
-    def _fenced(self, func: Callable[..., T], *args: Any) -> T | None:
-        try:
-            return func(*args)
-        except Exception as error:
-            logger.exception("dask_ccam's plugin failed; the running jobs go on as plain Dask")
-            self.errors.append(error)
-            self.context.history.note(time(), "", f"plugin error: {error!r}")
-            if func != self.director.stand_down and self.director.stand_down not in self._deferred:
-                self._defer(self.director.stand_down)
-            return None
-
-    def _defer(self, func: Callable[[], None]) -> None:
-        if not self._flush_due:
-            self._flush_due = True
-            self._loop.call_soon(self._flush)
-        self._deferred.append(func)
-
-    def _flush(self) -> None:
-        for _ in range(MAX_FLUSH):
-            if not self._deferred or self._stopped:
-                self._flush_due = False
-                return
-            self._fenced(self._deferred.popleft())
-        self._loop.call_soon(self._flush)
+    def leftovers(self) -> list[object]:
+        """State that belongs to a job, of which there is none once all jobs are gone."""
+        return [*self._dispatcher.leftovers(), *(item for e in self.extensions for item in e.leftovers())]
 
     def _wake(self, delay: float) -> None:
         if self._timer:
             self._timer.cancel()
-        self._timer = self._loop.call_later(delay, self._tick)
+        self._timer = asyncio.get_running_loop().call_later(delay, self._tick)
 
     def _tick(self) -> None:
-        self._fenced(self.director.tick)
-        self._wake(BUSY_TICK if self.director.busy else IDLE_TICK)
+        self.boundary.call(self._dispatcher.tick)
+        self._wake(BUSY_TICK if self.busy else IDLE_TICK)
 
     # Hooks and messages
 
     def place(self, ts: TaskState) -> Placement:
-        if ts not in self.context.protection.charges:
-            return None
-        return self._fenced(self.director.place, ts)
+        record = self.tasks.active.get(ts)
+        place: Callable[..., Any] = self._dispatcher.place
+        return self.boundary.call(place, ts, record) if record else None
 
     def brief(self, ts: TaskState) -> messages.Orders | None:
-        return self._fenced(self.director.brief, ts) if ts in self.context.protection.charges else None
-
-    def may_steal(self, ts: TaskState, thief: WorkerState) -> bool:
-        return self.director.may_steal(ts, thief)
+        record = self.tasks.active.get(ts)
+        return self.boundary.call(self._dispatcher.brief, ts, record) if record else None
 
     def _pulse(self, worker: str, pulse: messages.Pulse) -> None:
-        self._fenced(self.context.fleet.pulse, worker, pulse)
+        self.boundary.call(self.agents.pulse, worker, pulse)
 
     def _alive(self, worker: str, wall: float, cpu: float) -> None:
-        self._fenced(self.context.fleet.alive, worker, wall, cpu)
+        self.boundary.call(self.agents.alive, worker, wall, cpu)
 
     def _adopted(self, worker: str, source: Key, key: Key, stored: dict[str, Any] | None) -> None:
-        self._flush()  # what came before this message may have made the value unwanted
-        self._fenced(self.director.adopted, worker, source, key, stored)
+        self.boundary.flush()  # what came before this message may have made the value unwanted
+        self.boundary.call(self._dispatcher.adopted, worker, source, key, stored)
 
     # Dask's plugin interface
 
     def update_graph(self, scheduler: Scheduler, *, tasks: list[Key], **kwargs: Any) -> None:
-        was_busy = self.director.busy
-        self._fenced(self.director.admit, map(scheduler.tasks.__getitem__, tasks))
+        was_busy = self.busy
+        self.boundary.call(self._dispatcher.admit, [scheduler.tasks[key] for key in tasks], Submission())
         if not was_busy:
             self._wake(BUSY_TICK)
 
     def transition(self, key: Key, start: str, finish: str, *args: Any, **kwargs: Any) -> None:
-        self._fenced(self.director.transition, key, start, finish, kwargs)
+        self.boundary.call(self._dispatcher.transition, key, start, finish, kwargs)
 
     def add_worker(self, scheduler: Scheduler, worker: str) -> None:
-        if worker in scheduler.workers and worker not in self.context.fleet.posts:
-            self._fenced(self.director.worker_added, scheduler.workers[worker])
+        if worker in scheduler.workers and worker not in self.agents.states:
+            self.boundary.call(self.agents.add, scheduler.workers[worker])
+            self.defer(partial(self._tell, "worker_added", worker))
 
     def remove_worker(self, scheduler: Scheduler, worker: str, **kwargs: Any) -> None:
-        self._fenced(self.director.worker_removed, worker)
+        self.boundary.call(self._dispatcher.worker_removed, worker)
+        self._tell("worker_removed", worker)
 
     def remove_client(self, scheduler: Scheduler, client: str) -> None:
-        self._defer(partial(self.director.residents.client_removed, client))
+        self.defer(partial(self._tell, "client_removed", client))
 
     def restart(self, scheduler: Scheduler) -> None:
-        self._deferred.clear()
-        self.context.side.tasks.clear()
-        self.context.protection.clear()
-        self._fenced(self.director.stand_down)
-        self._fenced(self.director.residents.clear)
+        self.boundary.clear()
+        self.tasks.clear()
+        self.boundary.call(self._stand_down)
+        self._tell("clear")
 
     async def before_close(self) -> None:
         self._stop()
-        self._scheduler.remove_plugin(self.name)

@@ -10,7 +10,6 @@ from __future__ import annotations
 import itertools
 import uuid
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
 from functools import partial
 from types import MappingProxyType
 from typing import Any
@@ -20,27 +19,19 @@ from distributed.scheduler import TaskState, WorkerState
 
 from dask_ccam._compat.scheduler import UNFINISHED, SchedulerAdapter
 from dask_ccam._compat.task_spec import GraphNode, Task, TaskRef
-
-OnDone = Callable[[Key, bool], None]
-
-
-@dataclass(slots=True)
-class SideTask:
-    home: str | None = None
-    wanted: bool = False
-    on_done: OnDone | None = None
-    adopt_as: Key | None = None  # then it is done only once adopted
-    pin: bool = False
-    moves: int = 0
+from dask_ccam._scheduler.boundary import Defer
+from dask_ccam._scheduler.tasks import OnDone, SideTask, TaskRecord, TrackedTasks
 
 
 def _never_runs(_: object) -> None: ...
 
 
 class SideTasks:
-    def __init__(self, adapter: SchedulerAdapter, defer: Callable[[Callable[[], None]], None]) -> None:
+    """Submits and releases the plugin's own tasks, and tells their owners how they ended."""
+
+    def __init__(self, adapter: SchedulerAdapter, tasks: TrackedTasks, defer: Defer) -> None:
         self.scheduler = adapter.scheduler
-        self.tasks: dict[Key, SideTask] = {}
+        self._tasks = tasks
         self._adapter = adapter
         self._defer = defer
         self._salt = uuid.uuid4().hex[:24]
@@ -49,6 +40,9 @@ class SideTasks:
     def new_name(self) -> str:
         """A token for keys. It is never used twice, so no worker mistakes a new task for an old one."""
         return f"{next(self._serial):08x}{self._salt}"
+
+    def _side(self, key: Key) -> SideTask | None:
+        return self._tasks.side(self.scheduler.tasks.get(key))
 
     def submit(
         self,
@@ -76,11 +70,15 @@ class SideTasks:
                 self._defer(partial(self._report, key, SideTask(on_done=on_done), False))
             return
         for ts in self._adapter.add_tasks(tasks, known.get(like) if like else None, homes):
-            self.tasks[ts.key] = SideTask(home=homes.get(ts.key), pin=pin)
+            record = self._tasks.record(ts)
+            record.side = SideTask(home=homes.get(ts.key), pin=pin)
+            if like in known:
+                record.submission = self._tasks.record(known[like]).submission
             if prepare:
                 prepare(ts)
         for key in wanted:
-            side = self.tasks[key]
+            side = self._side(key)
+            assert side
             side.wanted, side.on_done, side.adopt_as = True, on_done, adopt_as
         self._adapter.want(wanted)
         self._adapter.forget(tasks)
@@ -95,9 +93,9 @@ class SideTasks:
         return pin
 
     def release(self, keys: Iterable[Key]) -> None:
-        keys = [key for key in keys if key in self.tasks and self.tasks[key].wanted]
-        for key in keys:
-            side = self.tasks[key]
+        wanted = {key: side for key in keys if (side := self._side(key)) and side.wanted}
+        keys = list(wanted)
+        for side in wanted.values():
             side.wanted, side.on_done = False, None
         collateral = self._erred_only_for_us(keys)
         if keys:
@@ -107,17 +105,20 @@ class SideTasks:
             if ts.state == "erred" and all(dependent.state != "erred" for dependent in ts.dependents):
                 self._adapter.redo([ts])
 
+    def release_all(self) -> None:
+        self.release([ts.key for ts, record in self._tasks.records.items() if record.side])
+
     def _erred_only_for_us(self, keys: list[Key]) -> list[TaskState]:
         """The user's tasks that failed while being recomputed for these, descendants first."""
         found: dict[TaskState, None] = {}
         pending = [self.scheduler.tasks[key] for key in keys]
         while pending:
             ts = pending.pop()
-            if ts.state == "erred" and (ts.key in self.tasks or not ts.who_wants):
+            if ts.state == "erred" and (self._tasks.side(ts) or not ts.who_wants):
                 found.pop(ts, None)
                 found[ts] = None
                 pending.extend(ts.dependencies)
-        return [ts for ts in found if ts.key not in self.tasks]
+        return [ts for ts in found if not self._tasks.side(ts)]
 
     def wanted_by_user(self, ts: TaskState) -> bool:
         """Whether `ts` is still to be computed, or is stranded and will be read."""
@@ -128,15 +129,21 @@ class SideTasks:
         return bool(ts.who_wants) or any(not self.is_pin(waiter) for waiter in ts.waiters or ())
 
     def is_pin(self, ts: TaskState) -> bool:
-        return ts.key in self.tasks and self.tasks[ts.key].pin
+        return bool((side := self._tasks.side(ts)) and side.pin)
 
-    def transition(self, key: Key, start: str, finish: str) -> None:
-        side = self.tasks[key]
-        if finish == "forgotten":
-            del self.tasks[key]
-        if not side.on_done:
+    def was_refused(self, key: Key) -> bool:
+        """Whether the task ended in an `InaccurateDecode`, which is no error."""
+        ts = self.scheduler.tasks.get(key)
+        return bool(ts and "refused" in (self._tasks.record(ts).findings or {}))
+
+    def transition(self, key: Key, record: TaskRecord, start: str, finish: str) -> None:
+        if not ((side := record.side) and side.on_done):
             return
-        if finish in ("erred", "forgotten") or (start == "memory" and side.home):
+        if (
+            finish in ("erred", "forgotten")
+            or "refused" in (record.findings or {})
+            or (start == "memory" and side.home)
+        ):
             self._defer(partial(self._report, key, side, False))
         elif finish == "memory" and side.adopt_as is None:
             self._defer(partial(self._report, key, side, True))
@@ -149,7 +156,7 @@ class SideTasks:
 
     def adopted(self, ws: WorkerState, source: Key, key: Key, stored: Mapping[str, Any] | None) -> bool:
         """Handle a worker's word that it has filed `source` under `key`, or (no `stored`) could not."""
-        side, ts = self.tasks.get(source), self.scheduler.tasks.get(key)
+        side, ts = self._side(source), self.scheduler.tasks.get(key)
         accepted = False
         if stored and side and side.wanted and ts and self.wanted_by_user(ts):
             stale = set(ts.who_has or ()) - {ws}
@@ -165,11 +172,13 @@ class SideTasks:
 
     def worker_removed(self, address: str) -> None:
         """Whatever needed a task that could run only there is lost."""
-        pending = [self.scheduler.tasks[key] for key, side in self.tasks.items() if side.home == address]
+        pending = [
+            ts for ts, record in self._tasks.records.items() if record.side and record.side.home == address
+        ]
         seen = set(pending)
         while pending:
             ts = pending.pop()
-            if ts.state == "memory" or (side := self.tasks.get(ts.key)) is None:
+            if ts.state == "memory" or (side := self._tasks.side(ts)) is None:
                 continue
             self._defer(partial(self._report, ts.key, side, False))
             pending.extend(ts.dependents - seen)

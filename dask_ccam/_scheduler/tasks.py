@@ -1,25 +1,82 @@
-"""Which tasks the plugin looks after: products, what follows from them, and what those wait for."""
+"""Which tasks the plugin looks after, and the one record that it keeps of each."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from typing import Any
 
-from distributed.scheduler import TaskState
+from dask.typing import Key
+from distributed.scheduler import TaskState, WorkerState
 
 from dask_ccam._compat.scheduler import UNFINISHED
 from dask_ccam._protocol.marks import Mark, find_marked
+from dask_ccam._protocol.messages import Findings
+
+OnDone = Callable[[Key, bool], None]
+
+
+@dataclass(eq=False, slots=True)
+class Submission:
+    """One graph that a client sent."""
+
+    unfinished: int = 0  # of its tracked tasks
 
 
 @dataclass(slots=True)
-class Charge:
-    """An unfinished task in the plugin's care."""
+class SideTask:
+    """What the plugin wants of a task of its own."""
+
+    home: str | None = None
+    wanted: bool = False
+    on_done: OnDone | None = None
+    adopt_as: Key | None = None  # then it is done only once adopted
+    pin: bool = False
+
+
+@dataclass(slots=True)
+class Version:
+    """What an input came out as, and the finished tasks of running jobs that read it so."""
+
+    digest: int | None = None
+    recomputed: bool = False
+    restarts: int = 0
+    readers: dict[Submission, set[Key]] = field(default_factory=dict)
+
+
+@dataclass(eq=False, slots=True)
+class TaskRecord:
+    """All that the plugin knows of one task. It is dropped when the scheduler forgets the task."""
 
     mark: Mark | None
-    rescue: bool
-    urgent: bool = False  # a second copy waits for it, so it skips the queue of root tasks
+    submission: Submission
+    protected: bool = False  # whenever it is needed, and not only for the sake of a descendant
+    rescue: bool = True
+    side: SideTask | None = None
+    notes: dict[str, Any] = field(default_factory=dict)  # features' own, by their names
+    # Placement
+    queues: bool = False  # it waits on the scheduler for a free thread
+    urgent: bool = False  # a second copy waits for it, so it skips the queue
+    booked_on: str | None = None
+    destination: WorkerState | None = None  # for when it is next placed
+    race: Any = None  # the RunningRace that it works for
+    # Rescue
     hit: bool = False  # it has met a straggler
     progress: float | None = None  # the share of it that was done by then
+    moves: int = 0
+    failed_copies: int = 0
+    evacuated: bool = False
+    receipt: bytes | None = None  # its pickled result, if that is empty: a write need not run again
+    findings: Findings | None = None  # of a side task that awaits adoption
+    version: Version | None = None
+
+    @property
+    def adopt_as(self) -> Key | None:
+        return self.side.adopt_as if self.side else None
+
+    @property
+    def heavy(self) -> bool:
+        return self.mark is not None and (self.mark.primary or self.mark.role == "parity")
 
 
 def mark_of(ts: TaskState) -> Mark | None:
@@ -27,67 +84,104 @@ def mark_of(ts: TaskState) -> Mark | None:
     return task.mark if task else None
 
 
-def _multiplies(mark: Mark | None) -> bool:
-    return mark is not None and mark.role in ("panel", "parity")
+class TrackedTasks:
+    """Marked tasks, what follows from them, and what those wait for."""
 
-
-class Protection:
     def __init__(self) -> None:
-        self.charges: dict[TaskState, Charge] = {}
-        self.panels = 0  # unfinished, plain or coded
-        # Products and their descendants in any state, and whether they may be rescued.
-        self.downstream: dict[TaskState, bool] = {}
+        self.records: dict[TaskState, TaskRecord] = {}
+        self.active: dict[TaskState, TaskRecord] = {}  # those that are unfinished and in the plugin's care
+        self.heavy = 0  # of the active ones
+        self._no_submission = Submission()
 
-    def admit(self, submitted: Iterable[TaskState]) -> list[tuple[TaskState, Mark]]:
+    def record(self, ts: TaskState) -> TaskRecord:
+        """The task's record, which is made if there is none."""
+        if (record := self.records.get(ts)) is None:
+            record = TaskRecord(mark_of(ts), self._no_submission)
+            if ts.state != "forgotten":  # deferred work may outlive its task
+                self.records[ts] = record
+        return record
+
+    def side(self, ts: TaskState | None) -> SideTask | None:
+        return record.side if ts and (record := self.records.get(ts)) else None
+
+    def is_protected(self, ts: TaskState | None) -> bool:
+        return bool(ts and (record := self.records.get(ts)) and record.protected)
+
+    def admit(self, submitted: Iterable[TaskState], submission: Submission) -> list[tuple[TaskState, Mark]]:
         """Take in a new graph. Returns its marked tasks that were not known yet."""
         found, seeds = [], []
         for ts in submitted:
-            if ts in self.downstream:
+            record = self.records.get(ts)
+            if record and record.protected:
                 seeds.append(ts)
-            elif mark := mark_of(ts):
-                self.downstream[ts] = mark.terms.rescue
+            elif (mark := mark_of(ts)) and not (record and record.side):
                 found.append((ts, mark))
                 seeds.append(ts)
+                self.protect(ts, submission, mark.terms.rescue)
         while seeds:
             ts = seeds.pop()
-            if ts.state in UNFINISHED:
-                self.protect(ts, self.downstream[ts])
+            rescue = self.records[ts].rescue
+            self.protect(ts, submission, rescue)
             for dependent in ts.dependents:
-                if dependent not in self.downstream and dependent not in self.charges:
-                    self.downstream[dependent] = self.downstream[ts]
+                if not (self.is_protected(dependent) or dependent in self.active or self.side(dependent)):
+                    self.protect(dependent, submission, rescue)
                     seeds.append(dependent)
         return found
 
-    def waiting(self, ts: TaskState) -> None:
+    def protect(self, ts: TaskState, submission: Submission, rescue: bool) -> None:
+        """Look after `ts` and its ancestors whenever it is needed."""
+        record = self.record(ts)
+        record.protected, record.rescue = True, rescue
+        if ts not in self.active:
+            record.submission = submission
+            if ts.state in UNFINISHED:
+                self.activate(ts, submission, rescue)
+
+    def waiting(self, ts: TaskState, record: TaskRecord | None) -> None:
         """`ts` is needed, for the first time or again."""
         # Not `ts.waiters`, which just after a worker's death lacks those that are about to wait again.
-        heirs = [self.charges[dependent] for dependent in ts.dependents if dependent in self.charges]
+        heirs = [heir for dependent in ts.dependents if (heir := self.active.get(dependent))]
         urgent = any(heir.urgent for heir in heirs)
-        if ts in self.downstream:
-            self.protect(ts, self.downstream[ts], urgent)
+        if record and record.protected:
+            self.activate(ts, record.submission, record.rescue, urgent)
         elif heirs:
-            self.protect(ts, all(heir.rescue for heir in heirs), urgent)
+            self.activate(ts, heirs[0].submission, all(heir.rescue for heir in heirs), urgent)
 
-    def protect(self, ts: TaskState, rescue: bool, urgent: bool = False) -> None:
+    def activate(self, ts: TaskState, submission: Submission, rescue: bool, urgent: bool = False) -> None:
         """Look after `ts` and its running ancestors. The others come through `waiting`."""
         pending = [ts]
         while pending:
-            ts = pending.pop()
-            if charge := self.charges.get(ts):
-                if charge.urgent or not urgent:
-                    continue
-                charge.urgent = True
-            else:
-                mark = mark_of(ts)
-                self.charges[ts] = Charge(mark, rescue and self.downstream.get(ts, True), urgent)
-                self.panels += _multiplies(mark)
+            record = self.record(ts := pending.pop())
+            if ts not in self.active:
+                self.active[ts] = record
+                if not record.protected:
+                    record.submission, record.rescue = submission, rescue
+                record.submission.unfinished += 1
+                self.heavy += record.heavy
+            elif record.urgent or not urgent:
+                continue
+            record.urgent = urgent
             pending.extend(dep for dep in ts.dependencies if dep.state in UNFINISHED)
 
-    def discharge(self, ts: TaskState) -> None:
-        if charge := self.charges.pop(ts, None):
-            self.panels -= _multiplies(charge.mark)
+    def deactivate(self, ts: TaskState) -> None:
+        if record := self.active.pop(ts, None):
+            record.submission.unfinished -= 1
+            record.urgent, record.hit, record.progress = False, False, None
+            self.heavy -= record.heavy
+
+    def forget(self, ts: TaskState) -> None:
+        self.deactivate(ts)
+        self.records.pop(ts, None)
+
+    def stand_down(self) -> None:
+        """Stop looking after the user's tasks. Side tasks still need their orders."""
+        for ts, record in self.records.items():
+            record.protected = record.rescue = record.queues = False
+            record.destination = record.version = record.receipt = None
+            if not record.side:
+                self.deactivate(ts)
 
     def clear(self) -> None:
-        self.charges.clear()
-        self.downstream.clear()
-        self.panels = 0
+        self.records.clear()
+        self.active.clear()
+        self.heavy = 0

@@ -17,15 +17,15 @@ from dask.utils import key_split
 from distributed import Reschedule, Worker, WorkerPlugin
 
 from dask_ccam import _events
+from dask_ccam._codes import InaccurateDecode
 from dask_ccam._compat.worker import Execute, Fetch, WorkerAdapter, Wrapped
 from dask_ccam._protocol import messages
-from dask_ccam._protocol.messages import Findings, Orders, Pulse
-from dask_ccam._scheduler.health.speed import ANY_WORK
+from dask_ccam._protocol.messages import ANY_WORK, Findings, Orders, Pulse
 from dask_ccam._worker.fingerprint import fingerprint
 from dask_ccam._worker.watchdog import Watchdog
 
 if TYPE_CHECKING:
-    from distributed.worker_state_machine import TaskState
+    from dask_ccam._compat.worker import TaskState
 
 PROBE_SECONDS = 0.42  # three whole pulses, so that one probe can outweigh a bad record
 CANCELLED = ("cancelled", "resumed")  # the latter: now wanted as an input, from another worker
@@ -47,6 +47,11 @@ def _run_watched(spec: Any, values: dict[Key, Any], orders: Orders, findings: Fi
         findings["inputs"] = inputs
     try:
         result = spec(values)
+    except InaccurateDecode:
+        if "adopt_as" not in orders:
+            raise
+        findings["refused"] = True  # the scheduler finds another way, so this is no error to log
+        return None
     except _events.Cancelled:
         raise Reschedule from None  # it may have been asked for again meanwhile
     if orders.get("witness_result") and (digest := fingerprint(result)) is not None:
@@ -57,14 +62,16 @@ def _run_watched(spec: Any, values: dict[Key, Any], orders: Orders, findings: Fi
 
 
 class Agent(WorkerPlugin):
+    """Sends pulses, carries out the orders that come with a task, and files adopted results."""
+
     name = messages.NAME
 
-    def __init__(self, employer: str) -> None:
-        self._employer = employer
+    def __init__(self, employer: str, modules: list[str]) -> None:
+        self._employer, self._modules = employer, modules
 
     def setup(self, worker: Worker) -> None:
         # Importing stalls the event loop, which in the middle of a job would look like a fault.
-        for module in ("dask.array", "dask_ccam._products.coding.static", "dask_ccam._products.client.layer"):
+        for module in self._modules:
             importlib.import_module(module)
         self._worker = worker
         self._loop = asyncio.get_running_loop()
@@ -165,7 +172,7 @@ class Agent(WorkerPlugin):
         watch = _events.Watch(cancelled=lambda: ts.state in CANCELLED)
         _events.watch.set(watch)
         wrapped: Any = Wrapped(spec, lambda spec, values: _run_watched(spec, values, orders, findings))
-        if not spec.is_coro and "executor" not in (ts.annotations or {}):
+        if self._adapter.runs_in_thread(ts):
             ts.run_spec = wrapped
         try:
             event = await execute()
@@ -177,7 +184,7 @@ class Agent(WorkerPlugin):
         ts.metadata.pop(messages.NAME, None)
         if findings:
             ts.metadata[messages.NAME] = findings
-        if "adopt_as" in orders:
+        if "adopt_as" in orders and "refused" not in findings:
             adoption = asyncio.ensure_future(self._adopt(asyncio.current_task(), ts.key, orders["adopt_as"]))
             self._background.add(adoption)
             adoption.add_done_callback(self._background.discard)

@@ -79,7 +79,7 @@ async def test_queued_panels_can_be_cancelled(c, s, *workers):
         future = c.compute(dask_ccam.matmul(a, b))
         await until(lambda: s.queued)
         await future.cancel()
-        await until(lambda: not s.queued and not plugin_of(s).director.busy)
+        await until(lambda: not s.queued and not plugin_of(s).busy)
 
 
 @ccam_cluster(workers=3, config={"distributed.scheduler.worker-saturation": "inf"})

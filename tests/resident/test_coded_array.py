@@ -14,7 +14,7 @@ from resident_tools import assert_fails, assert_guarantee, blocked, blocks_on, r
 
 import dask_ccam
 from dask_ccam._codes import CODE_NAMES
-from dask_ccam._resident.scheduler.placeholders import Gates
+from dask_ccam._resident.scheduler.placeholders import Placeholders
 
 SMALL_STRIPES = {"array.chunk-size": "8 KiB"}
 
@@ -112,7 +112,7 @@ async def test_the_nonsystematic_code_answers_without_any_one_straggler(c, s, *w
 async def test_a_product_can_be_forgotten_and_asked_for_again_between_two_ticks(c, s, *workers):
     a = np.arange(60).reshape(12, 5)
     lazy = (await dask_ccam.encode(a, redundancy=1)) @ a[0]
-    with mock.patch.object(Gates, "tick"):
+    with mock.patch.object(Placeholders, "tick"):
         for _ in range(2):
             np.testing.assert_array_equal(await c.compute(lazy), a @ a[0])
             await until(lambda: (lazy.name, 0) not in s.tasks)

@@ -7,7 +7,7 @@ import pytest
 from dask_ccam._products.scheduler import grouping, redundancy, streaming
 from dask_ccam._products.scheduler.redundancy import Situation, choose_redundancy
 from dask_ccam._scheduler.health.agents import RENEW
-from dask_ccam._scheduler.health.frequency import StragglerRate
+from dask_ccam._scheduler.health.frequency import PRIOR_CHANCE, StragglerRate
 from dask_ccam._scheduler.health.links import MIN_WAIT, Links, Transfer, idle_seconds
 from dask_ccam._scheduler.health.profiles import Profile, Profiles
 from dask_ccam._scheduler.health.speed import ANY_WORK, EVIDENCE_LIFE, Effort
@@ -254,7 +254,7 @@ def test_bad_weather_is_forgotten_with_calm_blocks_and_with_time():
     for block in range(30):
         weather.record(0.0, hit=block % 5 == 0)
     assert weather.chance(0.0) > 0.1
-    assert weather.chance(3600.0) == pytest.approx(redundancy.PRIOR_CHANCE)
+    assert weather.chance(3600.0) == pytest.approx(PRIOR_CHANCE)
     for _ in range(200):
         weather.record(1.0, hit=False)
     assert weather.chance(1.0) < 0.01

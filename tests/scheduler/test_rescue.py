@@ -17,7 +17,7 @@ import dask_ccam
 from dask_ccam._scheduler.costs import Costs
 from dask_ccam._scheduler.health.links import Transfer
 from dask_ccam._scheduler.placement import policy as placement
-from dask_ccam._scheduler.race.running import Heat
+from dask_ccam._scheduler.race.running import RunningRace
 from dask_ccam._scheduler.rescue import policy as rescue
 from dask_ccam._scheduler.rescue.rescuer import Rescuer
 from dask_ccam._scheduler.tasks import mark_of
@@ -106,7 +106,7 @@ async def test_a_block_that_could_not_get_out_through_a_slow_link_is_copied(c, s
         future = c.compute(dask_ccam.matmul(a, b, redundancy=0))
         await until(lambda: hold.held)
         trickle = Transfer(monotonic() + 100, bandwidth=0.1, waited=1.0, finished=False)
-        plugin_of(s).context.profiles.links.slow[hold.held[0][0].address] = trickle
+        plugin_of(s).profiles.links.slow[hold.held[0][0].address] = trickle
         assert_allclose(await future, expected)
     assert totals(s)["rescued_tasks"] >= 1
 
@@ -165,7 +165,7 @@ async def test_a_copy_of_an_input_ranks_ahead_of_its_readers(c, s, *workers):
     with frozen(holder_of(s, workers, key)):
         with Hold(workers, lambda key, mark: "ccam-rescue" in str(key)):
             future = c.compute(dask_ccam.matmul(a, b))
-            copies = plugin_of(s).director._rescuer.copies
+            copies = plugin_of(s).rescuer.copies
             await until(lambda: s.tasks[key] in copies)
             copy, readers = s.tasks[copies[s.tasks[key]].key], s.tasks[key].waiters
             assert copy.priority < min(reader.priority for reader in readers) < s.tasks[key].priority
@@ -219,12 +219,12 @@ async def test_the_gather_of_a_result_does_not_wait_for_its_frozen_holder(c, s, 
 async def test_in_stormy_weather_a_late_block_is_copied_without_a_verdict(c, s, *workers, monkeypatch):
     monkeypatch.setattr(rescue, "OVERDUE_FLOOR", 1e6)
     for _ in range(5):
-        plugin_of(s).context.weather.record(monotonic(), hit=True)
+        plugin_of(s).straggler_rate.record(monotonic(), hit=True)
     a, b, expected = operands()
     with Hold(workers, first(role("panel"))):
         assert_allclose(await c.compute(dask_ccam.matmul(a, b)), expected)
     assert totals(s)["rescued_tasks"] >= 1
-    assert not plugin_of(s).context.adapter.doubted
+    assert not plugin_of(s).adapter.doubted
 
 
 @ccam_cluster(workers=1, config=UNFUSED | LONG_LOADS)
@@ -243,7 +243,7 @@ async def test_an_idle_worker_takes_a_long_ancestor_that_dask_leaves_waiting(c, 
 
 @ccam_cluster()
 async def test_holding_a_block_of_a_lost_race_does_not_spin(c, s, *workers, monkeypatch):
-    review, reviews = Heat.review, []
+    review, reviews = RunningRace.review, []
 
     def lost(heat):
         owed, heat.exhausted = review(heat), True
@@ -252,7 +252,7 @@ async def test_holding_a_block_of_a_lost_race_does_not_spin(c, s, *workers, monk
 
     a, b, expected = operands()
     with monkeypatch.context() as patch:
-        patch.setattr(Heat, "review", lost)
+        patch.setattr(RunningRace, "review", lost)
         patch.setattr(Rescuer, "awaits_input", lambda self, ts: len(reviews) < 5000)
         future = c.compute(dask_ccam.matmul(a, b, redundancy=1))
         await until(lambda: reviews)
@@ -267,7 +267,7 @@ async def test_endless_deferred_work_leaves_the_scheduler_its_turn(c, s, worker)
 
     def again():
         if not stop.is_set() and next(calls) < 10**7:
-            plugin_of(s).context.defer(again)
+            plugin_of(s).defer(again)
 
     again()
     await asyncio.sleep(0.01)
@@ -319,7 +319,7 @@ async def test_an_input_that_comes_out_differently_is_not_mixed(c, s, *workers, 
         old = next(w.data[x.name, 0, 0][0, 0] for w in workers if (x.name, 0, 0) in w.data)
         async with start_worker(s) as victim:
             source = s.tasks[a.name, 0, 0]
-            await until(lambda: plugin_of(s).context.fleet.posts[victim.address].hired)
+            await until(lambda: plugin_of(s).agents.states[victim.address].hired)
             s.request_acquire_replicas(victim.address, [source.key], stimulus_id="test")
             await until(lambda: s.workers[victim.address] in source.who_has)
             for ws in source.who_has - {s.workers[victim.address]}:
@@ -411,7 +411,7 @@ async def test_restrictions_and_resources_bind_parities_and_second_copies(c, s, 
     a, b, expected = operands()
     options = {"resources": {"GPU": 1}}
     async with start_worker(s, **options) as one, start_worker(s, **options) as two:
-        await until(lambda: all(post.hired for post in plugin_of(s).context.fleet.posts.values()))
+        await until(lambda: all(post.hired for post in plugin_of(s).agents.states.values()))
         with dask.annotate(resources={"GPU": 1}):
             x = dask_ccam.matmul(a, b, redundancy=1)
         with Hold(workers, lambda key, mark: bool(mark)) as trespassers, frozen(one):
@@ -466,15 +466,20 @@ async def test_workers_that_join_take_over_waiting_products(c, s, *workers):
 async def test_an_error_in_the_plugin_leaves_a_plain_computation(c, s, *workers, monkeypatch, caplog):
     a, b, expected = operands(inner=2)
     plugin = plugin_of(s)
-    targets = [("placer", "choose"), ("races", "start"), ("observer", "finished"), ("groups", "panel_ready")]
+    targets = [
+        (plugin.placer, "choose"),
+        (plugin.races, "start"),
+        (plugin.observer, "finished"),
+        (plugin.extensions[0].groups, "panel_ready"),
+    ]
     for seed, (part, method) in enumerate(targets):
         with monkeypatch.context() as patch:
-            patch.setattr(getattr(plugin.director, f"_{part}"), method, lambda *args: 1 / 0)
+            patch.setattr(part, method, lambda *args, **kwargs: 1 / 0)
             x = dask_ccam.matmul(a + seed - seed, b, code="polynomial", redundancy=1)
             assert_allclose(await c.compute(x), expected)
-        assert isinstance(plugin.errors.pop(), ZeroDivisionError)
+        assert isinstance(plugin.boundary.errors.pop(), ZeroDivisionError)
         await asyncio.sleep(0)
-        plugin.errors.clear()
+        plugin.boundary.errors.clear()
     assert "go on as plain Dask" in caplog.text
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
+from dataclasses import dataclass
 from functools import partial
 
 from dask.typing import Key
@@ -11,19 +12,25 @@ from distributed.metrics import monotonic
 from distributed.scheduler import TaskState
 
 from dask_ccam import _codes
-from dask_ccam._compat.scheduler import UNFINISHED
+from dask_ccam._compat.scheduler import UNFINISHED, SchedulerAdapter
 from dask_ccam._products.coding.group import RUN_BYTES, group_from_tasks
 from dask_ccam._products.coding.race import CodedRace
 from dask_ccam._products.marks import ProductMark, ProductTask, ProductTerms, find_product_task
 from dask_ccam._products.scheduler.grouping import Block, rectangles
 from dask_ccam._products.scheduler.redundancy import Choice, Situation, choose_redundancy, combine_rate
-from dask_ccam._scheduler.context import Context
-from dask_ccam._scheduler.costs import recomputable, result_bytes
+from dask_ccam._products.scheduler.rows import ProductRows, label
+from dask_ccam._scheduler.boundary import Defer
+from dask_ccam._scheduler.costs import Costs, recomputable
+from dask_ccam._scheduler.health.agents import Agents
+from dask_ccam._scheduler.health.frequency import StragglerRate
+from dask_ccam._scheduler.health.profiles import Profiles
 from dask_ccam._scheduler.race.races import Races
-from dask_ccam._scheduler.race.running import Heat
-from dask_ccam._scheduler.tasks import mark_of
+from dask_ccam._scheduler.side import SideTasks
+from dask_ccam._scheduler.tasks import TrackedTasks
 
 MEMORY_SHARE = 0.5  # of a worker's limit that one coded task may need
+
+_DECIDED = "group-decided"  # a record's note, so that a block which is only moved is not coded again
 
 GroupId = tuple[str, Block]
 
@@ -34,8 +41,9 @@ def _group_id(final: TaskState, mark: ProductMark) -> GroupId:
     return final.group.name, (*stack, i // rows, j // columns)
 
 
-def _label(terms: ProductTerms) -> str:
-    return f"product-{terms.token[:8]}"
+def _mark_of(ts: TaskState) -> ProductMark | None:
+    task = find_product_task(ts.run_spec)
+    return task.mark if task else None
 
 
 def _specs(tasks: list[tuple[TaskState, ProductMark]]) -> list[ProductTask]:
@@ -46,41 +54,52 @@ def tree_of(final: TaskState, mark: ProductMark) -> list[tuple[TaskState, Produc
     """A block's panels and sums, each after those that it adds, and along the inner axis."""
     if mark.role == "panel":
         return [(final, mark)]
-    parts = [(dep, part) for dep in final.dependencies if (part := mark_of(dep))]
+    parts = [(dep, part) for dep in final.dependencies if (part := _mark_of(dep))]
     parts.sort(key=lambda part: part[1].inner)
     return [*(task for part in parts for task in tree_of(*part)), (final, mark)]
 
 
+@dataclass(eq=False)
 class Groups:
-    def __init__(self, context: Context, races: Races) -> None:
-        self._c = context
-        self._races = races
+    """Decides each group's parities when its first panel is ready, and starts its race."""
+
+    adapter: SchedulerAdapter
+    tasks: TrackedTasks
+    side: SideTasks
+    races: Races
+    agents: Agents
+    profiles: Profiles
+    costs: Costs
+    straggler_rate: StragglerRate
+    rows: ProductRows
+    defer: Defer
+
+    def __post_init__(self) -> None:
         self.undecided: defaultdict[GroupId, dict[TaskState, ProductMark]] = defaultdict(dict)
-        self.decided: set[TaskState] = set()  # so that a block which is only moved is not coded again
         self._starting: set[GroupId] = set()
 
     def waiting(self, ts: TaskState, mark: ProductMark) -> None:
         """A marked task of the user's is needed, for the first time or again."""
-        if not mark.final or mark.role not in ("panel", "sum") or self._races.of(ts) or ts in self.decided:
-            return
-        if mark.terms.redundancy == 0:
-            self._c.history.set_choice(_label(mark.terms), mark.terms, 0, mark.terms.reason or "as requested")
-        else:
+        record = self.tasks.record(ts)
+        decided = mark.terms.redundancy == 0 or record.race or _DECIDED in record.notes
+        if mark.final and mark.role in ("panel", "sum") and not decided:
             self.undecided[_group_id(ts, mark)][ts] = mark
 
     def finished(self, ts: TaskState, mark: ProductMark) -> None:
         if ts.state != "released" or not (ts.waiters or ts.who_wants):
-            self.decided.discard(ts)
+            self.tasks.record(ts).notes.pop(_DECIDED, None)
         if mark.final and self.undecided and (group := self.undecided.get(group_id := _group_id(ts, mark))):
             group.pop(ts, None)
             if not group:
                 del self.undecided[group_id]
 
-    def panel_ready(self, ts: TaskState, mark: ProductMark) -> bool:
+    def panel_ready(self, ts: TaskState) -> bool:
         """Start the panel's group if it is the first. Returns whether it must wait for that."""
+        mark = _mark_of(ts)
+        assert mark
         while self.undecided and not mark.final:
-            parents = ((dep, above) for dep in ts.dependents if (above := mark_of(dep)))
-            parent = next((pair for pair in parents if pair[0].key not in self._c.side.tasks), None)
+            parents = ((dep, above) for dep in ts.dependents if (above := _mark_of(dep)))
+            parent = next((pair for pair in parents if not self.tasks.side(pair[0])), None)
             if parent is None:
                 return False
             ts, mark = parent
@@ -88,7 +107,7 @@ class Groups:
             return False
         if group_id not in self._starting:
             self._starting.add(group_id)
-            self._c.defer(partial(self._start, group_id))
+            self.defer(partial(self._start, group_id))
         # "auto" adds parity only where threads idle, and there the blocks spread without being told to.
         return mark.terms.redundancy != "auto" or mark.terms.code != "rkrp"
 
@@ -97,17 +116,17 @@ class Groups:
         finals = self.undecided.pop(group_id, {})
         if not finals:
             return
-        self.decided.update(finals)
+        for ts in finals:
+            self.tasks.record(ts).notes[_DECIDED] = True
         trees = {mark.block: tree_of(ts, mark) for ts, mark in finals.items()}
         terms = next(iter(finals.values())).terms
         for rows in rectangles(trees, terms.group_shape):
             self._start_rectangle(terms, [[trees[block] for block in row] for row in rows])
-        self._c.adapter.retry_held(ts for tree in trees.values() for ts, _ in tree)
+        self.adapter.retry_held(ts for tree in trees.values() for ts, _ in tree)
 
     def _start_rectangle(
         self, terms: ProductTerms, trees: list[list[list[tuple[TaskState, ProductMark]]]]
     ) -> None:
-        c = self._c
         panels = [[[task for task in tree if task[1].role == "panel"] for tree in row] for row in trees]
         inputs = {dep for row in panels for block in row for ts, _ in block for dep in ts.dependencies}
         if any(dep.state != "memory" and dep.state not in UNFINISHED for dep in inputs):
@@ -115,52 +134,61 @@ class Groups:
         situation = self._situation(len(trees), len(trees[0]), panels[0][0], inputs)
         chunks = sum(len(spec.operand_keys()[0]) for spec in _specs(panels[0][0]))
         choice = self._choose(terms, situation, chunks)
-        c.history.set_choice(_label(terms), terms, choice.parities, choice.reason)
+        self.rows.choose(terms, choice.parities, choice.reason)
         if not choice.parities:
             return
         targets = [[tree[-1][0].key for tree in row] for row in trees]
         specs = [[_specs(block) for block in row] for row in panels]
-        race = CodedRace(group_from_tasks(terms, targets, specs), choice.parities, c.side.new_name())
+        race = CodedRace(group_from_tasks(terms, targets, specs), choice.parities, self.side.new_name())
         members: dict[TaskState, Key] = {
             ts: tree[-1][0].key for row in trees for tree in row for ts, _ in tree
         }
-        label = f"{_label(terms)} {list(trees[0][0][-1][1].block)}"
-        self._races.start(race, label, members, self._fall_back)
+        # Each coded task runs just after the plain ones on the same inputs, which can then be freed.
+        plain = sorted(
+            (task for row in panels for block in row for task in block),
+            key=lambda task: task[0].priority or (),
+        )
+        last_on = {mark.inner: ts for ts, mark in plain}
 
-    def _fall_back(self, heat: Heat) -> None:
-        self._c.adapter.retry_held(heat.members)
+        def rank(ts: TaskState) -> None:
+            if (mark := _mark_of(ts)) and mark.inner in last_on:
+                self.adapter.set_rank(ts, last_on[mark.inner])
+
+        self.races.start(race, f"{label(terms)} {list(trees[0][0][-1][1].block)}", members, prepare=rank)
 
     def _situation(
         self, rows: int, columns: int, panels: list[tuple[TaskState, ProductMark]], inputs: set[TaskState]
     ) -> Situation:
-        c, mark = self._c, panels[0][1]
+        mark = panels[0][1]
         flops = sum(part.flops for _, part in panels)
-        workers = c.scheduler.running - c.adapter.sidelined
+        workers = self.adapter.scheduler.running - self.adapter.sidelined
         foreign = sum(len(ws.processing) for ws in workers) - sum(
-            ts in c.protection.charges for ws in workers for ts in ws.processing if len(ws.processing) < 100
+            ts in self.tasks.active for ws in workers for ts in ws.processing if len(ws.processing) < 100
         )
-        seconds, now = sum(c.costs.mark_seconds(part) for _, part in panels), monotonic()
+        seconds, now = sum(self.costs.mark_seconds(part) for _, part in panels), monotonic()
         return Situation(
             rows=rows,
             columns=columns,
             block_seconds=seconds,
             input_bytes=sum(part.input_bytes for _, part in panels),
-            block_bytes=result_bytes(mark),
-            bandwidth=c.costs.bandwidth,
+            block_bytes=mark.nbytes,
+            bandwidth=self.costs.bandwidth,
             threads=max(1, sum(ws.nthreads for ws in workers)),
-            other_tasks=c.protection.panels + foreign,
-            chance=c.weather.chance(now),
+            other_tasks=self.tasks.heavy + foreign,
+            chance=self.straggler_rate.chance(now),
             recomputable=all(recomputable(dep) for dep in inputs if dep.state == "memory"),
             panels=len(panels),
-            detection=c.profiles.patience,
-            progress=c.weather.progress(now),
+            detection=self.profiles.patience,
+            progress=self.straggler_rate.progress(now),
             combine_rate=combine_rate(flops / seconds, mark.terms.dtype),
         )
 
     def _choose(self, terms: ProductTerms, s: Situation, chunks: int) -> Choice:
+        if self.agents.failed and len(self.agents.failed) == len(self.agents.states):
+            return Choice(0, "no worker has taken the agent that decoding needs")
         if terms.redundancy != "auto":
             choice = Choice(terms.redundancy, "as requested")
-        elif len(self._c.scheduler.running) < 2:
+        elif len(self.adapter.scheduler.running) < 2:
             return Choice(0, "there is only one worker")
         else:
             choice = choose_redundancy(s)
@@ -172,7 +200,7 @@ class Groups:
         encoding = max(RUN_BYTES, s.input_bytes / chunks * (1 + (s.rows + s.columns) / 2)) + s.block_bytes
         needed = max(encoding, (s.rows * s.columns + 1) * s.block_bytes)
         limit = min(
-            (ws.memory_limit for ws in self._c.scheduler.running if ws.memory_limit), default=math.inf
+            (ws.memory_limit for ws in self.adapter.scheduler.running if ws.memory_limit), default=math.inf
         )
         if needed > MEMORY_SHARE * limit:
             return Choice(
@@ -182,5 +210,4 @@ class Groups:
 
     def clear(self) -> None:
         self.undecided.clear()
-        self.decided.clear()
         self._starting.clear()

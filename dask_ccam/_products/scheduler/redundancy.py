@@ -47,6 +47,8 @@ class Situation:
 
 @dataclass(frozen=True)
 class Choice:
+    """How many parities a group gets, and why."""
+
     parities: int
     reason: str
 

@@ -13,19 +13,25 @@ from functools import partial
 
 from distributed.scheduler import TaskState, WorkerState
 
+from dask_ccam._compat.scheduler import SchedulerAdapter
 from dask_ccam._products.marks import ProductMark, find_product_task
 from dask_ccam._products.scheduler import ordering
 from dask_ccam._products.scheduler import streaming as policy
 from dask_ccam._products.scheduler.streaming import Sweep
-from dask_ccam._scheduler.context import Context
+from dask_ccam._scheduler.boundary import Defer
 from dask_ccam._scheduler.costs import recomputable
 from dask_ccam._scheduler.purity import repeatable
+from dask_ccam._scheduler.tasks import TaskRecord, TrackedTasks
+
+_STREAM = "stream"  # a panel's note
 
 Marked = list[tuple[TaskState, ProductMark]]
 
 
 @dataclass(frozen=True)
 class Stream:
+    """The order of one streamed product."""
+
     sweep: Sweep
     panels_per_step: int
 
@@ -39,10 +45,13 @@ def _best_holders(chunk: TaskState, last_reader: WorkerState) -> list[WorkerStat
     )
 
 
+@dataclass(eq=False)
 class Streams:
-    def __init__(self, context: Context) -> None:
-        self._c = context
-        self.panels: dict[TaskState, Stream] = {}
+    """Orders a product's panels, has large ones queued, and drops copies that they have read."""
+
+    adapter: SchedulerAdapter
+    tasks: TrackedTasks
+    defer: Defer
 
     def admit(self, marked: Iterable[tuple[TaskState, ProductMark]]) -> None:
         products: defaultdict[str, Marked] = defaultdict(list)
@@ -54,7 +63,7 @@ class Streams:
                 self._arrange(panels, {ts for ts, mark in tasks if mark.role == "sum"})
 
     def _arrange(self, panels: Marked, sums: set[TaskState]) -> None:
-        first, threads = panels[0][1], self._c.scheduler.total_nthreads
+        first, threads = panels[0][1], self.adapter.scheduler.total_nthreads
         heights = {mark.block[-2]: mark.shape[-2] for _, mark in panels}
         widths = {mark.block[-1]: mark.shape[-1] for _, mark in panels}
         if len(heights) * len(widths) == 1:
@@ -67,25 +76,31 @@ class Streams:
         )
         if streamed or sweep == "inner":
             order = [ts for ts, mark in sorted(panels, key=lambda pair: ordering.position(pair[1], sweep))]
-            self._c.adapter.reorder(ordering.with_inputs_and_sums(order, sums, 2 * threads * streamed))
+            self.adapter.reorder(ordering.with_inputs_and_sums(order, sums, 2 * threads * streamed))
         if streamed:
             stream = Stream(sweep, len(depths) * len(heights if sweep == "columns" else widths))
-            self.panels.update((ts, stream) for ts, _ in panels)
+            for ts, _ in panels:
+                record = self.tasks.record(ts)
+                record.queues, record.notes[_STREAM] = True, stream
 
-    def finished(self, ts: TaskState, worker: str) -> None:
-        if (stream := self.panels.get(ts)) and (ws := self._c.scheduler.workers.get(worker)):
-            self._c.defer(partial(self._trim, ts, ws, stream))
+    def finished(self, ts: TaskState, record: TaskRecord) -> None:
+        if record.queues and ts.who_has:
+            self.defer(partial(self._trim, ts, next(iter(ts.who_has)), record.notes[_STREAM]))
 
     def _trim(self, panel: TaskState, worker: WorkerState, stream: Stream) -> None:
         """Drop the copies of a finished panel's inputs that nobody is about to read."""
-        c, spec = self._c, find_product_task(panel.run_spec)
-        if spec is None or c.adapter.sidelined or not c.adapter.drops_replicas():
+        spec = find_product_task(panel.run_spec)
+        if spec is None or self.adapter.sidelined or not self.adapter.drops_replicas():
             return
         lefts, rights = spec.operand_keys()
         staying = {"inner": [], "rows": rights, "columns": lefts}[stream.sweep]
         for dep in panel.dependencies:
-            wanted = policy.copies(len(c.scheduler.running), stream.panels_per_step) if dep.waiters else 1
+            wanted = (
+                policy.copies(len(self.adapter.scheduler.running), stream.panels_per_step)
+                if dep.waiters
+                else 1
+            )
             if len(dep.who_has or ()) <= wanted or (dep.waiters and dep.key not in staying):
                 continue
             if repeatable(dep) and recomputable(dep):
-                c.adapter.drop_idle_replicas(dep, keep=_best_holders(dep, worker)[:wanted])
+                self.adapter.drop_idle_replicas(dep, keep=_best_holders(dep, worker)[:wanted])

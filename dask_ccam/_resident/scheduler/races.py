@@ -158,7 +158,7 @@ class ProductRace(StripeRace):
         self.k = max(1, self.k - doubled)
 
     def _call(self, bases: dict[int, tuple[StripeCode, list[int]]]) -> tuple[Callable[..., Any], tuple]:
-        return resident_tasks.decode, (self._request, bases, self._mark.shape, self.targets[0])
+        return resident_tasks.decode, (self._request, bases, self._mark.shape)
 
 
 class ReadRace(StripeRace):

@@ -50,7 +50,6 @@ class Residents:
             "ccam_resident_create": self._create,
             "ccam_resident_status": self._status,
             "ccam_resident_drop": self._drop,
-            "ccam_resident_refused": self._refused,
         }
 
     # Requests from clients and workers
@@ -68,14 +67,14 @@ class Residents:
         if dataset := self._datasets.pop(name, None):
             dataset.close()
 
-    def _refused(self, key: Key) -> None:
+    # Calls from the extension
+
+    def refused(self, key: Key) -> None:
         if gate := self._gates.get(key):
             gate.refused, gate.remember_until = True, monotonic() + _SURVEY_SECONDS
             if isinstance(gate.race, StripeRace):
                 gate.race.insist_on_plain()
             self._wake()
-
-    # Calls from the plugin
 
     def race_for(self, key: Key, task: MarkedTask, name: str) -> Race | None:
         gate = self._gates.setdefault(key, OpenGate(task))

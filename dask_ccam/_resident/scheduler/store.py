@@ -16,6 +16,7 @@ from distributed.core import Status
 from dask_ccam._compat.task_spec import GraphNode
 from dask_ccam._protocol.marks import MarkedTask, find_marked
 from dask_ccam._resident.scheduler.layout import Workers
+from dask_ccam._resident.spec import PLACEHOLDER
 from dask_ccam._scheduler.health.profiles import Profiles
 
 if TYPE_CHECKING:
@@ -65,7 +66,11 @@ class Store:
 
     def unfinished_gates(self) -> Iterator[MarkedTask]:
         for ts in self._scheduler.tasks.values():
-            if ts.state in _UNFINISHED and (task := find_marked(ts.run_spec)) and task.mark.role == "gate":
+            if (
+                ts.state in _UNFINISHED
+                and (task := find_marked(ts.run_spec))
+                and task.mark.role == PLACEHOLDER
+            ):
                 yield task
 
     def hold(self, owner: str, keys: Collection[Key]) -> None:

@@ -3,15 +3,13 @@
 from __future__ import annotations
 
 import asyncio
-import logging
 import uuid
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from dask.typing import Key
 from distributed.metrics import monotonic, time
-from distributed.protocol import pickle
-from distributed.scheduler import TaskState, WorkerState, heartbeat_interval
+from distributed.scheduler import TaskState, WorkerState
 
 from dask_ccam._compat.scheduler import SchedulerAdapter
 from dask_ccam._protocol import messages
@@ -21,8 +19,6 @@ from dask_ccam._scheduler.health.profiles import Profiles
 from dask_ccam._scheduler.health.speed import ANY_WORK, Effort
 from dask_ccam._scheduler.history import History
 from dask_ccam._worker.agent import Agent
-
-logger = logging.getLogger(__name__)
 
 PULSE_INTERVAL = 0.1
 PULSES_PER_SECOND = 500  # over the whole cluster, at most
@@ -34,20 +30,26 @@ STALLED = 0.25  # share of an interval
 
 
 @dataclass
-class Post:
+class AgentState:
     """One worker's agent, and what it said last."""
 
     hired: bool = False
     error: str = ""
+    lacks_package: bool = False
     idle_for: float = 0.0  # seconds in which it has had CPU time to spare
     running: dict[Key, float] = field(default_factory=dict)  # since when
     clogs: list[float] = field(default_factory=list)  # seconds that cancelled tasks should still take
     ghosts: set[Key] = field(default_factory=set)  # tasks taken from it that it may still be running
 
 
-class Fleet:
+class Agents:
+    """Puts an agent on each worker, feeds their pulses to the profiles, and sidelines the stragglers."""
+
     def __init__(self, adapter: SchedulerAdapter, profiles: Profiles, history: History) -> None:
-        self.posts: dict[str, Post] = {}
+        self.states: dict[str, AgentState] = {}
+        self.failed: set[str] = set()  # workers that could not take an agent
+        self.alike = False  # no worker is behind the others in any way
+        self.modules: list[str] = []  # that each agent imports as it starts
         self._adapter = adapter
         self._scheduler = adapter.scheduler
         self._profiles = profiles
@@ -61,7 +63,7 @@ class Fleet:
 
     @property
     def interval(self) -> float:
-        return max(PULSE_INTERVAL, len(self.posts) / PULSES_PER_SECOND)
+        return max(PULSE_INTERVAL, len(self.states) / PULSES_PER_SECOND)
 
     @property
     def ready(self) -> bool:
@@ -71,45 +73,45 @@ class Fleet:
         return self._first_hired is not None and monotonic() > self._first_hired + HIRING_GRACE
 
     def add(self, ws: WorkerState) -> None:
-        self.posts[ws.address] = Post()
+        self.states[ws.address] = AgentState()
+        self.alike = False
         self._profiles.add(monotonic(), ws.address, str(ws.name))
         self._hiring[ws.address] = asyncio.ensure_future(self._hire(ws.address))
 
     def remove(self, address: str) -> None:
-        self.posts.pop(address, None)
+        self.states.pop(address, None)
+        self.failed.discard(address)
+        if profile := self._profiles.workers.get(address):
+            self._history.depart(address, profile.name)
         self._profiles.remove(address)
         if hiring := self._hiring.pop(address, None):
             hiring.cancel()
-        if not self.posts:
+        if not self.states:
             self._first_hired = None
 
     def dismiss(self) -> None:
-        for address, post in list(self.posts.items()):
-            if post.hired:
+        for address, agent in list(self.states.items()):
+            if agent.hired:
                 self._adapter.send(address, messages.DISMISS, employer=self._id)
             self.remove(address)
 
     async def _hire(self, address: str) -> None:
-        # Not through `register_worker_plugin`: a worker that lacks the package would die on joining.
-        post, agent = self.posts[address], pickle.dumps(Agent(self._id))
+        agent = self.states[address]
         while True:
             try:
-                add_plugin = getattr(self._scheduler.rpc(address), "plugin-add")
-                reply = await add_plugin(plugin=agent, name=messages.NAME)
-                post.error = reply.get("exception_text", "")
+                await self._adapter.add_worker_plugin(address, Agent(self._id, self.modules))
             except OSError:  # frozen, or about to be removed
                 await asyncio.sleep(0.5)
                 continue
             except Exception as error:
-                post.error = repr(error)
+                agent.error = repr(error)  # all that is left of a handler's error is its text
+                agent.lacks_package = "ModuleNotFoundError" in agent.error or "ImportError" in agent.error
             break
         del self._hiring[address]
-        if post.error:
-            message = f"{self.complaint(address)} It gets none of its tasks."
-            logger.warning(message)
-            self._scheduler.log_event("warn", {"message": pickle.dumps(message)})
+        if agent.error:
+            self._complain(address)
             return
-        post.hired = True
+        agent.hired = True
         self._first_hired = self._first_hired or monotonic()
         self._profiles.hear(monotonic(), address)
         if self._listening:
@@ -117,15 +119,30 @@ class Fleet:
 
     def running(self, ts: TaskState) -> Mapping[Key, float]:
         """The tasks that were last seen running on this one's worker, and since when."""
-        post = self.posts.get(ts.processing_on.address) if ts.processing_on else None
-        return post.running if post else {}
+        agent = self.states.get(ts.processing_on.address) if ts.processing_on else None
+        return agent.running if agent else {}
+
+    def can_run(self, address: str, adopting: bool) -> bool:
+        """Whether a worker can run our tasks and, if asked, file a result under another key."""
+        return address not in self.failed or not (adopting or self.states[address].lacks_package)
 
     def complaint(self, address: str) -> str:
-        error = self.posts[address].error
-        return f"Worker {address} cannot run dask_ccam; is the package installed there? {error}."
+        agent = self.states[address]
+        if agent.lacks_package:
+            return f"Worker {address} cannot run dask_ccam; is the package installed there? {agent.error}."
+        return f"Worker {address} refuses dask_ccam's agent: {agent.error}."
+
+    def _complain(self, address: str) -> None:
+        agent = self.states[address]
+        said = any(self.states[other].error == agent.error for other in self.failed)
+        self.failed.add(address)
+        if agent.lacks_package:
+            self._adapter.warn(f"{self.complaint(address)} It gets none of its tasks.")
+        elif not said:
+            self._adapter.warn(f"{self.complaint(address)} Such workers run tasks as plain Dask does.")
 
     def _listen(self, address: str, lease: float, probe: bool = False) -> None:
-        if self.posts[address].hired:
+        if self.states[address].hired:
             self._adapter.send(address, messages.LISTEN, interval=self.interval, lease=lease, probe=probe)
 
     def _to_probe(self, address: str) -> bool:
@@ -134,20 +151,20 @@ class Fleet:
 
     def alive(self, address: str, wall: float, cpu: float) -> None:
         """The watchdog's word that a worker runs, though its event loop is late."""
-        if address in self.posts:
+        if address in self.states:
             now = monotonic()
             self._profiles.hear(now, address, cpu / wall)
             self._profiles.workers[address].record_stall(now, wall, lag=wall)
             self._profiles.record_effort(address, Effort(now, wall, cpu, 1.0, ANY_WORK))
 
     def pulse(self, address: str, pulse: Pulse) -> None:
-        post, now = self.posts.get(address), monotonic()
-        if post is None:
+        agent, now = self.states.get(address), monotonic()
+        if agent is None:
             return
         self._profiles.hear(now, address, pulse["cpu"] / pulse["wall"])
-        post.running = {key: now - age for key, age in pulse["running"]}
-        post.clogs = [max(age, self.interval) for _, age in pulse["cancelled"]]
-        post.ghosts = {key for key, _ in pulse["cancelled"]}
+        agent.running = {key: now - age for key, age in pulse["running"]}
+        agent.clogs = [max(age, self.interval) for _, age in pulse["cancelled"]]
+        agent.ghosts = {key for key, _ in pulse["cancelled"]}
         wall, stalled = pulse["wall"], pulse["lag"] > STALLED * pulse["wall"]
         if stalled:
             self._profiles.workers[address].record_stall(now, wall, pulse["lag"])
@@ -160,31 +177,31 @@ class Fleet:
         # Transfers that arrive together share the receiver, and each looks that much slower.
         sharing = len({sender for sender, *_ in pulse["transfers"]})
         for sender, nbytes, seconds, finished in pulse["transfers"]:
-            if sender in self.posts:
-                waited = min(post.idle_for, self._profiles.workers[sender].responsive_for(now))
+            if sender in self.states:
+                waited = min(agent.idle_for, self._profiles.workers[sender].responsive_for(now))
                 pair = sender, address
                 self._profiles.links.record(now, pair, nbytes * sharing, seconds, waited, finished)
         load = 1.0 if stalled else self._profiles.load(now, pulse["cpu"] / wall)
-        post.idle_for = idle_seconds(post.idle_for, wall, load)
+        agent.idle_for = idle_seconds(agent.idle_for, wall, load)
 
     def review(self, busy: bool) -> None:
         """Keep the pulses coming while there is work, judge the workers, and sideline the stragglers."""
         now = monotonic()
-        heartbeat = heartbeat_interval(len(self.posts))
+        heartbeat = self._adapter.heartbeat_interval()
         if busy:
             self._last_busy = now
         listening = now < self._last_busy + LINGER
-        for address, post in self.posts.items():
+        for address, agent in self.states.items():
             seen = now - (time() - self._scheduler.workers[address].last_seen)
             # A worker that was not asked for pulses is only as late as its heartbeat.
-            unasked = not self._listening or not post.hired
+            unasked = not self._listening or not agent.hired
             self._profiles.hear(now if unasked and now - seen < 2.5 * heartbeat else seen, address)
         if listening != self._listening or (listening and now > self._renewed + RENEW):
             self._listening, self._renewed = listening, now
-            for address, post in self.posts.items():
+            for address, agent in self.states.items():
                 self._listen(address, messages.LEASE if listening else 0.0, busy and self._to_probe(address))
                 if not listening:
-                    post.running, post.clogs, post.ghosts = {}, [], set()
+                    agent.running, agent.clogs, agent.ghosts = {}, [], set()
         # After a stall of the scheduler's own, most pulses are still unread.
         self._unread = now - self._reviewed > OWN_STALL and not self._unread
         self._reviewed = now
@@ -193,6 +210,11 @@ class Fleet:
         for address in self._profiles.review(now, self.interval if listening else heartbeat):
             profile = self._profiles.workers[address]
             self._history.note(time(), address, f"{profile.state}: {profile.reason or 'it has recovered'}")
+        self.alike = not (
+            self._profiles.links.slow
+            or any(agent.clogs or agent.ghosts or not agent.hired for agent in self.states.values())
+            or any(p.speed < 1 or p.state != "healthy" for p in self._profiles.workers.values())
+        )
         suspects = frozenset(
             ws for ws in self._scheduler.running if self._profiles.state(ws.address) != "healthy"
         )

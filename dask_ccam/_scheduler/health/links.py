@@ -21,6 +21,8 @@ Pair = tuple[str, str]  # sender, receiver
 
 @dataclass(frozen=True, slots=True)
 class Transfer:
+    """One transfer between two workers, as its receiver saw it."""
+
     time: float
     bandwidth: float  # only an upper bound if it has not finished
     waited: float  # seconds that the receiver had nothing else to do

@@ -30,6 +30,8 @@ TIMING_LIFE = 10.0
 
 @dataclass
 class Profile:
+    """The recent measurements of one worker, and the verdict on it."""
+
     name: str
     heard: float
     state: WorkerState = "healthy"
@@ -42,15 +44,15 @@ class Profile:
     latencies: deque[float] = field(default_factory=lambda: deque(maxlen=200))
     tasks: int = 0
     rescued_tasks: int = 0
-    stalled: float = 0.0  # since when its event loop counts as punctual
+    punctual_since: float = 0.0  # of its event loop
 
     def record_stall(self, now: float, wall: float, lag: float) -> None:
         """Its event loop was `lag` late in the last `wall` seconds.
 
         Any busy worker is a little late now and then, which must not excuse a slow link for ever.
         """
-        forgiven = max(self.stalled, now - STALL_CREDIT) + 2 * wall
-        self.stalled = now if lag > LONG_STALL * wall else min(now, forgiven)
+        forgiven = max(self.punctual_since, now - STALL_CREDIT) + 2 * wall
+        self.punctual_since = now if lag > LONG_STALL * wall else min(now, forgiven)
 
     def probe_due(self, now: float, holds_up_readers: bool) -> bool:
         """A probe takes what little CPU time a slow worker has, so its results go out first.
@@ -61,7 +63,7 @@ class Profile:
         return not (holds_up_readers and fresh)
 
     def responsive_for(self, now: float) -> float:
-        return self.heard - self.stalled if now - self.heard < MAX_PULSE_GAP else 0.0
+        return self.heard - self.punctual_since if now - self.heard < MAX_PULSE_GAP else 0.0
 
 
 def patience(interval: float, usual_gap: float) -> float:
@@ -71,6 +73,8 @@ def patience(interval: float, usual_gap: float) -> float:
 
 
 class Profiles:
+    """Judges each worker against its peers."""
+
     def __init__(self) -> None:
         self.workers: dict[str, Profile] = {}
         self.links = Links()
@@ -181,7 +185,7 @@ class Profiles:
             self.links.forget(worker)
             return "slow", f"gets {cpu:.0%} of the CPU time of its peers"
         if timed is not None and timed < SLOW_BELOW and now - profile.timings[-1][0] < speeds.EVIDENCE_LIFE:
-            return "slow", f"its products take {1 / timed:.0f} times as long as its peers'"
+            return "slow", f"its tasks take {1 / timed:.0f} times as long as its peers'"
         link = self.links.slow.get(worker)
         if link and now - link.time < LINK_SUSPICION:
             return "slow", f"its link moves {link.bandwidth / 1e6:.1f} MB/s or less"

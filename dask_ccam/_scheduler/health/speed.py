@@ -1,4 +1,4 @@
-"""A worker's speed against its peers, from the CPU time it gets and from how long its products take."""
+"""A worker's speed against its peers, from the CPU time it gets and from how long its tasks take."""
 
 from __future__ import annotations
 
@@ -6,6 +6,8 @@ import statistics
 from collections import deque
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass
+
+from dask_ccam._protocol.messages import ANY_WORK as ANY_WORK
 
 WINDOW = 0.5  # seconds of work that a verdict rests on
 MIN_EVIDENCE = 0.25
@@ -16,8 +18,6 @@ MAX_KINDS = 200
 MAX_PEERS = 16
 # Below this a task is waiting for I/O or a GPU, and its CPU time says nothing.
 MIN_CPU_RATE = 0.05
-
-ANY_WORK = ""
 
 
 @dataclass(frozen=True, slots=True)

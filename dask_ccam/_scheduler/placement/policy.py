@@ -10,7 +10,7 @@ MIN_WAVES = 4  # a shorter job is over before its inputs have been copied everyw
 # the tasks at both of its ends, and a worker that looks free will soon have work of its own.
 TRANSFER_WEIGHT = 0.7
 SATURATED_WEIGHT = 3.0
-# In a long product a worker that falls behind for a moment catches up, so moving its inputs seldom pays.
+# In a long streamed job a worker that falls behind for a moment catches up, so moving its inputs seldom pays.
 STREAMING_WEIGHT = 12.0
 # A move must gain this share of the task's time, and this many seconds, to outweigh noisy estimates.
 MOVE_GAIN = 0.25
@@ -33,11 +33,11 @@ class Candidate:
     host_siblings: int = 0  # and on its host
 
 
-def transfer_weight(panels: int, threads: int, streamed: bool) -> float:
-    """What a second of transfer costs while so many panels are unfinished."""
-    if panels <= threads:
+def transfer_weight(tasks: int, threads: int, streamed: bool) -> float:
+    """What a second of transfer costs while so many heavy tasks are unfinished."""
+    if tasks <= threads:
         return TRANSFER_WEIGHT
-    return STREAMING_WEIGHT if streamed and panels > MIN_WAVES * threads else SATURATED_WEIGHT
+    return STREAMING_WEIGHT if streamed and tasks > MIN_WAVES * threads else SATURATED_WEIGHT
 
 
 def net_backlog(backlog: float, overtaken: float, seconds: float) -> float:

@@ -1,121 +1,133 @@
-"""All running races, and which of them a task belongs to."""
+"""All running races, and where their blocks have been placed."""
 
 from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
 
 from dask.typing import Key
 from distributed.scheduler import TaskState, WorkerState
 
+from dask_ccam._compat.scheduler import SchedulerAdapter
 from dask_ccam._protocol.race import Race
-from dask_ccam._scheduler.context import Context
-from dask_ccam._scheduler.race.running import Heat
-from dask_ccam._scheduler.tasks import mark_of
+from dask_ccam._scheduler.boundary import Defer
+from dask_ccam._scheduler.health.agents import Agents
+from dask_ccam._scheduler.history import History
+from dask_ccam._scheduler.race.running import RunningRace
+from dask_ccam._scheduler.side import SideTasks
+from dask_ccam._scheduler.tasks import TaskRecord, TrackedTasks
 
 
+@dataclass(eq=False)
 class Races:
-    def __init__(self, context: Context) -> None:
-        self._c = context
-        self._heats: dict[Heat, Callable[[Heat], None]] = {}
-        self._of_task: dict[TaskState, Heat] = {}
-        self._stale: set[Heat] = set()
+    """Starts races, reviews each when something has changed for it, and stops it when it owes nothing."""
 
-    def __iter__(self) -> Iterator[Heat]:
-        return iter(list(self._heats))
+    adapter: SchedulerAdapter
+    tasks: TrackedTasks
+    side: SideTasks
+    agents: Agents
+    history: History
+    defer: Defer
 
-    def of(self, ts: TaskState) -> Heat | None:
-        return self._of_task.get(ts)
+    def __post_init__(self) -> None:
+        self._running: dict[RunningRace, Callable[[RunningRace], None]] = {}
+        self._stale: set[RunningRace] = set()
+
+    def __iter__(self) -> Iterator[RunningRace]:
+        return iter(list(self._running))
+
+    def of(self, ts: TaskState) -> RunningRace | None:
+        return record.race if (record := self.tasks.records.get(ts)) else None
 
     def start(
-        self, race: Race, label: str, members: Mapping[TaskState, Key], on_exhausted: Callable[[Heat], None]
+        self,
+        race: Race,
+        label: str,
+        members: Mapping[TaskState, Key],
+        on_exhausted: Callable[[RunningRace], None] | None = None,
+        on_refused: Callable[[Key], None] = lambda target: None,
+        prepare: Callable[[TaskState], None] = lambda ts: None,
     ) -> None:
-        """Start a race. `members` are the user's tasks behind each target."""
-        heat: Heat = Heat(self._c, race, label, lambda: self.touch(heat))
-        heat.members.update(members)
-        self._heats[heat] = on_exhausted
-        self._of_task.update(dict.fromkeys(members, heat))
-        self._c.history.groups.append(heat.row)
-        # Each coded task runs just after the plain ones on the same inputs, which can then be freed.
-        last_on: dict[int, TaskState] = {}
-        for ts in sorted(members, key=lambda ts: ts.priority or ()):
+        """Start a race. `members` are the user's tasks behind each target.
+
+        `on_exhausted` is told when no decode is left to try; by default the targets' own tasks then run.
+        `on_refused` hears of each `InaccurateDecode`, and `prepare` sees each side task before it starts.
+        """
+        running: RunningRace = RunningRace(
+            self.adapter, self.side, self.agents, self.history, race, label,
+            lambda: self.touch(running), on_refused,
+        )  # fmt: skip
+        running.members.update(members)
+        self._running[running] = on_exhausted or (lambda over: self.adapter.retry_held(over.members))
+        self.history.groups.append(running.row)
+        for ts in members:
+            self.tasks.record(ts).race = running
             if ts.processing_on:
-                self.placed(ts, ts.processing_on)
-            if (mark := mark_of(ts)) and mark.role == "panel":
-                last_on[mark.inner] = ts
+                running.placed(ts, ts.processing_on)
 
-        def prepare(ts: TaskState) -> None:
-            self._of_task[ts] = heat
-            if (mark := mark_of(ts)) and getattr(mark, "inner", None) in last_on:
-                self._c.adapter.set_rank(ts, last_on[mark.inner])
+        def enrol(ts: TaskState) -> None:
+            self.tasks.record(ts).race = running
+            prepare(ts)
 
-        heat.start(prepare)
-        self.touch(heat)
+        running.start(enrol)
+        self.touch(running)
 
-    def stop(self, heat: Heat) -> None:
-        if self._heats.pop(heat, None):
-            for ts in heat.members:
-                if self._of_task.get(ts) is heat:
-                    del self._of_task[ts]
-            heat.stop()
-            self._c.adapter.retry_held(heat.members)
+    def stop(self, running: RunningRace) -> None:
+        if self._running.pop(running, None):
+            for ts in running.members:
+                if self.of(ts) is running:
+                    self.tasks.records[ts].race = None
+            running.stop()
+            self.adapter.retry_held(running.members)
 
-    def touch(self, heat: Heat) -> None:
-        if heat not in self._stale:
-            self._stale.add(heat)
-            self._c.defer(lambda: self._review(heat))
+    def touch(self, running: RunningRace) -> None:
+        if running not in self._stale:
+            self._stale.add(running)
+            self.defer(lambda: self._review(running))
 
     def review_all(self) -> None:
-        for heat in self._heats:
-            self.touch(heat)
+        for running in self._running:
+            self.touch(running)
 
-    def _review(self, heat: Heat) -> None:
-        self._stale.discard(heat)
-        if heat not in self._heats:
+    def _review(self, running: RunningRace) -> None:
+        self._stale.discard(running)
+        if running not in self._running:
             return
-        if not heat.review():
-            self.stop(heat)
-        elif heat.exhausted:
-            self._heats[heat](heat)
+        if not running.review():
+            self.stop(running)
+        elif running.exhausted:
+            self._running[running](running)
 
-    def transition(self, ts: TaskState) -> None:
-        if (heat := self._of_task.get(ts)) and heat.members[ts] == ts.key:
-            self.touch(heat)
+    def transition(self, ts: TaskState, record: TaskRecord) -> None:
+        if record.race.members[ts] == ts.key:
+            self.touch(record.race)
 
-    def holds(self, ts: TaskState) -> bool:
+    def holds(self, ts: TaskState, record: TaskRecord) -> bool:
         """Whether a ready task of the user's should wait for its block to be decoded."""
-        heat = self._of_task.get(ts)
-        if heat is None or heat.exhausted or ts.key in self._c.side.tasks:
+        running: RunningRace = record.race
+        if running.exhausted or record.side:
             return False
-        block = heat.members[ts]
-        # One more death would fail the job with KilledWorker.
-        if (
-            ts.suspicious
-            and ts.suspicious >= self._c.scheduler.allowed_failures
-            and block not in heat.benched
-        ):
-            heat.benched.add(block)
-            self.touch(heat)
-        return block in heat.benched
-
-    def placed(self, ts: TaskState, ws: WorkerState) -> None:
-        if heat := self._of_task.get(ts):
-            heat.seats.setdefault(heat.members[ts], set()).add(ws)
+        block = running.members[ts]
+        if self.adapter.on_last_life(ts) and block not in running.benched:
+            running.benched.add(block)
+            self.touch(running)
+        return block in running.benched
 
     def siblings(self, ts: TaskState) -> Counter[WorkerState]:
-        """How many other blocks of the task's group each worker has had a part in."""
-        heat = self._of_task.get(ts)
-        if heat is None:
-            return Counter()
-        own, counts = heat.members[ts], Counter[WorkerState]()
-        for block, seats in heat.seats.items():
+        """How many other blocks of the task's race each worker has had a part in."""
+        running, counts = self.of(ts), Counter[WorkerState]()
+        if running is None:
+            return counts
+        own = running.members[ts]
+        for block, seats in running.seats.items():
             if block != own:
                 # A copy beside its original covers nothing, so any other worker is better.
-                twin = heat.originals.get(block, -1) == heat.originals.get(own)
-                counts.update(dict.fromkeys(seats, len(heat.blocks) if twin else 1))
+                twin = running.originals.get(block, -1) == running.originals.get(own)
+                counts.update(dict.fromkeys(seats, len(running.blocks) if twin else 1))
         return counts
 
     def clear(self) -> None:
-        for heat in list(self._heats):
-            self.stop(heat)
+        for running in self:
+            self.stop(running)
         self._stale.clear()

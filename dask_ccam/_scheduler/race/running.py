@@ -8,19 +8,34 @@ from dask.typing import Key
 from distributed.metrics import time
 from distributed.scheduler import TaskState, WorkerState
 
-from dask_ccam._compat.scheduler import UNFINISHED, Failure, failure_of
+from dask_ccam._compat.scheduler import UNFINISHED, Failure, SchedulerAdapter, failure_of
 from dask_ccam._protocol.race import Race
 from dask_ccam._protocol.snapshot import GroupRow
-from dask_ccam._scheduler.context import Context
+from dask_ccam._scheduler.health.agents import Agents
+from dask_ccam._scheduler.history import History
 from dask_ccam._scheduler.rescue.policy import parity_covers
+from dask_ccam._scheduler.side import SideTasks
 from dask_ccam._scheduler.tasks import mark_of
 
 MAX_DECODE_MISHAPS = 3  # per target; the guard's rejections are not mishaps
 
 
-class Heat:
-    def __init__(self, context: Context, race: Race, label: str, changed: Callable[[], None]) -> None:
-        self._c = context
+class RunningRace:
+    """The state of one `Race` on the cluster."""
+
+    def __init__(
+        self,
+        adapter: SchedulerAdapter,
+        side: SideTasks,
+        agents: Agents,
+        history: History,
+        race: Race,
+        label: str,
+        changed: Callable[[], None],
+        on_refused: Callable[[Key], None],
+    ) -> None:
+        self.adapter, self.side, self.agents, self.history = adapter, side, agents, history
+        self._on_refused = on_refused
         self.race = race
         self._changed = changed
         self.blocks, self.targets = list(race.blocks), list(race.targets)
@@ -61,7 +76,7 @@ class Heat:
                 self.members[ts] = owners[ts.key]
                 prepare(ts)
 
-        self._c.side.submit(
+        self.side.submit(
             tasks,
             self.coded,
             on_done=self._block_done,
@@ -72,32 +87,32 @@ class Heat:
 
     def stop(self) -> None:
         self.row["running"] = False
-        self._c.side.release([*self._attempts.values(), *self._pins.values(), *self.coded])
+        self.side.release([*self._attempts.values(), *self._pins.values(), *self.coded])
 
-    def _note_failure(self, key: Key) -> str:
-        ts = self._c.scheduler.tasks.get(key)
-        if ts and ts.exception_blame and (failure := failure_of(ts)):
-            self.failure = failure
-            return ts.exception_blame.exception_text or ""
-        return ""
+    def placed(self, ts: TaskState, ws: WorkerState) -> None:
+        self.seats.setdefault(self.members[ts], set()).add(ws)
+
+    def _note_failure(self, key: Key) -> None:
+        if ts := self.adapter.scheduler.tasks.get(key):
+            self.failure = failure_of(ts) or self.failure
 
     def _block_done(self, key: Key, ok: bool) -> None:
         if ok:
-            self._c.history.totals["parity_blocks"] += self.blocks.index(key) >= self.race.k
+            self.history.totals["parity_blocks"] += self.blocks.index(key) >= self.race.k
         else:
             self._note_failure(key)
             self._lost.add(key)
-            self._c.side.release([key])
+            self.side.release([key])
         self._changed()
 
     def _live_blocks(self) -> list[TaskState]:
         # A decoded block is no evidence: it was made from the others.
         keys = (key for key in self.blocks if key not in self._lost and key not in self._decoded)
-        return [ts for key in keys if (ts := self._c.scheduler.tasks.get(key))]
+        return [ts for key in keys if (ts := self.adapter.scheduler.tasks.get(key))]
 
     def _troubled(self) -> set[Key]:
         """The blocks with a task on a straggler, or held back for one."""
-        sidelined = self._c.adapter.sidelined
+        sidelined = self.adapter.sidelined
         return {
             block
             for ts, block in self.members.items()
@@ -108,13 +123,13 @@ class Heat:
         """Whether the missing blocks will be decoded about as soon as the healthy workers finish."""
         if self.exhausted or self._failed_with:
             return False
-        available, troubled = self._c.adapter.available, self._troubled()
+        available, troubled = self.adapter.available, self._troubled()
         stalled = {
             block
             for ts, block in self.members.items()
             if ts.state in UNFINISHED
-            and ts.key not in self._c.fleet.running(ts)
-            and (block in self.coded or any(self._c.adapter.stranded(dep) for dep in ts.dependencies))
+            and ts.key not in self.agents.running(ts)
+            and (block in self.coded or any(self.adapter.stranded(dep) for dep in ts.dependencies))
             and not any(dep in self.members for dep in ts.dependencies)
         }
         dependable = {
@@ -130,16 +145,17 @@ class Heat:
 
     def review(self) -> bool:
         """Bring the race up to date. Returns whether it still owes a target."""
-        c = self._c
         self._pin_finished_targets()
         owed = [
-            key for key in self.targets if (ts := c.scheduler.tasks.get(key)) and c.side.wanted_by_user(ts)
+            key
+            for key in self.targets
+            if (ts := self.adapter.scheduler.tasks.get(key)) and self.side.wanted_by_user(ts)
         ]
         for key in self._rejected.difference(owed, self._decoded):
             self._rejected.discard(key)
-            c.history.totals["recomputed_blocks"] += 1
+            self.history.totals["recomputed_blocks"] += 1
         live = self._live_blocks()
-        arrived = [ts.key for ts in live if c.adapter.available(ts)]
+        arrived = [ts.key for ts in live if self.adapter.available(ts)]
         stranded = [ts.key for ts in live if ts.who_has and ts.key not in arrived and ts.key not in owed]
         pending = {ts.key for ts in live if ts.state in UNFINISHED} - self.benched
         self.row["arrived"] = max(self.row["arrived"], len(arrived) + len(stranded))
@@ -150,10 +166,12 @@ class Heat:
         if stranded and len(arrived) + len(pending - self._troubled()) < self.race.k:
             arrived, stranded = arrived + stranded, []
         for target, attempt in list(self._attempts.items()):
-            ts = c.scheduler.tasks.get(attempt)
-            stuck = ts and (c.adapter.stranded(ts) or any(dep.key not in arrived for dep in ts.dependencies))
+            ts = self.adapter.scheduler.tasks.get(attempt)
+            stuck = ts and (
+                self.adapter.stranded(ts) or any(dep.key not in arrived for dep in ts.dependencies)
+            )
             if stuck or target not in owed:
-                c.side.release([self._attempts.pop(target)])
+                self.side.release([self._attempts.pop(target)])
         if len(arrived) >= self.race.k:
             for target in owed:
                 self._decode(target, arrived)
@@ -164,14 +182,14 @@ class Heat:
     def _pin_finished_targets(self) -> None:
         """Their own dependents may be done with them long before the group is."""
         for key in self.targets:
-            ts = self._c.scheduler.tasks.get(key)
+            ts = self.adapter.scheduler.tasks.get(key)
             useful = (
                 ts is not None and ts.state == "memory" and key in self.blocks and key not in self._decoded
             )
             if useful and key not in self._pins:
-                self._pins[key] = self._c.side.pin(key)
+                self._pins[key] = self.side.pin(key)
             elif not useful and key in self._pins:
-                self._c.side.release([self._pins.pop(key)])
+                self.side.release([self._pins.pop(key)])
 
     def _decode(self, target: Key, arrived: list[Key]) -> None:
         basis, failures = frozenset(arrived), self._failed_with.get(target, [])
@@ -179,13 +197,13 @@ class Heat:
             1 if target in self._rejected else MAX_DECODE_MISHAPS
         ):
             return
-        key = f"ccam-decode-{self._c.side.new_name()}"
+        key = f"ccam-decode-{self.side.new_name()}"
         task = self.race.decode(
             key, self.targets.index(target), [self.blocks.index(block) for block in arrived]
         )
         if task is not None:
             self._attempts[target], self._basis[target] = key, basis
-            self._c.side.submit(
+            self.side.submit(
                 {key: task}, [key], on_done=lambda key, ok: self._decode_done(target, key, ok),
                 like=target, adopt_as=target,
             )  # fmt: skip
@@ -198,14 +216,17 @@ class Heat:
         mark = mark_of(source)
         if mark is None or mark.final or target in self.members.values():
             self.row["decoded"] += 1
-            self._c.history.totals["decoded_blocks"] += 1
+            self.history.totals["decoded_blocks"] += 1
         return True
 
     def _decode_done(self, target: Key, key: Key, ok: bool) -> None:
         if not ok:
             self._failed_with.setdefault(target, []).append(self._basis[target])
-            if "InaccurateDecode" in self._note_failure(key):
+            self._note_failure(key)
+            if self.side.was_refused(key):
+                self.history.totals["refused_decodes"] += 1
                 self._rejected.add(target)
+                self._on_refused(target)
         self._attempts.pop(target, None)
-        self._c.side.release([key])
+        self.side.release([key])
         self._changed()

@@ -8,233 +8,239 @@ nothing but the copy's work.
 from __future__ import annotations
 
 import pickle
-from collections import Counter
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 
 from dask.typing import Key
 from distributed.metrics import monotonic, time
 from distributed.scheduler import TaskState, WorkerState
 
+from dask_ccam._compat.scheduler import SchedulerAdapter
 from dask_ccam._compat.task_spec import Task
-from dask_ccam._resident.scheduler.placeholders import Gates
-from dask_ccam._scheduler.context import Context
+from dask_ccam._scheduler.costs import Costs
+from dask_ccam._scheduler.extension import Extension
+from dask_ccam._scheduler.health.agents import Agents
+from dask_ccam._scheduler.health.profiles import Profiles
+from dask_ccam._scheduler.history import History
 from dask_ccam._scheduler.placement.placer import Placer
 from dask_ccam._scheduler.purity import repeatable
-from dask_ccam._scheduler.race.races import Races
 from dask_ccam._scheduler.rescue import policy
-from dask_ccam._scheduler.rescue.overdue import overdue_tasks
-from dask_ccam._scheduler.tasks import mark_of
+from dask_ccam._scheduler.rescue.overdue import OverdueTasks
+from dask_ccam._scheduler.side import SideTasks
+from dask_ccam._scheduler.tasks import TaskRecord, TrackedTasks, mark_of
 
 MAX_FAILED_COPIES = 2
 SLOW_ROUND_TRIP = 0.02  # seconds at full speed that any answer from a worker takes
 
 
-@dataclass
-class Copy:
+@dataclass(slots=True)
+class SecondCopy:
+    """The side task that stands in for a task which a straggler holds up."""
+
     key: Key
     straggler: str
     overdue: bool
 
 
+@dataclass(eq=False)
 class Rescuer:
-    def __init__(self, context: Context, races: Races, gates: Gates, placer: Placer) -> None:
-        self._c = context
-        self._races = races
-        self._gates = gates
-        self._placer = placer
-        self.copies: dict[TaskState, Copy] = {}
-        # A finished write must not run again, but all that it left in memory is an empty value.
-        self.receipts: dict[TaskState, bytes] = {}
-        self._moves: Counter[Key] = Counter()
-        self._failures: Counter[Key] = Counter()
-        self._evacuated: set[Key] = set()
-        self._weighed: set[TaskState] = set()  # stranded results that the last review left to be fetched
+    """Reviews what each sidelined worker holds up, and moves or copies it."""
 
-    def idle(self) -> None:
-        """No protected job is running."""
-        self._moves.clear()
-        self._failures.clear()
-        self._evacuated.clear()
-        self._weighed.clear()
+    adapter: SchedulerAdapter
+    tasks: TrackedTasks
+    side: SideTasks
+    agents: Agents
+    profiles: Profiles
+    costs: Costs
+    history: History
+    placer: Placer
+    overdue: OverdueTasks
+    extensions: Sequence[Extension]
+
+    def __post_init__(self) -> None:
+        self.copies: dict[TaskState, SecondCopy] = {}
+        self._weighed: set[TaskState] = set()  # stranded results that the last review left to be fetched
 
     def clear(self) -> None:
         for ts in list(self.copies):
             self._cancel(ts)
-        self.idle()
+        self._weighed.clear()
 
     def review(self, gathered: Collection[TaskState]) -> None:
-        c, now = self._c, monotonic()
+        now = monotonic()
         for ts in list(self.copies):
             self.reconsider(ts)
-        threads = sum(ws.nthreads for ws in c.scheduler.running - c.adapter.sidelined)
+        threads = sum(ws.nthreads for ws in self.adapter.scheduler.running - self.adapter.sidelined)
         self._weighed.clear()
-        for ws in c.adapter.sidelined:
-            if ws.address in c.profiles.workers:
+        for ws in self.adapter.sidelined:
+            if ws.address in self.profiles.workers:
                 self._relieve(ws, now, gathered, max(1, threads))
         self._copy_overdue(now)
 
     def awaits_input(self, ts: TaskState) -> bool:
         """Whether a ready task is best placed later, once it is known where a stranded input turns up."""
-        c = self._c
-        return bool(c.adapter.sidelined) and any(
-            not c.adapter.available(dep) and (dep in self.copies or dep not in self._weighed)
+        return bool(self.adapter.sidelined) and any(
+            not self.adapter.available(dep) and (dep in self.copies or dep not in self._weighed)
             for dep in ts.dependencies
         )
 
     def reconsider(self, ts: TaskState) -> None:
         """Cancel a second copy that is no longer needed, or has not begun when its straggler is back."""
-        c, copy = self._c, self.copies.get(ts)
+        copy = self.copies.get(ts)
         if copy is None:
             return
-        task = c.scheduler.tasks.get(copy.key)
-        begun = task is not None and (task.state == "memory" or task.key in c.fleet.running(task))
-        suspect = c.scheduler.workers.get(copy.straggler) in c.adapter.sidelined
-        stranded = task is not None and c.adapter.stranded(task)  # its worker stopped before filing it
-        if stranded or not c.side.wanted_by_user(ts) or not (begun or suspect or copy.overdue):
+        task = self.adapter.scheduler.tasks.get(copy.key)
+        begun = task is not None and (task.state == "memory" or task.key in self.agents.running(task))
+        suspect = self.adapter.scheduler.workers.get(copy.straggler) in self.adapter.sidelined
+        stranded = task is not None and self.adapter.stranded(task)  # its worker stopped before filing it
+        if stranded or not self.side.wanted_by_user(ts) or not (begun or suspect or copy.overdue):
             self._cancel(ts)
 
     def _cancel(self, ts: TaskState) -> None:
-        self._c.side.release([self.copies.pop(ts).key])
+        self.side.release([self.copies.pop(ts).key])
         self._doubt()
 
     def _doubt(self) -> None:
         """A copy is not to wait for its inputs on the worker that it stands in for."""
-        self._c.adapter.doubted = {copy.straggler for copy in self.copies.values() if copy.overdue}
+        self.adapter.doubted = {copy.straggler for copy in self.copies.values() if copy.overdue}
 
     def _redo_seconds(self, ts: TaskState) -> float | None:
-        return 0.0 if ts in self.receipts else self._c.costs.redo_seconds(ts)
+        return 0.0 if self.tasks.record(ts).receipt else self.costs.redo_seconds(ts)
 
     def _has_elsewhere(self, ts: TaskState, straggler: WorkerState) -> bool:
-        sidelined = self._c.adapter.sidelined
-        return any(ws is not straggler and ws not in sidelined for ws in self._c.adapter.eligible(ts))
+        sidelined = self.adapter.sidelined
+        return any(
+            ws is not straggler and ws not in sidelined and self.agents.can_run(ws.address, adopting=True)
+            for ws in self.adapter.eligible(ts)
+        )
 
     def _held_up(self, ws: WorkerState, gathered: Collection[TaskState]) -> Iterator[TaskState]:
-        c = self._c
-        charges = c.protection.charges
-        since = c.profiles.workers[ws.address].since
+        active = self.tasks.active
+        since = self.profiles.workers[ws.address].since
         lasting = monotonic() - since > policy.HICCUP
         for ts in ws.processing:
-            if charge := charges.get(ts):
-                charge.hit |= lasting
-                charge.progress = (since - c.fleet.running(ts).get(ts.key, since)) / c.costs.seconds(ts)
-                if charge.rescue:
+            if record := active.get(ts):
+                record.hit |= lasting
+                record.progress = (since - self.agents.running(ts).get(ts.key, since)) / self.costs.seconds(
+                    ts
+                )
+                if record.rescue:
                     yield ts
         for ts in ws.has_what:
-            if c.adapter.available(ts):
+            if self.adapter.available(ts):
                 continue
-            if (ts in gathered and c.protection.downstream.get(ts)) or any(
-                waiter in charges
-                and charges[waiter].rescue
-                and waiter.processing_on not in c.adapter.sidelined
-                and not c.side.is_pin(waiter)
+            if (ts in gathered and self.tasks.record(ts).rescue) or any(
+                waiter in active
+                and active[waiter].rescue
+                and waiter.processing_on not in self.adapter.sidelined
+                and not self.side.is_pin(waiter)
                 for waiter in ts.waiters or ()
             ):
                 yield ts
 
     def _is_ours_to_rescue(self, ts: TaskState, ws: WorkerState, started: bool) -> bool:
-        c = self._c
-        side, heat = c.side.tasks.get(ts.key), self._races.of(ts)
+        record = self.tasks.record(ts)
+        side, race = record.side, record.race
         if ts in self.copies or (side and side.home) or not self._has_elsewhere(ts, ws):
             return False
-        if ts.processing_on is not ws and (c.adapter.available(ts) or not ts.who_has):
+        if ts.processing_on is not ws and (self.adapter.available(ts) or not ts.who_has):
             return False  # an earlier rescue in this round has changed it
-        if heat and (started or side or ts.who_has) and heat.covered():
+        if race and (started or side or ts.who_has) and race.covered():
             return False
         return not (side and side.adopt_as and ts.who_has)
 
     def _outlook(self, ts: TaskState, ws: WorkerState, now: float) -> tuple[float, float | None]:
         """The seconds lost to the straggler so far, and those that it still needs if it is not silent."""
-        c, profile = self._c, self._c.profiles.workers[ws.address]
+        profile = self.profiles.workers[ws.address]
         waited = now - profile.since
         if profile.state == "unresponsive":
             return waited, None
         if ts.who_has:
-            fetching = SLOW_ROUND_TRIP / profile.speed + c.costs.fetch_seconds(ts)
-            return waited if ts.key in self._evacuated else 0.0, fetching
-        elapsed = now - c.fleet.posts[ws.address].running.get(ts.key, now)
-        computing = policy.remaining_time(c.costs.seconds(ts), elapsed, waited, profile.speed)
-        return waited, computing + c.costs.delivery_seconds(mark_of(ts), ws)
+            fetching = SLOW_ROUND_TRIP / profile.speed + self.costs.fetch_seconds(ts)
+            return waited if self.tasks.record(ts).evacuated else 0.0, fetching
+        elapsed = now - self.agents.states[ws.address].running.get(ts.key, now)
+        computing = policy.remaining_time(self.costs.seconds(ts), elapsed, waited, profile.speed)
+        return waited, computing + self.costs.delivery_seconds(mark_of(ts), ws)
 
     def _relieve(self, ws: WorkerState, now: float, gathered: Collection[TaskState], threads: int) -> None:
-        c = self._c
-        profile, running = c.profiles.workers[ws.address], c.fleet.posts[ws.address].running
+        profile, running = self.profiles.workers[ws.address], self.agents.states[ws.address].running
         silent = profile.state == "unresponsive"
-        idle = len(self._placer.idle_workers())
+        idle = len(self.placer.idle_workers())
         held_up = sorted(self._held_up(ws, gathered), key=lambda ts: ts.priority or ())
-        self._weighed.update(ts for ts in held_up if not silent or self._redo_seconds(ts) is None)
+        replaced = {ts for ts in held_up if any(extension.rescue(ts) for extension in self.extensions)}
+        self._weighed.update(
+            ts for ts in held_up if not silent or (ts not in replaced and self._redo_seconds(ts) is None)
+        )
         # A silent worker may have begun its next tasks since its last pulse.
         unseen = [ts for ts in held_up if ts.processing_on is ws][: ws.nthreads if silent else 0]
         committed = sum(
-            c.costs.seconds(ts) for ts, copy in self.copies.items() if copy.straggler == ws.address
+            self.costs.seconds(ts) for ts, copy in self.copies.items() if copy.straggler == ws.address
         )
         for ts in held_up:
             started = ts.key in running or ts in unseen
-            if not self._is_ours_to_rescue(ts, ws, started):
+            if ts in replaced or not self._is_ours_to_rescue(ts, ws, started):
                 continue
-            side, redo = c.side.tasks.get(ts.key), self._redo_seconds(ts)
+            record, redo = self.tasks.record(ts), self._redo_seconds(ts)
+            side = record.side
             hurried = not silent or bool(side and side.adopt_as)
             movable = ts.processing_on is ws and (side or not started)
-            if movable and now - profile.since >= policy.wait_before_move(self._moves[ts.key], hurried):
+            if movable and now - profile.since >= policy.wait_before_move(record.moves, hurried):
                 if redo is not None:
                     self._move(ts, ws)
             elif redo is not None and policy.worth_rescuing(
                 *self._outlook(ts, ws, now), redo + committed / threads, idle > 0
             ):
                 self._copy(ts, ws)
-                committed += c.costs.seconds(ts)
+                committed += self.costs.seconds(ts)
                 idle -= 1
             elif ts.who_has and not silent:
                 self._evacuate(ts)
 
     def _evacuate(self, ts: TaskState) -> None:
         """Start fetching a slow worker's result now, so that it is there when its readers are ready."""
-        c = self._c
-        if ts.key not in self._evacuated and not ts.actor:
-            self._evacuated.add(ts.key)
-            if all(waiter.processing_on in (None, *c.adapter.sidelined) for waiter in ts.waiters or ()):
-                c.adapter.copy_to(
-                    min(c.scheduler.running - c.adapter.sidelined, key=lambda ws: ws.nbytes), ts
+        if not (record := self.tasks.record(ts)).evacuated and not ts.actor:
+            record.evacuated = True
+            if all(waiter.processing_on in (None, *self.adapter.sidelined) for waiter in ts.waiters or ()):
+                self.adapter.copy_to(
+                    min(self.adapter.scheduler.running - self.adapter.sidelined, key=lambda ws: ws.nbytes), ts
                 )
 
     def _move(self, ts: TaskState, ws: WorkerState) -> None:
-        self._moves[ts.key] += 1
-        self._c.adapter.redo([ts])
-        if ts.key not in self._c.side.tasks or self._races.of(ts):
+        record = self.tasks.record(ts)
+        record.moves += 1
+        self.adapter.redo([ts])
+        if not record.side or record.race:
+            self.history.totals["moved_tasks"] += 1
             self._count(ws.address, f"moved {ts.key} to another worker")
 
     def _copy(self, ts: TaskState, ws: WorkerState, overdue: bool = False) -> None:
-        c, mark = self._c, mark_of(ts)
-        if mark and mark.role == "gate":
-            self._gates.request(ts)
-            return
-        side = c.side.tasks.get(ts.key)
-        if self._failures[ts.key] >= MAX_FAILED_COPIES or (side and side.adopt_as):
+        record = self.tasks.record(ts)
+        if record.failed_copies >= MAX_FAILED_COPIES or record.adopt_as:
             return
         assert ts.run_spec is not None
-        key = f"ccam-rescue-{c.side.new_name()}"
-        spec = Task(key, pickle.loads, self.receipts[ts]) if ts in self.receipts else ts.run_spec
-        self.copies[ts] = Copy(key, ws.address, overdue)
+        key = f"ccam-rescue-{self.side.new_name()}"
+        spec = Task(key, pickle.loads, record.receipt) if record.receipt else ts.run_spec
+        self.copies[ts] = SecondCopy(key, ws.address, overdue)
         self._doubt()
-        c.side.submit(
+        self.side.submit(
             {key: spec},
             [key],
-            on_done=lambda _, ok: self._copy_done(ts, ok),
+            on_done=lambda _, ok: self._copy_done(ts, record, ok),
             like=ts.key,
             adopt_as=ts.key,
-            prepare=lambda copy: c.adapter.rank_before(
-                copy, c.protection.charges.keys() & (ts.waiters or ())
+            prepare=lambda copy: self.adapter.rank_before(
+                copy, self.tasks.active.keys() & (ts.waiters or ())
             ),
         )
 
-    def _copy_done(self, ts: TaskState, ok: bool) -> None:
-        self._failures[ts.key] += not ok and self._c.side.wanted_by_user(ts)
+    def _copy_done(self, ts: TaskState, record: TaskRecord, ok: bool) -> None:
+        record.failed_copies += not ok and self.side.wanted_by_user(ts)
         if ts in self.copies:
             self._cancel(ts)
 
     def overtaken(self, ts: TaskState) -> bool:
         """Whether the task's second copy has finished."""
-        copy = self._c.scheduler.tasks.get(self.copies[ts].key) if ts in self.copies else None
+        copy = self.adapter.scheduler.tasks.get(self.copies[ts].key) if ts in self.copies else None
         return copy is not None and copy.state == "memory"
 
     def credit(self, source: TaskState, target: TaskState) -> None:
@@ -242,23 +248,22 @@ class Rescuer:
             self._count(copy.straggler, f"a second copy of {target.key} finished first")
 
     def _count(self, straggler: str, message: str) -> None:
-        self._c.history.totals["rescued_tasks"] += 1
-        self._c.history.note(time(), straggler, message)
-        if profile := self._c.profiles.workers.get(straggler):
+        self.history.totals["rescued_tasks"] += 1
+        self.history.note(time(), straggler, message)
+        if profile := self.profiles.workers.get(straggler):
             profile.rescued_tasks += 1
 
     def _copy_overdue(self, now: float) -> None:
         """Copy the tasks that take too long on workers that look well."""
-        c = self._c
-        for ts, stuck in overdue_tasks(c, now):
-            ws, heat = ts.processing_on, self._races.of(ts)
+        for ts, stuck in self.overdue.find(now):
+            ws, race = ts.processing_on, self.tasks.active[ts].race
             if (
                 ws
                 and ts not in self.copies
-                and not (heat and (heat.decoding(ts) or not stuck))
-                and any(idle is not ws for idle in self._placer.idle_workers())
+                and not (race and (race.decoding(ts) or not stuck))
+                and any(idle is not ws for idle in self.placer.idle_workers())
                 and self._has_elsewhere(ts, ws)
                 and repeatable(ts)
             ):
-                c.protection.charges[ts].hit |= stuck
+                self.tasks.active[ts].hit |= stuck
                 self._copy(ts, ws, overdue=True)

@@ -5,15 +5,18 @@ from __future__ import annotations
 import asyncio
 from collections import Counter, defaultdict
 from collections.abc import Collection
+from dataclasses import dataclass
 from typing import Any
 
 from dask.typing import Key
 from distributed.metrics import monotonic
 from distributed.scheduler import TaskState
-from distributed.utils_comm import gather_from_workers
 
+from dask_ccam._compat.scheduler import SchedulerAdapter
 from dask_ccam._protocol import messages
-from dask_ccam._scheduler.context import Context
+from dask_ccam._scheduler.boundary import ErrorBoundary
+from dask_ccam._scheduler.health.agents import Agents
+from dask_ccam._scheduler.tasks import TrackedTasks
 
 REPEAT = 0.25
 # A worker that has lost its source would ask for another only once a second.
@@ -21,10 +24,17 @@ AFTERMATH = 0.4
 GATHER_POLL = 0.03
 
 
+@dataclass(eq=False)
 class Routes:
-    def __init__(self, context: Context) -> None:
-        self._c = context
-        self._gather = context.scheduler.handlers["gather"]
+    """Tells workers and gathers where to fetch from while some workers are sidelined."""
+
+    adapter: SchedulerAdapter
+    tasks: TrackedTasks
+    agents: Agents
+    boundary: ErrorBoundary
+
+    def __post_init__(self) -> None:
+        self._gather = self.adapter.scheduler.handlers["gather"]
         self.gathered: Counter[TaskState] = Counter()
         self._sent: dict[str, tuple[float, dict[Key, set[str]]]] = {}
         self._until = 0.0
@@ -35,34 +45,40 @@ class Routes:
 
     def review(self) -> None:
         """Tell the workers that wait for data where to get it now."""
-        c, now = self._c, monotonic()
-        if c.adapter.sidelined:
+        now = monotonic()
+        if self.adapter.sidelined:
             self._until = now + AFTERMATH
         if now > self._until:
             self._sent.clear()
             return
-        stragglers = [ws.address for ws in c.adapter.sidelined]
-        for ws in c.scheduler.running - c.adapter.sidelined:
-            needs = [ts for ts in ws.needs_what if any(w in c.protection.charges for w in ts.waiters or ())]
-            sources = {ts.key: set(c.adapter.sources(ts)) for ts in needs}
+        stragglers = [ws.address for ws in self.adapter.sidelined]
+        for ws in self.adapter.scheduler.running - self.adapter.sidelined:
+            needs = [
+                ts for ts in self.adapter.awaited(ws) if any(w in self.tasks.active for w in ts.waiters or ())
+            ]
+            sources = {ts.key: set(self.adapter.sources(ts)) for ts in needs}
             then, before = self._sent.get(ws.address, (0.0, {}))
             if not needs or (now < then + REPEAT and sources.items() <= before.items()):
                 continue
             self._sent[ws.address] = (now, sources)
-            c.adapter.refresh_sources(ws, needs)
-            if stragglers and (post := c.fleet.posts.get(ws.address)) and post.hired:
-                keys = [ts.key for ts in needs if c.adapter.available(ts)]
-                c.adapter.send(ws.address, messages.ABANDON, senders=stragglers, keys=keys)
+            self.adapter.refresh_sources(ws, needs)
+            if stragglers and (agent := self.agents.states.get(ws.address)) and agent.hired:
+                keys = [ts.key for ts in needs if self.adapter.available(ts)]
+                self.adapter.send(ws.address, messages.ABANDON, senders=stragglers, keys=keys)
 
     async def gather(self, keys: Collection[Key], serializers: list[str] | None = None) -> dict[str, Any]:
         """The scheduler's `gather`, which for our results turns to a second holder once there is one."""
-        c = self._c
-        tasks = [ts for key in keys if (ts := c.scheduler.tasks.get(key)) in c.protection.downstream]
+        tasks = [
+            ts for key in keys if (ts := self.adapter.scheduler.tasks.get(key)) and ts in self.tasks.records
+        ]
         if not tasks:
             return await self._gather(keys=keys, serializers=serializers)
         self.gathered.update(tasks)
         try:
             data = await self._fetch(tasks, serializers)
+        except Exception as error:
+            self.boundary.failed(error)
+            data = {}
         finally:
             self.gathered -= Counter(tasks)
         if rest := [key for key in keys if key not in data]:
@@ -72,7 +88,6 @@ class Routes:
 
     async def _fetch(self, tasks: list[TaskState], serializers: list[str] | None) -> dict[Key, Any]:
         """As many of the results as can be had; Dask's own `gather` then explains the others."""
-        c = self._c
         data: dict[Key, Any] = {}
         fetches: dict[asyncio.Future[Any], tuple[str, list[TaskState]]] = {}
         tried: set[tuple[Key, str]] = set()
@@ -80,20 +95,22 @@ class Routes:
             while tasks or fetches:
                 batches: defaultdict[str, list[TaskState]] = defaultdict(list)
                 for ts in tasks:
-                    if source := next((s for s in c.adapter.sources(ts) if (ts.key, s) not in tried), None):
+                    if source := next(
+                        (s for s in self.adapter.sources(ts) if (ts.key, s) not in tried), None
+                    ):
                         batches[source].append(ts)
                 for source, batch in batches.items():
                     who_has = {ts.key: [source] for ts in batch}
-                    fetch = gather_from_workers(who_has, rpc=c.scheduler.rpc, serializers=serializers)
+                    fetch = self.adapter.fetch(who_has, serializers)
                     fetches[asyncio.ensure_future(fetch)] = (source, batch)
                 tasks = []
                 if fetches:
                     await asyncio.wait(fetches, timeout=GATHER_POLL)
                 for future, (source, batch) in list(fetches.items()):
                     if future.done():
-                        data.update(future.result()[0])
+                        data.update(future.result())
                         tried.update((ts.key, source) for ts in batch)
-                    elif all(source in c.adapter.sources(ts) for ts in batch):
+                    elif all(source in self.adapter.sources(ts) for ts in batch):
                         continue
                     future.cancel()
                     del fetches[future]

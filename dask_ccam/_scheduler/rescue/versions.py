@@ -3,78 +3,87 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
 
 from dask.typing import Key
 from distributed.metrics import time
 from distributed.scheduler import TaskState
 
+from dask_ccam._compat.scheduler import SchedulerAdapter
 from dask_ccam._protocol.messages import Findings
-from dask_ccam._scheduler.context import Context
-from dask_ccam._scheduler.placement.placer import Placer
+from dask_ccam._scheduler.boundary import Defer
+from dask_ccam._scheduler.history import History
 from dask_ccam._scheduler.purity import repeatable
 from dask_ccam._scheduler.race.races import Races
-from dask_ccam._scheduler.tasks import mark_of
+from dask_ccam._scheduler.tasks import TaskRecord, TrackedTasks, Version
 
 MAX_RESTARTS = 3  # of one input
 
 
-@dataclass
-class Version:
-    digest: int | None = None
-    recomputed: bool = False
-    restarts: int = 0
-    readers: set[Key] = field(default_factory=set)  # finished, from this version
-
-
+@dataclass(eq=False)
 class Versions:
-    def __init__(self, context: Context, races: Races, placer: Placer) -> None:
-        self._c = context
-        self._races = races
-        self._placer = placer
-        self.known: dict[Key, Version] = {}
+    """Compares the fingerprints that workers take of shared inputs."""
+
+    adapter: SchedulerAdapter
+    tasks: TrackedTasks
+    races: Races
+    history: History
+    defer: Defer
+
+    def _version(self, key: Key) -> Version | None:
+        """An input's version, as far as jobs that are still running have read it."""
+        ts = self.adapter.scheduler.tasks.get(key)
+        record = self.tasks.records.get(ts) if ts else None
+        if record is None or record.version is None:
+            return None
+        readers = record.version.readers
+        if over := [submission for submission in readers if not submission.unfinished]:
+            for submission in over:
+                del readers[submission]
+            if not readers:
+                record.version = Version()
+        return record.version
+
+    def is_witnessed(self, key: Key) -> bool:
+        return self._version(key) is not None
 
     def to_witness(self, ts: TaskState) -> list[Key]:
         """The inputs that other tasks read too; only through those can versions mix."""
-        side = self._c.side.tasks
-        keys = [
-            dep.key
-            for dep in ts.dependencies
-            if len(dep.dependents) > 1
-            and dep.run_spec is not None
-            and dep.key not in side
-            and not mark_of(dep)
-        ]
-        for key in keys:
-            self.known.setdefault(key, Version())
+        keys = []
+        for dep in ts.dependencies:
+            if len(dep.dependents) > 1 and dep.run_spec is not None:
+                record = self.tasks.record(dep)
+                if not (record.side or record.mark):
+                    record.version = self._version(dep.key) or Version()
+                    keys.append(dep.key)
         return keys
 
-    def finished(self, key: Key, worker: str, findings: Findings) -> None:
-        """Check the inputs and the result of a task that has entered the graph under `key`."""
+    def finished(self, ts: TaskState, record: TaskRecord, worker: str, findings: Findings) -> None:
+        """Check the inputs and the result of a task that has entered the graph."""
         for source, digest in findings.get("inputs", ()):
-            if (version := self.known.get(source)) is None:
+            if (version := self._version(source)) is None:
                 continue
             if version.digest in (None, digest) or not version.recomputed:
                 version.digest = digest
-                version.readers.add(key)
+                version.readers.setdefault(record.submission, set()).add(ts.key)
             else:
-                self._c.defer(partial(self._read_stale, key, source, worker))
-        if "result" in findings and (version := self.known.get(key)):
+                self.defer(partial(self._read_stale, ts.key, source, worker))
+        if "result" in findings and (version := self._version(ts.key)):
             if version.digest not in (None, findings["result"]):
-                self._c.history.note(time(), worker, f"{key} came out differently; redoing what used it")
-                self._c.defer(partial(self._redo, key, version.readers))
-                version.readers = set()
+                self.history.note(time(), worker, f"{ts.key} came out differently; redoing what used it")
+                self.defer(partial(self._redo, ts.key, set().union(*version.readers.values())))
+                version.readers = {submission: set() for submission in version.readers}
             version.digest, version.recomputed = findings["result"], True
 
-    def derived(self, key: Key, sources: Iterable[Key]) -> None:
+    def derived(self, ts: TaskState, record: TaskRecord, sources: Iterable[Key]) -> None:
         """A decoded block has read these inputs, by way of its parity."""
         for source in sources:
-            if version := self.known.get(source):
-                version.readers.add(key)
+            if version := self._version(source):
+                version.readers.setdefault(record.submission, set()).add(ts.key)
 
     def _read_stale(self, reader: Key, source: Key, worker: str) -> None:
-        ts, version = self._c.scheduler.tasks.get(source), self.known.get(source)
+        ts, version = self.adapter.scheduler.tasks.get(source), self._version(source)
         if version is None or version.restarts >= MAX_RESTARTS:
             return
         # Two versions are about. Starting afresh is the one sure way to be left with one.
@@ -85,19 +94,18 @@ class Versions:
             self._redo(source, [reader])
 
     def _redo(self, source: Key, keys: Iterable[Key]) -> None:
-        c = self._c
-        for heat in self._races:
-            if source in heat.inputs:
-                self._races.stop(heat)
-        tainted = [ts for key in keys if (ts := c.scheduler.tasks.get(key))]
+        for race in self.races:
+            if source in race.inputs:
+                self.races.stop(race)
+        tainted = [ts for key in keys if (ts := self.adapter.scheduler.tasks.get(key))]
         seen = set(tainted)
         for ts in tainted:
             fresh = ts.dependents - seen
             seen |= fresh
-            tainted += [dependent for dependent in fresh if dependent.key not in c.side.tasks]
+            tainted += [dependent for dependent in fresh if not self.tasks.side(dependent)]
             # On the same worker a write cannot overlap with its own first attempt.
             if ts.processing_on and not repeatable(ts):
-                self._placer.destinations[ts] = ts.processing_on
+                self.tasks.record(ts).destination = ts.processing_on
         for ts in tainted:
             if ts.state == "memory" and ts.run_spec is not None and not ts.actor:
-                c.adapter.redo([ts])
+                self.adapter.redo([ts])

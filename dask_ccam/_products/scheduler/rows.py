@@ -1,0 +1,63 @@
+"""What the report says of each recent product."""
+
+from __future__ import annotations
+
+from distributed.metrics import time
+from distributed.scheduler import TaskState
+
+from dask_ccam._products.marks import ProductMark, ProductTerms
+from dask_ccam._protocol.snapshot import ProductRow
+from dask_ccam._scheduler.tasks import TrackedTasks
+
+MAX_PRODUCTS = 50
+_COUNTED = "product-row"  # a record's note: the row that counts the task as unfinished
+
+
+def label(terms: ProductTerms) -> str:
+    return f"product-{terms.token[:8]}"
+
+
+class ProductRows:
+    """The redundancy and the progress of the latest products."""
+
+    def __init__(self, tasks: TrackedTasks) -> None:
+        self._tasks = tasks
+        self._rows: dict[str, ProductRow] = {}
+
+    def _row(self, terms: ProductTerms) -> ProductRow:
+        row = self._rows.pop(name := label(terms), None) or ProductRow(
+            name=name, code=terms.code, requested=terms.redundancy, redundancy=0,
+            reason=terms.reason or ("as requested" if terms.redundancy == 0 else "no group has started"),
+            done=0, total=0, started=time(), finished=None,
+        )  # fmt: skip
+        self._rows[name] = row
+        if len(self._rows) > MAX_PRODUCTS:
+            del self._rows[next(iter(self._rows))]
+        return row
+
+    def choose(self, terms: ProductTerms, parities: int, reason: str) -> None:
+        self._row(terms).update({"redundancy": parities, "reason": reason})
+
+    def needed(self, ts: TaskState, mark: ProductMark) -> None:
+        notes = self._tasks.record(ts).notes
+        if _COUNTED not in notes:
+            row = notes[_COUNTED] = self._row(mark.terms)
+            if row["finished"] is not None:
+                row.update({"done": 0, "total": 0, "started": time(), "finished": None})
+            row["total"] += 1
+
+    def ended(self, ts: TaskState, mark: ProductMark, done: bool) -> None:
+        if ts.state == "released" and (ts.waiters or ts.who_wants):
+            return  # it is only being moved or adopted
+        if row := self._tasks.record(ts).notes.pop(_COUNTED, None):
+            row["done"] += done
+            row["total"] -= not done
+            if row["done"] == row["total"]:
+                row["finished"] = time()
+
+    def all(self) -> list[ProductRow]:
+        return [row.copy() for row in self._rows.values()]
+
+    def clear(self) -> None:
+        for row in self._rows.values():
+            row["finished"] = row["finished"] or time()

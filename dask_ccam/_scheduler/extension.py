@@ -1,0 +1,72 @@
+"""How a feature joins the core.
+
+A feature's `extension(plugin)` function builds its `Extension` from those parts of the plugin that it
+needs: `tasks` to keep notes on a task and to have it looked after, `side` to run tasks of its own and
+have a result adopted, `races` for any k of n, and so on.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from types import MappingProxyType
+from typing import Any
+
+from distributed.scheduler import TaskState
+
+from dask_ccam._compat.scheduler import Placement
+from dask_ccam._protocol.marks import Mark
+from dask_ccam._protocol.snapshot import Snapshot
+from dask_ccam._scheduler.tasks import TaskRecord
+
+
+class Extension:
+    """A feature's part on the scheduler. An error in any method makes running jobs finish as plain Dask."""
+
+    handlers: Mapping[str, Callable[..., Any]] = MappingProxyType({})  # requests that it answers
+    worker_modules: Sequence[str] = ()  # imported ahead; in a job the stall would look like a fault
+
+    # These run inside the scheduler's transitions: record there, and change state through `defer`.
+
+    def admit(self, submitted: Sequence[TaskState], marked: Sequence[tuple[TaskState, Mark]]) -> None:
+        """A graph has arrived, and none of its new tasks has started. `marked` are its new marked tasks."""
+
+    def place(self, ts: TaskState, record: TaskRecord) -> Placement:
+        """An active task is ready. HOLD keeps it back until `retry_held`; None leaves it to the core."""
+        return None
+
+    def transition(self, ts: TaskState, record: TaskRecord, start: str, finish: str) -> None:
+        """A task that has a record has changed state."""
+
+    # These run outside them.
+
+    def rescue(self, ts: TaskState) -> bool:
+        """A straggler holds up this task or its result. True if the feature replaces it in its own way.
+
+        It is asked at every review for as long as that lasts, also where the task cannot be run again.
+        """
+        return False
+
+    def tick(self) -> None:
+        """Called 25 times a second while a job runs, and otherwise five times."""
+
+    def worker_added(self, address: str) -> None: ...
+
+    def worker_removed(self, address: str) -> None: ...
+
+    def client_removed(self, client: str) -> None: ...
+
+    def describe(self, snapshot: Snapshot) -> None:
+        """Add the feature's rows to a report."""
+
+    def stand_down(self) -> None:
+        """The plugin has failed, or is leaving. Forget the running jobs, as far as Dask can finish them."""
+
+    def clear(self) -> None:
+        """The cluster restarts, or the plugin is leaving. Drop all data."""
+
+    def close(self) -> None:
+        """The plugin has left. Undo every patch."""
+
+    def leftovers(self) -> list[object]:
+        """State that belongs to a job, of which there is none once all jobs are gone."""
+        return []
