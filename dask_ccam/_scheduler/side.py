@@ -53,6 +53,7 @@ class SideTasks:
         like: Key | None = None,
         homes: Mapping[Key, str] = MappingProxyType({}),
         adopt_as: Key | None = None,
+        identical: bool = False,
         pin: bool = False,
         prepare: Callable[[TaskState], None] | None = None,
     ) -> None:
@@ -71,7 +72,7 @@ class SideTasks:
             return
         for ts in self._adapter.add_tasks(tasks, known.get(like) if like else None, homes):
             record = self._tasks.record(ts)
-            record.side = SideTask(home=homes.get(ts.key), pin=pin)
+            record.side = SideTask(home=homes.get(ts.key), identical=identical, pin=pin)
             if like in known:
                 record.submission = self._tasks.record(known[like]).submission
             if prepare:
@@ -158,8 +159,14 @@ class SideTasks:
         """Handle a worker's word that it has filed `source` under `key`, or (no `stored`) could not."""
         side, ts = self._side(source), self.scheduler.tasks.get(key)
         accepted = False
-        if stored and side and side.wanted and ts and self.wanted_by_user(ts):
-            stale = set(ts.who_has or ()) - {ws}
+        if (
+            stored
+            and side
+            and side.wanted
+            and ts
+            and (self.wanted_by_user(ts) or (side.identical and ts.who_has))
+        ):
+            stale = set() if side.identical else set(ts.who_has or ()) - {ws}
             self._adapter.adopt(ts, ws, stored)
             for holder in stale:
                 self._adapter.drop_replica(ts, holder)

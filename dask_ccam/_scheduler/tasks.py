@@ -31,6 +31,7 @@ class SideTask:
     wanted: bool = False
     on_done: OnDone | None = None
     adopt_as: Key | None = None  # then it is done only once adopted
+    identical: bool = False  # its value is the target's, bit for bit, so other holders may keep theirs
     pin: bool = False
 
 

@@ -1,0 +1,1 @@
+"""Promotion of persisted matrices."""
