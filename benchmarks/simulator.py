@@ -15,7 +15,7 @@ import statistics
 from pathlib import Path
 
 from benchmarks.harness.options import parser_for
-from dask_ccam._simulation.remedies import Rescue
+from dask_ccam._simulation.remedies import RescueRemedy
 from dask_ccam._simulation.scenario import Scenario
 from dask_ccam._simulation.strategies import Strategy
 from dask_ccam._simulation.study import simulate
@@ -42,10 +42,10 @@ def scenario_of(setup: dict, machine: dict, weather: str) -> Scenario:
 def strategies_of(setup: dict) -> dict[str, Strategy]:
     return {
         "dask": Strategy(),
-        "rescue": Strategy(remedy=Rescue()),
-        "replication": Strategy(copies=1, remedy=Rescue()),
-        "parity": Strategy(setup["parities"], remedy=Rescue()),
-        "auto": Strategy("auto", remedy=Rescue()),
+        "rescue": Strategy(remedy=RescueRemedy()),
+        "replication": Strategy(copies=1, remedy=RescueRemedy()),
+        "parity": Strategy(setup["parities"], remedy=RescueRemedy()),
+        "auto": Strategy("auto", remedy=RescueRemedy()),
     }
 
 

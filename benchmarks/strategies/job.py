@@ -141,7 +141,7 @@ def report(cluster: LinkedCluster) -> dict:
 
 def _age_evidence(dask_scheduler: Scheduler) -> None:
     """Stands in for the pause in which an idle worker's bad record would expire. The weather is kept."""
-    profiles = dask_scheduler.plugins["ccam"].context.profiles
+    profiles = dask_scheduler.plugins["ccam"].profiles
     for address in list(profiles.links.slow):
         profiles.links.forget(address)
     for profile in profiles.workers.values():

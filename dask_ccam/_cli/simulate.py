@@ -10,10 +10,13 @@ from typing import Any
 import click
 
 STRATEGIES = ("uncoded", "replication", "speculation", "old-speculation", "rescue", "fixed", "adaptive")
+MAX_WORKERS = 5000
 PLOT_SUFFIXES = (".png", ".svg", ".pdf")
 
 
-class Bytes(click.ParamType):
+class ByteSize(click.ParamType):
+    """A number of bytes, with or without a unit."""
+
     name = "size"
 
     def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> float:
@@ -43,7 +46,7 @@ def _check_plot(ctx: click.Context, param: click.Parameter, path: Path | None) -
 
 
 @click.command(context_settings={"show_default": True})
-@click.option("--workers", type=click.IntRange(1, 100_000), default=50, help="With one thread each.")
+@click.option("--workers", type=click.IntRange(1, MAX_WORKERS), default=50, help="With one thread each.")
 @click.option("--probability", default=0.1, help="That a worker straggles.")
 @click.option("--stragglers", type=int, help="Exactly so many instead, starting with those that hold inputs.")
 @click.option(
@@ -60,9 +63,9 @@ def _check_plot(ctx: click.Context, param: click.Parameter, path: Path | None) -
 )
 @click.option("--block-seconds", default=2.0, help="To multiply one block.")
 @click.option("--jitter", default=0.05, help="Mean of an exponential added to that, as a share of it.")
-@click.option("--chunk-size", "chunk_bytes", type=Bytes(), default="50MB", help="Of each input chunk.")
-@click.option("--block-size", "block_bytes", type=Bytes(), default="50MB", help="Of each output block.")
-@click.option("--bandwidth", type=Bytes(), default="1.25GB", help="Of each worker, a second.")
+@click.option("--chunk-size", "chunk_bytes", type=ByteSize(), default="50MB", help="Of each input chunk.")
+@click.option("--block-size", "block_bytes", type=ByteSize(), default="50MB", help="Of each output block.")
+@click.option("--bandwidth", type=ByteSize(), default="1.25GB", help="Of each worker, a second.")
 @click.option("--latency", default=0.0, help="Seconds of scheduling for each task.")
 @click.option("--load-seconds", default=0.2, help="To make an input chunk again.")
 @click.option("--scattered", is_flag=True, help="The input chunks cannot be made again.")
@@ -111,10 +114,13 @@ def simulate(
         scenario = Scenario(**options)
     except ValueError as error:
         field, _, complaint = str(error).partition(" ")
-        raise click.UsageError(f"--{field.replace('_', '-')} {complaint}") from None
+        flag = next(param.opts[0] for param in simulate.params if param.name == field)
+        raise click.UsageError(f"{flag} {complaint}") from None
+    if jobs and jobs > (most := study.max_jobs(scenario, redundancy)):
+        raise click.UsageError(f"--jobs must be at most {most:,} for a job of this size, not {jobs:,}")
     strategies = standard_strategies(redundancy, rescue)
     chosen = {name: strategies[name] for name in names or STRATEGIES}
-    result = study.simulate(scenario, chosen, jobs or study.default_jobs(scenario), seed)
+    result = study.simulate(scenario, chosen, jobs or study.default_jobs(scenario, redundancy), seed)
     click.echo(json.dumps(result.to_dict(), indent=2) if as_json else display.table(result))
     if plot:
         try:

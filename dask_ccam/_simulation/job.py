@@ -4,52 +4,37 @@ from __future__ import annotations
 
 import itertools
 import random
-from collections import Counter, deque
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
-from typing import Literal
+from collections import deque
+from collections.abc import Iterable
 
 from dask_ccam._products.scheduler.redundancy import DECODE_SPEEDUP
 from dask_ccam._scheduler.placement import policy as placement
-from dask_ccam._simulation.machines import Attempt, Data, Machines
+from dask_ccam._simulation.cluster import (
+    SimulatedChunk,
+    SimulatedCluster,
+    SimulatedGroup,
+    SimulatedRun,
+    SimulatedTask,
+)
+from dask_ccam._simulation.detection import StragglerDetector
+from dask_ccam._simulation.faults import FaultSchedule
 from dask_ccam._simulation.scenario import Scenario
-from dask_ccam._simulation.sky import Sky
 
 Layout = tuple[range, range, int]  # a group's rows and columns of blocks, and its parities
 
 SHORTLIST = 3  # idle workers that are weighed besides those with an input; the rest are no different
 
 
-@dataclass(eq=False, slots=True)
-class Group:
-    k: int
-    plain: list[Task] = field(default_factory=list)
-    parities: list[Task] = field(default_factory=list)
-    arrived: list[Data] = field(default_factory=list)
-    seats: Counter[int] = field(default_factory=Counter)
+class SimulatedJob:
+    """The scheduler's part in one product."""
 
-
-@dataclass(eq=False, slots=True)
-class Task:
-    role: Literal["plain", "parity", "decode"]
-    group: Group
-    inputs: Sequence[Data]
-    target: Task | None = None  # the plain block that a decode stands in for
-    decode: Task | None = None
-    attempts: list[Attempt] = field(default_factory=list)
-    queued: int = 0
-    done: bool = False  # or no longer needed
-    hit: bool = False  # by a straggler, as far as the plugin can tell
-    progress: float | None = None  # the share of it that was done by then
-
-
-class Job:
     def __init__(
-        self, scenario: Scenario, layouts: Iterable[Layout], copies: int, sky: Sky, seed: str
+        self, scenario: Scenario, layouts: Iterable[Layout], copies: int, faults: FaultSchedule, seed: str
     ) -> None:
-        self.scenario, self.sky = scenario, sky
-        self.machines = Machines(scenario, sky)
-        self.idle = dict.fromkeys(range(scenario.workers))  # and not shunned
+        self.scenario = scenario
+        self.cluster = SimulatedCluster(scenario, faults)
+        self.detector = StragglerDetector(scenario, faults, self.cluster)
+        self.idle = dict.fromkeys(range(scenario.workers))  # and not sidelined
         self.speeds: dict[int, float] = {}  # of the workers that are known to be slow
         self.durations: list[float] = []  # of the finished blocks
         self.useful_seconds = 0.0
@@ -57,11 +42,11 @@ class Job:
         self.hasty = False  # late blocks get a second copy at once
         self.owed = scenario.blocks
         self._random = random.Random(seed)
-        self._queue: deque[Task] = deque()
-        self._decodes: deque[Task] = deque()
+        self._queue: deque[SimulatedTask] = deque()
+        self._decodes: deque[SimulatedTask] = deque()
         # Who holds a chunk matters only for `stragglers`, which are the first workers.
         chunks = [
-            Data(scenario.chunk_bytes, [index % scenario.workers], scenario.load_seconds)
+            SimulatedChunk(scenario.chunk_bytes, [index % scenario.workers], scenario.load_seconds)
             for index in range(sum(scenario.grid))
         ]
         left, right = chunks[: scenario.grid[0]], chunks[scenario.grid[0] :]
@@ -73,7 +58,7 @@ class Job:
 
     def _queue_by_waves(self, copies: int) -> None:
         """Redundant tasks follow the plain blocks of their wave, so they take idle threads first."""
-        spare: list[Task] = []
+        spare: list[SimulatedTask] = []
         wave = 0
         for group in self.groups:
             for task in group.plain:
@@ -85,7 +70,7 @@ class Job:
                     self.submit(task)
                 spare, wave = [], 0
 
-    def submit(self, task: Task, urgent: bool = False) -> None:
+    def submit(self, task: SimulatedTask, urgent: bool = False) -> None:
         task.queued += 1
         if task.role == "decode":
             self._decodes.append(task)
@@ -102,7 +87,7 @@ class Job:
                 if not task.done:
                     self._start(task)
 
-    def _start(self, task: Task) -> None:
+    def _start(self, task: SimulatedTask) -> None:
         s, idle = self.scenario, self.idle
         at_hand = dict.fromkeys(itertools.islice(idle, SHORTLIST), 0.0)
         for data in task.inputs:
@@ -125,20 +110,20 @@ class Job:
         seats[worker] += 1
         del idle[worker]
         seconds = mixing + multiplying * (1 + s.jitter * self._random.expovariate(1))
-        task.attempts.append(self.machines.start(task, worker, task.inputs, seconds))
+        task.attempts.append(self.cluster.start(task, worker, task.inputs, seconds))
 
-    def stop(self, attempt: Attempt) -> None:
+    def stop(self, attempt: SimulatedRun) -> None:
         attempt.task.attempts.remove(attempt)
-        self.machines.stop(attempt)
-        if attempt.worker not in self.machines.shunned:
+        self.cluster.stop(attempt)
+        if attempt.worker not in self.cluster.sidelined:
             self.idle[attempt.worker] = None
 
-    def _close(self, task: Task) -> None:
+    def _close(self, task: SimulatedTask) -> None:
         task.done = True
         for attempt in list(task.attempts):
             self.stop(attempt)
 
-    def finish(self, attempt: Attempt) -> None:
+    def finish(self, attempt: SimulatedRun) -> None:
         task, group = attempt.task, attempt.task.group
         self._close(task)
         if task.target:
@@ -146,14 +131,14 @@ class Job:
             self.useful_seconds += self.scenario.block_seconds
             self._deliver(task.target)
         else:
-            group.arrived.append(Data(self.scenario.block_bytes, [attempt.worker]))
+            group.arrived.append(SimulatedChunk(self.scenario.block_bytes, [attempt.worker]))
         if task.role == "plain":
             self.useful_seconds += attempt.seconds
-            self.durations.append(self.machines.now - attempt.started)
+            self.durations.append(self.cluster.now - attempt.started)
             self._deliver(task)
         self.decode(group)
 
-    def _deliver(self, block: Task) -> None:
+    def _deliver(self, block: SimulatedTask) -> None:
         self.owed -= 1
         self._close(block)
         if block.decode:
@@ -162,10 +147,10 @@ class Job:
             for parity in block.group.parities:
                 self._close(parity)
 
-    def available(self, group: Group) -> list[Data]:
-        return [data for data in group.arrived if self.machines.dependable_holders(data)]
+    def available(self, group: SimulatedGroup) -> list[SimulatedChunk]:
+        return [data for data in group.arrived if self.cluster.dependable_holders(data)]
 
-    def decode(self, group: Group) -> None:
+    def decode(self, group: SimulatedGroup) -> None:
         """Once any k blocks are in, a decode races each plain block that is missing."""
         if (
             not group.parities
@@ -175,17 +160,17 @@ class Job:
             return
         for block in group.plain:
             if not block.done and not block.decode:
-                block.decode = Task("decode", group, blocks[: group.k], target=block)
+                block.decode = SimulatedTask("decode", group, blocks[: group.k], target=block)
                 self.submit(block.decode)
 
-    def abandon_decode(self, task: Task) -> None:
+    def abandon_decode(self, task: SimulatedTask) -> None:
         assert task.target
         self._close(task)
         task.target.decode = None
 
 
-def _group(left: list[Data], right: list[Data], parities: int) -> Group:
-    group = Group(len(left) * len(right))
-    group.plain = [Task("plain", group, pair) for pair in itertools.product(left, right)]
-    group.parities = [Task("parity", group, left + right) for _ in range(parities)]
+def _group(left: list[SimulatedChunk], right: list[SimulatedChunk], parities: int) -> SimulatedGroup:
+    group = SimulatedGroup(len(left) * len(right))
+    group.plain = [SimulatedTask("plain", group, pair) for pair in itertools.product(left, right)]
+    group.parities = [SimulatedTask("parity", group, left + right) for _ in range(parities)]
     return group

@@ -12,20 +12,22 @@ from dask_ccam._products.client.product import Operand, Product
 from dask_ccam._products.scheduler.redundancy import Situation, choose_redundancy
 from dask_ccam._protocol.marks import Redundancy
 from dask_ccam._simulation.job import Layout
-from dask_ccam._simulation.remedies import Rescue, Speculation, detection_seconds
+from dask_ccam._simulation.remedies import RescueRemedy, SpeculationRemedy, detection_seconds
 from dask_ccam._simulation.scenario import Scenario
 
 
 @dataclass(frozen=True)
 class Strategy:
+    """One way of dealing with stragglers."""
+
     redundancy: Redundancy = 0  # parities in each group
     copies: int = 0  # of every block, from the start
-    remedy: Speculation | Rescue | None = None
+    remedy: SpeculationRemedy | RescueRemedy | None = None
 
 
 @dataclass(frozen=True)
-class Outlook:
-    """What the plugin has learned of the weather."""
+class StragglerEstimate:
+    """What the plugin has learned of how often, and how late in a block, faults strike."""
 
     chance: float
     progress: float
@@ -35,11 +37,11 @@ def standard_strategies(parities: int = 2, rescue: bool = True) -> dict[str, Str
     return {
         "uncoded": Strategy(),
         "replication": Strategy(copies=1),
-        "speculation": Strategy(remedy=Speculation(0.9, 3.0)),
-        "old-speculation": Strategy(remedy=Speculation(0.75, 1.5)),
-        "rescue": Strategy(remedy=Rescue()),
-        "fixed": Strategy(parities, remedy=Rescue(rescue)),
-        "adaptive": Strategy("auto", remedy=Rescue(rescue)),
+        "speculation": Strategy(remedy=SpeculationRemedy(0.9, 3.0)),
+        "old-speculation": Strategy(remedy=SpeculationRemedy(0.75, 1.5)),
+        "rescue": Strategy(remedy=RescueRemedy()),
+        "fixed": Strategy(parities, remedy=RescueRemedy(rescue)),
+        "adaptive": Strategy("auto", remedy=RescueRemedy(rescue)),
     }
 
 
@@ -53,7 +55,9 @@ def planned_groups(s: Scenario) -> list[BlockGroup]:
     return list(plan(Product(left, right, dtype), Settings(redundancy=1)).groups())
 
 
-def layouts(s: Scenario, groups: list[BlockGroup], redundancy: Redundancy, outlook: Outlook) -> list[Layout]:
+def layouts(
+    s: Scenario, groups: list[BlockGroup], redundancy: Redundancy, estimate: StragglerEstimate
+) -> list[Layout]:
     if redundancy != "auto":
         return [(group.rows, group.columns, redundancy) for group in groups]
     result, tasks = [], s.blocks
@@ -67,10 +71,10 @@ def layouts(s: Scenario, groups: list[BlockGroup], redundancy: Redundancy, outlo
             bandwidth=s.bandwidth,
             threads=s.workers,
             other_tasks=tasks,
-            chance=outlook.chance,
+            chance=estimate.chance,
             recomputable=s.load_seconds is not None,
             detection=detection_seconds(s),
-            progress=outlook.progress,
+            progress=estimate.progress,
             combine_rate=s.combine_rate,
         )
         parities = choose_redundancy(situation).parities if s.workers > 1 else 0

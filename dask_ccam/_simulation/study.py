@@ -12,18 +12,22 @@ import numpy as np
 from dask_ccam._products.client.plan import BlockGroup
 from dask_ccam._scheduler.health.frequency import StragglerRate
 from dask_ccam._scheduler.rescue.policy import STORMY_CHANCE
-from dask_ccam._simulation.job import Job
+from dask_ccam._simulation.detection import MAX_CATCH_UP, pulse_seconds
+from dask_ccam._simulation.faults import FaultSchedule
+from dask_ccam._simulation.job import SimulatedJob
 from dask_ccam._simulation.scenario import Scenario
-from dask_ccam._simulation.sky import Sky
-from dask_ccam._simulation.strategies import Outlook, Strategy, layouts, planned_groups
+from dask_ccam._simulation.strategies import StragglerEstimate, Strategy, layouts, planned_groups
 
 LEARNING_JOBS = 3  # that "auto" sees before it is timed
+# A step is one task, or one pulse of a straggler.
+MAX_STEPS = 2_000_000  # for each strategy
+DEFAULT_STEPS = 200_000
 REVIEW_SECONDS = 0.05
 REVIEW_RESOLUTION = 0.025  # long jobs are reviewed less often, at this share of their age
 
 
 @dataclass(frozen=True)
-class Outcome:
+class StrategyOutcome:
     """One strategy's jobs. All but `seconds` are means."""
 
     seconds: list[float]
@@ -46,10 +50,12 @@ class Outcome:
 
 @dataclass(frozen=True)
 class Study:
+    """Every strategy's outcome in one scenario."""
+
     scenario: Scenario
     jobs: int
     seed: int
-    outcomes: dict[str, Outcome]
+    outcomes: dict[str, StrategyOutcome]
 
     def to_dict(self) -> dict[str, Any]:
         strategies = {name: outcome.summary() for name, outcome in self.outcomes.items()}
@@ -61,43 +67,66 @@ class Study:
         }
 
 
-def default_jobs(s: Scenario) -> int:
+def job_steps(s: Scenario, parities: int = 0) -> int:
+    """Roughly what it takes to simulate one job."""
+    tasks = s.blocks + parities * (s.blocks // 4 + 1) + s.workers // 10
+    reviews = (1 + math.log1p(s.job_seconds)) / REVIEW_RESOLUTION
+    pulses = min(s.job_seconds / pulse_seconds(s), MAX_CATCH_UP * reviews)
+    if s.spell:
+        draws = s.workers * s.job_seconds / s.spell
+        return round(tasks + pulses * s.workers * min(1, 3 * s.probability) + draws / 100)
+    stragglers = s.probability * s.workers if s.stragglers is None else s.stragglers
+    return round(tasks + pulses * stragglers / 20)  # most of them change nothing, and are skipped
+
+
+def default_jobs(s: Scenario, parities: int = 0) -> int:
     """As many as take seconds, not minutes, to simulate."""
     size = max(s.blocks, s.workers)
-    return min(1000, max(25_000 // size, min(100, 100_000 // size), 1))
+    jobs = min(1000, max(25_000 // size, min(100, 100_000 // size)))
+    return max(1, min(jobs, DEFAULT_STEPS // job_steps(s, parities)))
 
 
-def run_job(s: Scenario, groups: list[BlockGroup], strategy: Strategy, outlook: Outlook, seed: str) -> Job:
-    sky = Sky(s, f"sky {seed}")
-    job = Job(s, layouts(s, groups, strategy.redundancy, outlook), strategy.copies, sky, f"jitter {seed}")
-    job.hasty = strategy.redundancy == "auto" and outlook.chance >= STORMY_CHANCE
-    machines, remedy = job.machines, strategy.remedy
+def max_jobs(s: Scenario, parities: int) -> int:
+    return max(1, MAX_STEPS // job_steps(s, parities))
+
+
+def run_job(
+    s: Scenario, groups: list[BlockGroup], strategy: Strategy, estimate: StragglerEstimate, seed: str
+) -> SimulatedJob:
+    faults = FaultSchedule(s, f"faults {seed}")
+    job = SimulatedJob(
+        s, layouts(s, groups, strategy.redundancy, estimate), strategy.copies, faults, f"jitter {seed}"
+    )
+    job.hasty = strategy.redundancy == "auto" and estimate.chance >= STORMY_CHANCE
+    cluster, remedy = job.cluster, strategy.remedy
     next_review = REVIEW_SECONDS if remedy else math.inf
     while job.owed:
         job.dispatch()
-        if attempt := machines.run_until(next_review):
+        if attempt := cluster.run_until(next_review):
             job.finish(attempt)
         elif remedy:
             remedy.review(job)
-            next_review += max(REVIEW_SECONDS, REVIEW_RESOLUTION * machines.now)
+            next_review += max(REVIEW_SECONDS, REVIEW_RESOLUTION * cluster.now)
     return job
 
 
-def _outcome(s: Scenario, groups: list[BlockGroup], strategy: Strategy, jobs: int, seed: int) -> Outcome:
-    weather, clock, seconds, totals = StragglerRate(), 0.0, [], np.zeros(4)
+def _outcome(
+    s: Scenario, groups: list[BlockGroup], strategy: Strategy, jobs: int, seed: int
+) -> StrategyOutcome:
+    rate, clock, seconds, totals = StragglerRate(), 0.0, [], np.zeros(4)
     learns = strategy.redundancy == "auto"
     for number in range(-LEARNING_JOBS if learns else 0, jobs):
-        outlook = Outlook(weather.chance(clock), weather.progress(clock))
-        job = run_job(s, groups, strategy, outlook, f"{seed} {number}")
-        clock += job.machines.now + s.overhead
+        estimate = StragglerEstimate(rate.chance(clock), rate.progress(clock))
+        job = run_job(s, groups, strategy, estimate, f"{seed} {number}")
+        clock += job.cluster.now + s.overhead
         for group in job.groups if learns else ():
             for task in group.plain:
-                weather.record(clock, task.hit, task.progress)
+                rate.record(clock, task.hit, task.progress)
         if number >= 0:
-            seconds.append(job.machines.now + s.overhead)
+            seconds.append(job.cluster.now + s.overhead)
             parities = sum(len(group.parities) for group in job.groups) / len(groups)
-            totals += job.machines.busy_seconds, job.useful_seconds, parities, job.decoded
-    return Outcome(seconds, *(totals / jobs).tolist())
+            totals += job.cluster.busy_seconds, job.useful_seconds, parities, job.decoded
+    return StrategyOutcome(seconds, *(totals / jobs).tolist())
 
 
 def simulate(scenario: Scenario, strategies: Mapping[str, Strategy], jobs: int, seed: int = 0) -> Study:

@@ -1,4 +1,5 @@
 import json
+import math
 import subprocess
 import sys
 from dataclasses import asdict
@@ -74,6 +75,39 @@ def test_a_bad_option_is_named(options):
     result = simulate(options)
     assert result.exit_code == 2
     assert options.split()[0] in result.output.splitlines()[-1]
+
+
+@pytest.mark.parametrize(
+    "options, limit",
+    [
+        ("--workers 100000", "5000"), ("--grid 1000 1000", "100,000"), ("--jobs 1000000000", "at most"),
+        ("--jobs 500 --workers 5000", "at most"), ("--jobs 500 --workers 1000 --redundancy 64", "at most"),
+        ("--redundancy 1000000", "64"), ("--block-seconds 1e308", "86,400"),
+        ("--block-seconds 1e-320", "1e-06"),
+        ("--latency 1e300", "86,400"), ("--load-seconds 1e300", "86,400"), ("--onset 1e300", "86,400"),
+        ("--jitter 1e300", "100"), ("--chunk-size 1e300", "1 TB"), ("--block-size 1e300", "1 TB"),
+        ("--bandwidth 1", "86,400"), ("--spell 1 --fault freeze --probability 0.9999999", "at least"),
+        ("--spell 0.03 --latency 80000", "at least"),
+        ("--spell 0.03 --grid 300 300 --slowdown 1e4", "at least"),
+    ],
+)  # fmt: skip
+def test_what_would_take_hours_is_refused_with_its_limit(options, limit):
+    result = simulate(options)
+    assert result.exit_code == 2
+    assert options.split()[0] in result.output.splitlines()[-1] and limit in result.output.splitlines()[-1]
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        "--block-seconds 86400 --jitter 100 --slowdown 1e4 --latency 86400 --load-seconds 86400",
+        "--block-seconds 1e-6 --chunk-size 1 --block-size 1 --spell 1e-3",
+        "--chunk-size 1TB --block-size 1TB --bandwidth 12MB --fault link --slowdown 1e4 --scattered",
+    ],
+)
+def test_a_job_at_the_limits_ends(options):
+    rows = results(f"--workers 4 --probability 0.5 --jobs 1 {options}")["strategies"]
+    assert all(0 < row["mean"] < math.inf for row in rows.values())
 
 
 def test_loading_the_command_does_not_load_the_simulator():

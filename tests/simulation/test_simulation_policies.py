@@ -8,10 +8,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from dask_ccam._products.scheduler import redundancy
+from dask_ccam._scheduler.health import links, profiles
 from dask_ccam._scheduler.placement import policy as placement
 from dask_ccam._scheduler.rescue import policy as rescue
 from dask_ccam._simulation import strategies
-from dask_ccam._simulation.remedies import detection_seconds
+from dask_ccam._simulation.remedies import RescueRemedy, detection_seconds
 from dask_ccam._simulation.scenario import Scenario, default_grid
 from dask_ccam._simulation.study import default_jobs, run_job, simulate
 
@@ -43,6 +44,40 @@ def test_the_rescue_policy_decides_on_second_copies(monkeypatch):
     assert run("rescue").seconds == run("uncoded").seconds
     monkeypatch.setattr(rescue, "worth_rescuing", lambda *args, **kwargs: True)
     assert run("rescue").seconds[0] == pytest.approx(detection_seconds(SMALL) + 20, abs=0.2)
+
+
+@pytest.mark.parametrize(
+    "fault, module, name, never",
+    [
+        ({"fault": "slow"}, profiles, "SLOW_BELOW", 0.0),
+        ({"fault": "freeze"}, profiles, "MISSED_PULSES", 1e6),
+        ({"fault": "link", "slowdown": 1e4, "chunk_bytes": 5e7}, links, "UNFINISHED_SLOW_RATIO", 0.0),
+    ],
+)
+def test_the_profiles_decide_who_is_a_straggler(monkeypatch, fault, module, name, never):
+    monkeypatch.setattr(rescue, "overdue", lambda *args, **kwargs: False)
+    waiting = run("uncoded", **fault).seconds[0]
+    assert run("rescue", **fault).seconds[0] < waiting / 3
+    monkeypatch.setattr(module, name, never)
+    assert run("rescue", **fault).seconds[0] == waiting
+
+
+def last_verdicts(**changes):
+    scenario = replace(SMALL, **changes)
+    groups, estimate = strategies.planned_groups(scenario), strategies.StragglerEstimate(0, 0.5)
+    job = run_job(scenario, groups, strategies.Strategy(remedy=RescueRemedy(copies=False)), estimate, "")
+    return {worker: monitor.profile.state for worker, monitor in job.detector.monitors.items()}
+
+
+def test_slowness_shows_only_in_work_and_only_beside_faster_peers():
+    assert last_verdicts(grid=(1, 1), stragglers=3)[2] == "healthy"  # it holds no input, and gets no task
+    assert last_verdicts(grid=(1, 1), stragglers=3, fault="freeze")[2] == "unresponsive"
+    assert set(last_verdicts(stragglers=2).values()) == {"slow"}
+    assert set(last_verdicts(stragglers=9).values()) == {"healthy"}
+
+
+def test_a_late_fault_is_noticed_as_soon_as_an_early_one():
+    assert run("rescue", onset=10).seconds[0] == pytest.approx(10 + detection_seconds(SMALL) + 20, abs=0.7)
 
 
 def test_what_parity_covers_gets_no_second_copy(monkeypatch):
@@ -123,9 +158,9 @@ def scenarios(draw):
 def test_every_job_ends_with_its_books_balanced(scenario, parities, rescuing):
     groups = strategies.planned_groups(scenario)
     for strategy in strategies.standard_strategies(parities, rescuing).values():
-        job = run_job(scenario, groups, strategy, strategies.Outlook(0.1, 0.5), "")
-        machines, least = job.machines, scenario.blocks * scenario.block_seconds
+        job = run_job(scenario, groups, strategy, strategies.StragglerEstimate(0.1, 0.5), "")
+        cluster, least = job.cluster, scenario.blocks * scenario.block_seconds
         assert job.decoded + len(job.durations) == scenario.blocks
-        assert not machines.running and not any(machines.readers.values())
-        assert least - 1e-6 <= job.useful_seconds <= machines.busy_seconds + 1e-6
-        assert machines.busy_seconds <= scenario.workers * machines.now + 1e-6
+        assert not cluster.running and not any(cluster.readers.values())
+        assert least - 1e-6 <= job.useful_seconds <= cluster.busy_seconds + 1e-6
+        assert cluster.busy_seconds <= scenario.workers * cluster.now + 1e-6

@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 
 from dask_ccam._products.scheduler.redundancy import DECODE_SPEEDUP
-from dask_ccam._simulation.remedies import Speculation
+from dask_ccam._simulation.faults import WORKER_TTL, FaultSchedule
+from dask_ccam._simulation.remedies import SpeculationRemedy
 from dask_ccam._simulation.scenario import Scenario
-from dask_ccam._simulation.sky import WORKER_TTL, Sky
 from dask_ccam._simulation.strategies import Strategy, planned_groups
 from dask_ccam._simulation.study import simulate
 
@@ -109,7 +109,7 @@ def test_a_decode_must_fetch_the_other_blocks():
     [(0.9, 3, 1, 4), (0.9, 3, 2, 10), (0.75, 1.5, 2, 2.5), (0.75, 1.5, 4, 10)],
 )
 def test_speculation_waits_for_its_quantile_and_its_multiple(quantile, multiplier, stragglers, expected):
-    strategy = Strategy(remedy=Speculation(quantile, multiplier))
+    strategy = Strategy(remedy=SpeculationRemedy(quantile, multiplier))
     [seconds] = run(strategy, grid=(5, 2), stragglers=stragglers).seconds
     assert expected <= seconds + 1e-9 <= expected + 0.1
 
@@ -119,14 +119,14 @@ def test_a_frozen_worker_holds_plain_dask_up_until_it_is_given_up():
 
 
 def test_a_slowdown_applies_from_its_onset_and_a_slow_link_only_to_sending():
-    slow = Sky(replace(FREE, stragglers=1, onset=0.5), "")
+    slow = FaultSchedule(replace(FREE, stragglers=1, onset=0.5), "")
     assert (slow.finish(0, 0, 0.4), slow.finish(0, 0, 1), slow.finish(1, 0, 1)) == (0.4, 5.5, 1)
-    link = Sky(replace(FREE, stragglers=1, fault="link"), "")
+    link = FaultSchedule(replace(FREE, stragglers=1, fault="link"), "")
     assert (link.finish(0, 0, 1), link.finish(0, 0, 1, sending=True)) == (1, 10)
 
 
 def test_spells_average_out_and_do_not_depend_on_who_asks_first():
     scenario = replace(FREE, probability=0.25, spell=0.1)
-    sky, other = Sky(scenario, "a"), Sky(scenario, "a")
+    faults, other = FaultSchedule(scenario, "a"), FaultSchedule(scenario, "a")
     other.finish(5, 0, 3)
-    assert sky.finish(0, 0, 500) == other.finish(0, 0, 500) == pytest.approx(500 / 0.775, rel=0.03)
+    assert faults.finish(0, 0, 500) == other.finish(0, 0, 500) == pytest.approx(500 / 0.775, rel=0.03)

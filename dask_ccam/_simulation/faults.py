@@ -1,4 +1,4 @@
-"""Which worker straggles when, in one job. Every strategy meets the same sky."""
+"""Which worker straggles when, in one job. Every strategy meets the same faults."""
 
 from __future__ import annotations
 
@@ -10,13 +10,14 @@ from dask_ccam._simulation.scenario import Scenario
 WORKER_TTL = 300.0  # Dask gives a frozen worker up after this long; here it thaws
 
 
-class Sky:
+class FaultSchedule:
+    """The truth about one job's stragglers, which no remedy may look at."""
+
     def __init__(self, scenario: Scenario, seed: str) -> None:
         self._s = scenario
         self._random = random.Random(seed)
-        self._frozen = scenario.fault == "freeze"
-        self.speed = 0.0 if self._frozen else 1 / scenario.slowdown
-        self._length = scenario.spell or (WORKER_TTL if self._frozen else math.inf)
+        self.speed = scenario.straggler_speed
+        self._length = scenario.spell or (WORKER_TTL if scenario.fault == "freeze" else math.inf)
         self._spells: list[dict[int, float]] = []
 
     def _spell(self, number: int) -> dict[int, float]:
