@@ -20,6 +20,8 @@ _ARGUMENT_COUNTS = {"gemm": 13, "syrk": 10}
 
 
 class Routine(NamedTuple):
+    """One function of a BLAS library."""
+
     call: Callable[..., None]
     integer: Any  # the ctypes type of this library's integers
 
@@ -27,7 +29,8 @@ class Routine(NamedTuple):
 def _address_in_numpy(name: str) -> int | None:
     """Find the OpenBLAS of NumPy's wheels, whose symbol names prove that its integers have 64 bits.
 
-    It costs no import and no second thread pool.
+    It costs no import and no second thread pool. Windows does not search a library's dependencies for
+    a symbol, so there this finds nothing and SciPy's BLAS is used, as with a NumPy built on MKL.
     """
     module = sys.modules.get("numpy._core._multiarray_umath") or sys.modules.get(
         "numpy.core._multiarray_umath"

@@ -24,13 +24,16 @@ MAX_EXCUSE = 5.0  # seconds; a loop that is stuck for longer is as bad as a froz
 
 
 class Watchdog:
+    """A thread that tells the scheduler, while pulses are overdue, that its process still runs."""
+
     def __init__(self, worker: Worker, last_pulse: Callable[[], tuple[float, float] | None]) -> None:
         """`last_pulse` gives the time of the last pulse and their interval, or None if none is due."""
         self._worker = worker
         self._last_pulse = last_pulse
         self._wanted = threading.Event()
         self._stopped = False
-        threading.Thread(target=lambda: asyncio.run(self._run()), name="ccam-watchdog", daemon=True).start()
+        self._comm: Comm | None = None
+        threading.Thread(target=self._main, name="ccam-watchdog", daemon=True).start()
 
     def wake(self) -> None:
         self._wanted.set()
@@ -39,27 +42,51 @@ class Watchdog:
         self._stopped = True
         self._wanted.set()
 
+    def _main(self) -> None:
+        # Tornado cannot use the loop that Windows would choose.
+        with asyncio.Runner(loop_factory=asyncio.SelectorEventLoop) as runner:
+            runner.run(self._run())
+
     async def _run(self) -> None:
-        comm: Comm | None = None
         try:
             # This thread's loop has no other work, so it may block.
-            while self._wanted.wait() and not self._stopped:
+            while not self._stopped and self._wanted.wait():
                 self._wanted.clear()
-                comm = comm or await connect(self._worker.scheduler.address, **self._worker.connection_args)
-                await self._watch(comm)
-        except OSError:
-            logger.debug("The watchdog has lost the scheduler", exc_info=True)
+                await self._watch()
         finally:
-            if comm:
-                comm.abort()
+            self._disconnect()
 
-    async def _watch(self, comm: Comm) -> None:
+    async def _watch(self) -> None:
         then, cpu_then = monotonic(), process_time()
         while not self._stopped and (pulse := self._last_pulse()):
+            await self._connect()  # ahead of need: a busy process is slow to shake hands
             await asyncio.sleep(pulse[1])
             now, cpu = monotonic(), process_time()
             last, interval = self._last_pulse() or (now, 0.0)
             if OVERDUE * interval < now - last < MAX_EXCUSE:
-                sign = {"worker": self._worker.contact_address, "wall": now - then, "cpu": cpu - cpu_then}
-                await comm.write({"op": messages.ALIVE, "reply": False, **sign})
+                await self._vouch(wall=now - then, cpu=cpu - cpu_then)
             then, cpu_then = now, cpu
+
+    async def _connect(self) -> None:
+        if self._stopped or (self._comm and not self._comm.closed()):
+            return
+        self._disconnect()
+        try:
+            self._comm = await connect(self._worker.scheduler.address, **self._worker.connection_args)
+        except OSError:
+            logger.debug("The watchdog cannot reach the scheduler", exc_info=True)
+
+    async def _vouch(self, wall: float, cpu: float) -> None:
+        await self._connect()  # a connection that was dropped while idle has only now been noticed
+        sign = {"worker": self._worker.contact_address, "wall": wall, "cpu": cpu}
+        try:
+            if self._comm:
+                await self._comm.write({"op": messages.ALIVE, "reply": False, **sign})
+        except OSError:
+            logger.debug("The watchdog has lost the scheduler", exc_info=True)
+            self._disconnect()
+
+    def _disconnect(self) -> None:
+        if self._comm:
+            self._comm.abort()
+            self._comm = None
