@@ -60,37 +60,33 @@ def _always(description: str) -> Callable[..., str]:
     return lambda *_: description
 
 
+def _for_all(
+    events: str, kind: Kind, describe: Callable[..., str]
+) -> dict[str, tuple[Kind, Callable[..., str]]]:
+    return dict.fromkeys(events.split(), (kind, describe))
+
+
 # Each function takes the event's arguments, and returns "" if this one is harmless.
-EFFECTS: dict[str, tuple[Kind, Callable[..., str]]] = {
-    "open": ("file", _open),
-    "os.mkdir": ("file", _mkdir),
-    "os.rename": ("file", _changes("it renamed {}")),
-    "sqlite3.connect": ("file", _sqlite),
-    **dict.fromkeys(("os.remove", "os.rmdir", "shutil.rmtree"), ("file", _changes("it removed {}"))),
-    **dict.fromkeys(
-        ("os.link", "os.symlink", "_winapi.CopyFile2"), ("file", _changes("it created {}", position=1))
+EFFECTS = {
+    **_for_all("open", "file", _open),
+    **_for_all("os.mkdir", "file", _mkdir),
+    **_for_all("os.rename", "file", _changes("it renamed {}")),
+    **_for_all("os.remove os.rmdir shutil.rmtree", "file", _changes("it removed {}")),
+    **_for_all("os.link os.symlink _winapi.CopyFile2", "file", _changes("it created {}", position=1)),
+    **_for_all(
+        "os.truncate os.chmod os.chown os.utime os.setxattr os.removexattr", "file", _changes("it changed {}")
     ),
-    **dict.fromkeys(
-        ("os.truncate", "os.chmod", "os.chown", "os.utime", "os.setxattr", "os.removexattr"),
-        ("file", _changes("it changed {}")),
+    **_for_all("sqlite3.connect", "file", _sqlite),
+    **_for_all(
+        "subprocess.Popen os.system os.exec os.fork os.forkpty os.posix_spawn os.spawn os.startfile "
+        "_winapi.CreateProcess",
+        "file",
+        _always("it started a subprocess"),
     ),
-    **dict.fromkeys(
-        (
-            "subprocess.Popen",
-            "os.system",
-            "os.exec",
-            "os.fork",
-            "os.forkpty",
-            "os.posix_spawn",
-            "os.spawn",
-            "os.startfile",
-            "_winapi.CreateProcess",
-        ),
-        ("file", _always("it started a subprocess")),
-    ),
-    **dict.fromkeys(("socket.connect", "socket.bind"), ("weak", _always("it opened a socket"))),
-    **dict.fromkeys(
-        ("socket.sendto", "socket.sendmsg", "http.client.send", "smtplib.send", "ftplib.sendcmd"),
-        ("weak", _always("it sent to a socket")),
+    **_for_all("socket.connect socket.bind", "weak", _always("it opened a socket")),
+    **_for_all(
+        "socket.sendto socket.sendmsg http.client.send smtplib.send ftplib.sendcmd",
+        "weak",
+        _always("it sent to a socket"),
     ),
 }

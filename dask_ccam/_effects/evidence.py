@@ -35,7 +35,7 @@ class _Attempt:
         self.allowed: set[Kind] = set()
         self.stopped: BaseException | None = None
         self.used_device = False
-        self.asking = threading.Lock()  # the task's other threads wait for the same answer
+        self.asking = threading.RLock()  # the task's other threads wait for the same answer
 
     def about_to(self, kind: Kind, description: str) -> None:
         with self.asking:

@@ -8,8 +8,8 @@ import operator
 import weakref
 from collections.abc import Collection, Hashable, Iterable
 from dataclasses import dataclass
-from itertools import islice
-from types import CodeType, FunctionType, MethodType, ModuleType, NoneType
+from itertools import islice, takewhile
+from types import CodeType, FunctionType, MemberDescriptorType, MethodType, ModuleType, NoneType
 from typing import Any
 
 import numpy as np
@@ -100,10 +100,7 @@ class _Search:
     def task(self, task: Task) -> None:
         func, args = task.func, task.args
         if func is execute_subgraph:
-            outer, self.fused = self.fused, args
-            self.each(args[0].values())
-            self.fused = outer
-            self.each(args[3:])
+            self.subgraph(args)
             return
         if isinstance(task, MarkedTask):
             args = args[1:]
@@ -114,11 +111,18 @@ class _Search:
             self.user(("result", args[0].key), "a function that another task returns")
         elif id(func) in _CALLERS and args and isinstance(args[0], Task):
             self.user(object(), "a function that another task returns")
-        self.each(args)
+        if not _INERT.issuperset(map(type, args)):
+            self.each(args)
         if task.kwargs:
             self.each(task.kwargs.values())
         if self.suspects != suspects and not is_container(task):
             self.details |= flags_of(args, task.kwargs, dict(zip(self.fused[2], self.fused[3:])))
+
+    def subgraph(self, args: tuple[Any, ...]) -> None:
+        outer, self.fused = self.fused, args
+        self.each(args[0].values())
+        self.fused = outer
+        self.each([value.value if type(value) is DataNode else value for value in args[3:]])
 
     def each(self, values: Iterable[Any]) -> None:
         for value in values:
@@ -128,9 +132,14 @@ class _Search:
             self.steps += 1
             if self.steps > MAX_STEPS:
                 raise OverflowError
+            if kind is tuple and len(value) <= SHORT and _INERT.issuperset(map(type, value)):
+                continue
             if isinstance(value, Task):
                 self.calls += 1
-                self.task(value)
+                key = id(value.func)
+                plain = _known.get(key) is _NOTHING and not value.kwargs and key not in _CALLERS
+                if not (plain and _INERT.issuperset(map(type, value.args))):
+                    self.task(value)
             elif kind is DataNode:
                 self.each((value.value,))
             elif isinstance(value, (tuple, list, set, frozenset)):
@@ -159,8 +168,11 @@ class _Search:
     def instance(self, value: object) -> None:
         kind = type(value)
         module = str(kind.__module__)
-        if not libraries.holds_data(module):
+        if not libraries.holds_data(module) or (module == "builtins" and hasattr(value, "__dict__")):
             self.objects[module, kind.__qualname__] = kind.__name__
+            state = getattr(value, "__dict__", {})
+            self.each(filter(callable, state.values()))
+            self.details |= _switches(state)
         elif module.startswith(("dask.dataframe", "dask.array", "dask_ccam")):
             self.each(getattr(value, "__dict__", {}).values())
 
@@ -202,7 +214,10 @@ class _Search:
         elif isinstance(func, type):
             constructor = getattr(func.__init__, "__code__", None)  # type: ignore[misc]
             self.defined(str(func.__module__), func.__qualname__, constructor)
-        elif str(kind.__module__).startswith(("builtins", "_cython")):
+        elif (
+            str(kind.__module__).startswith(("builtins", "_cython"))
+            and type(kind.__call__) is not FunctionType
+        ):
             self.compiled_function(func)
         elif not isinstance(func, Dispatch):
             self.callable_object(func)
@@ -260,8 +275,9 @@ class _Search:
     def method_by_name(self, func: Any) -> None:
         by_dask = type(func) is methodcaller
         # The standard one shows its name only to pickle.
-        factory, args = (None, (func.method,)) if by_dask else func.__reduce__()
-        name, *args = (*getattr(factory, "args", ()), *args)
+        reduced: Any = (None, (func.method,)) if by_dask else func.__reduce__()
+        factory = reduced[0]
+        name, *args = list(getattr(factory, "args", [])) + list(reduced[1])
         keywords = getattr(factory, "keywords", {})
         if name in libraries.WRITERS:
             self.writer = name
@@ -280,8 +296,14 @@ class _Search:
             self.attributes(instance)
 
     def attributes(self, instance: object) -> None:
-        state = getattr(instance, "__dict__", {})
-        self.each(filter(callable, state.values()))
+        slots = [
+            name
+            for cls in type(instance).__mro__
+            for name, each in vars(cls).items()
+            if type(each) is MemberDescriptorType
+        ]
+        state = {name: getattr(instance, name, None) for name in slots} | getattr(instance, "__dict__", {})
+        self.each(state.values())
         self.details |= _switches(state)
 
     def callable_object(self, func: Any) -> None:
@@ -321,7 +343,7 @@ class _Function:
 _NOTHING = _Function(_Search(), PURE)
 _known: dict[int, _Function] = {}  # by the function's id, for as long as it lives
 _anchors: dict[int, object] = {}
-_learning: set[int] = set()
+_learning: dict[int, bool] = {}  # the functions being searched, and whether each account is whole
 
 
 def _forget(key: int, _: object) -> None:
@@ -331,18 +353,19 @@ def _forget(key: int, _: object) -> None:
 def _learn(func: Any) -> _Function:
     key = id(func)
     if key in _learning:  # it refers to itself
+        for inner in takewhile(key.__ne__, reversed(list(_learning))):
+            _learning[inner] = False
         return _NOTHING
-    outermost = not _learning
     search = _Search()
-    _learning.add(key)
+    _learning[key] = True
     try:
         search.function(func)
     finally:
-        _learning.discard(key)
+        whole = _learning.pop(key)
     known = _NOTHING
     if not search.found_nothing():
         known = _Function(search, None if search.method else search.identity(False))
-    if outermost:  # inside a cycle, an inner function's account lacks the outer ones
+    if whole:
         _remember(func, known)
     return known
 

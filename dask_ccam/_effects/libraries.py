@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import builtins
 import sys
 from typing import Literal
 
@@ -31,7 +32,7 @@ WRITERS = _names("""
     to_csv to_json to_parquet to_orc to_hdf to_sql to_pickle to_feather to_excel to_stata to_xml to_html
     to_latex to_markdown to_clipboard to_iceberg to_gbq ExcelWriter HDFStore
     to_zarr to_netcdf save_mfdataset dump_to_store _finalize_store
-    store store_chunk load_store_chunk to_hdf5 to_npy_stack to_tiledb to_textfiles to_avro
+    store load_store_chunk to_hdf5 to_npy_stack to_tiledb to_textfiles to_avro
     _to_textfiles_chunk _write_avro_part _write_csv _pd_to_hdf _to_sql_chunk write_json_partition
     ToParquetFunctionWrapper write_partition write_metadata initialize_write maybe_buffered_partd
     setattr delattr
@@ -42,8 +43,6 @@ _QUALIFIED_WRITERS = {
     ("_operator", "delitem"),
     ("dask.bag.core", "partition"),
     ("dask.dataframe.dask_expr._shuffle", "DiskShuffle._shuffle_group"),
-    ("dask.dataframe.shuffle", "shuffle_group_3"),
-    ("dask.dataframe.io.hdf", "_link"),
     ("partd.file", "File"),
 }
 # They run code, queries or graphs that they are given as data.
@@ -83,13 +82,18 @@ def judge(module: str, qualname: str) -> Verdict:
     owner, _, name = qualname.rpartition(".")
     if name in _SHUFFLE_TRANSFERS:
         return "shuffle"
-    if module == "builtins" and (
-        name == "eval" or (owner and owner not in _IMMUTABLE and name not in _READERS)
-    ):
+    if module == "builtins" and not _is_safe_builtin(owner, name):
         return "unknown"
     if module.startswith("dask_ccam"):
         return "pure"
     return "effects" if name in WRITERS else "unknown" if name in _OPAQUE else "pure"
+
+
+def _is_safe_builtin(owner: str, name: str) -> bool:
+    # Classes made by `exec` or in Rust also call this module theirs.
+    if not hasattr(builtins, owner or name):
+        return False
+    return (owner in _IMMUTABLE or name in _READERS) if owner else name != "eval"
 
 
 def is_chunk_method(name: str) -> bool:

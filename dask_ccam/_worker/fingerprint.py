@@ -72,7 +72,7 @@ def _positions(*indices: Any) -> list[np.ndarray]:
 
 def _masked(chunk: np.ma.MaskedArray) -> int | None:
     # What lies under the mask is arbitrary.
-    values = chunk.filled(np.zeros((), chunk.dtype))
+    values = chunk.filled(np.zeros((), chunk.dtype).flat[0])
     return _combine(chunk.shape, *map(np.ascontiguousarray, (values, np.ma.getmaskarray(chunk))))
 
 

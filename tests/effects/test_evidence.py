@@ -106,6 +106,7 @@ def test_a_chunk_that_zarrs_loop_writes_is_the_tasks():
 
 @linux
 def test_a_write_from_c():
+    assert effect_of(lambda: FRAME.to_parquet("a.parquet"))
     assert effect_of(write_hdf5) == ("weak", "it wrote bytes from C")
 
 
@@ -230,5 +231,5 @@ def test_bad_arguments_keep_their_own_error():
 
 
 def test_a_description_can_be_sent_whatever_the_file_is_called():
-    _, description = effect_of(lambda: os.path.exists("x") or sys.audit("os.remove", b"\xff" * 999, -1))
+    _, description = effect_of(lambda: sys.audit("os.remove", b"\xff" * 999, -1))
     assert len(description.encode()) < 300

@@ -51,6 +51,21 @@ class Model:
         return x
 
 
+class Settings:
+    def __init__(self, save):
+        self.save = save
+
+
+class Pipeline:
+    __slots__ = ("steps",)
+
+    def __init__(self, *steps):
+        self.steps = steps
+
+    def __call__(self, x):
+        return toolz.pipe(x, *self.steps)
+
+
 class Source:
     shape, dtype, ndim = (4,), np.dtype(float), 1
 
@@ -214,6 +229,7 @@ def closing_over(save):
         lambda save: dask.delayed(toolz.curry(load_store_sales, save=save))(1),
         lambda save: dask.delayed(closing_over(save))(1),
         lambda save: dask.delayed(Model(save))(1),
+        lambda save: dask.delayed(load_store_sales)(1, Settings(save)),
         lambda save: dask.delayed(Model(save).predict)(1),
         lambda save: array().map_blocks(load_store_sales, save),
         lambda save: array().map_blocks(load_store_sales, save=save),
@@ -240,6 +256,29 @@ def test_a_redefined_helper_makes_another_function():
         return call(scope["step"], X).functions
 
     assert define("x") == define("x") != define("print(x)")
+
+
+def test_a_users_object_is_known_by_the_functions_that_it_holds():
+    assert call(Pipeline(abs, np.save), X).verdict == "effects"
+    assert call(Pipeline(lambda x: x), X).functions != call(Pipeline(lambda x: -x), X).functions
+
+
+@pytest.mark.parametrize("scope", [{}, {"__name__": "__main__"}])
+def test_a_class_from_a_script_is_a_users(scope):
+    exec("class Job:\n    def __call__(self): pass\nclass Rows: pass", scope)
+    assert classify(Task("key", scope["Job"])).verdict == "unknown"
+    assert classify(Task("key", scope["Job"]())).verdict == "unknown"
+    assert classify(Task("key", operator.getitem, scope["Rows"](), 0)).verdict == "unknown"
+
+
+def test_functions_that_refer_to_each_other():
+    def save(x, write=np.save):
+        return step(x)
+
+    def step(x):
+        return save(x)
+
+    assert [classify(Task("key", func, X)).verdict for func in (save, step)] == ["effects"] * 2
 
 
 def test_our_own_tasks_are_pure():
