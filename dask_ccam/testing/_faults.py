@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import os
 import threading
 import time
 import weakref
 from collections.abc import Iterator
+from numbers import Real
 
 import psutil
 from distributed import Client, Scheduler, Worker
@@ -74,8 +76,8 @@ def _throttle(process: psutil.Process, factor: float, done: threading.Event) -> 
 @contextlib.contextmanager
 def slow(client: Client, worker: object, factor: float = 10.0) -> Iterator[None]:
     """Let a worker run only one part in `factor` of the time, until the block ends."""
-    if not factor >= 1:
-        raise ValueError(f"factor must be at least 1, not {factor!r}")
+    if not (isinstance(factor, Real) and 1 <= float(factor) < math.inf):
+        raise ValueError(f"factor must be at least 1 and finite, not {factor!r}")
     done = threading.Event()
     thread = threading.Thread(target=_throttle, args=(_process(client, worker), factor, done), daemon=True)
     thread.start()

@@ -33,6 +33,6 @@ import click
 @click.option("--keep", is_flag=True, help="Then keep the cluster busy and faulty until Ctrl-C, to watch it.")
 def demo(fault: str, seconds: float, size: int, dashboard_address: str, keep: bool) -> None:
     """Race plain Dask against dask_ccam on a local cluster with a straggler."""
-    from dask_ccam._cli.demo.show import run
+    from dask_ccam._cli.demo.comparison import run
 
     run(fault, seconds, size, dashboard_address, keep)

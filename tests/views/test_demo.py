@@ -4,15 +4,15 @@ import re
 import signal
 import subprocess
 import sys
-import time
 from contextlib import contextmanager, suppress
 
 import click
 import numpy as np
 import psutil
 import pytest
+from cluster_tools import wait_until
 
-from dask_ccam._cli.demo import heat
+from dask_ccam._cli.demo import timed_run
 
 COMMAND = [
     sys.executable,
@@ -64,9 +64,8 @@ def test_it_decodes_blocks_stays_up_and_resumes_its_workers_when_terminated(tmp_
         assert int(re.search(r"Every answer matches NumPy. Blocks decoded: (\d+)", output)[1]) > 0
 
         children = process.children(recursive=True)
-        while not stopped(children):
-            assert process.poll() is None
-            time.sleep(0.01)
+        wait_until(lambda: stopped(children) or process.poll() is not None, timeout=120)
+        assert process.poll() is None
         process.send_signal(signal.SIGTERM)
         assert process.wait() == 0
         assert not stopped(children)
@@ -91,11 +90,13 @@ def test_a_fault_ends_when_the_job_fails():
             log.append("resumed")
 
     with pytest.raises(ZeroDivisionError):
-        heat.run("job", lambda advance: 1 / 0, heat.Fault(lambda: "worker", strike, str, seconds=600))
+        timed_run.run(
+            "job", lambda advance: 1 / 0, timed_run.WorkerFault(lambda: "worker", strike, str, seconds=600)
+        )
     assert log == ["struck", "resumed"]
 
 
 @pytest.mark.parametrize("answer", [np.full(3, 1 + 1e-6), np.ones(1), np.full(3, np.nan)])
 def test_a_wrong_answer_ends_the_demo(answer):
     with pytest.raises(click.ClickException, match="differs from NumPy"):
-        heat.check("job", answer, np.ones(3))
+        timed_run.check("job", answer, np.ones(3))

@@ -1,4 +1,4 @@
-"""The demo from start to end: the cluster, the contests and the table."""
+"""The demo from start to end: the cluster, the workloads and the table."""
 
 from __future__ import annotations
 
@@ -14,16 +14,21 @@ from typing import NamedTuple
 
 import click
 import numpy as np
-from distributed import Client, LocalCluster, Worker
+from distributed import Client, LocalCluster
 
 import dask_ccam
 from dask_ccam import testing
-from dask_ccam._cli.demo import heat, jobs
+from dask_ccam._cli.demo import timed_run, workloads
+from dask_ccam._cli.demo.timed_run import WorkerFault
+from dask_ccam._cli.demo.workloads import Computation, Workload
+from dask_ccam._compat.worker_activity import activity
 
 _SLOWDOWN = 10
 
 
-class _Result(NamedTuple):
+class _SummaryRow(NamedTuple):
+    """One line of the closing table."""
+
     title: str
     plain_seconds: float
     coded_seconds: float
@@ -32,11 +37,11 @@ class _Result(NamedTuple):
 
 
 def run(fault: str, seconds: float, size: int, dashboard_address: str, keep: bool) -> None:
-    click.echo(f"Starting {jobs.WORKERS} worker processes on this machine...")
+    click.echo(f"Starting {workloads.WORKERS} worker processes on this machine...")
     with (
         _signals_interrupt(),
         LocalCluster(
-            n_workers=jobs.WORKERS,
+            n_workers=workloads.WORKERS,
             threads_per_worker=1,
             host="127.0.0.1",
             dashboard_address=dashboard_address,
@@ -47,27 +52,29 @@ def run(fault: str, seconds: float, size: int, dashboard_address: str, keep: boo
     ):
         dask_ccam.install(client)
         click.echo(_link(client))
-        stage = _Stage(client, fault, seconds)
+        comparison = _Comparison(client, fault, seconds)
         click.echo("Making the inputs and compiling the kernels...")
-        stage.warm_up()
+        comparison.warm_up()
 
-        shape, struck = f"{size} x {size}", f"one worker {stage.adjective}"
-        product = jobs.product(client, size)
+        shape, struck = f"{size} x {size}", f"one worker {comparison.adjective}"
+        product = workloads.product(client, size)
         results = [
-            stage.race(f"{shape} product, all well", product, None),
-            stage.race(f"{shape} product, {struck}", product, stage.fault(stage.busy_worker)),
+            comparison.run(f"{shape} product, all well", product, None),
+            comparison.run(f"{shape} product, {struck}", product, comparison.fault(comparison.busy_worker)),
         ]
         del product
-        iteration = jobs.iteration(client, size)
-        title = f"{jobs.STEPS} steps on resident data, {struck}"
-        results.append(stage.race(title, iteration, stage.fault(lambda: stage.worker(0))))
+        iteration = workloads.iteration(client, size)
+        title = f"{workloads.STEPS} steps on resident data, {struck}"
+        results.append(comparison.run(title, iteration, comparison.fault(lambda: comparison.worker(0))))
         _summarize(results, seconds)
         if keep:
             click.echo(f"\n{_link(client)}\nScheduler: {client.scheduler.address}\nPress Ctrl-C to stop.")
-            stage.encore(iteration)
+            comparison.keep_busy(iteration)
 
 
-class _Stage:
+class _Comparison:
+    """Runs workloads with plain Dask and with dask_ccam, under the same fault."""
+
     def __init__(self, client: Client, fault: str, seconds: float) -> None:
         self._client, self._seconds = client, seconds
         self._freezes = fault == "freeze"
@@ -80,17 +87,17 @@ class _Stage:
 
     def busy_worker(self) -> str | None:
         """A worker in the middle of a block of the product, once the inputs have been handed round."""
-        activities = self._client.run(_activity)
+        activities = self._client.run(activity)
         if any(fetching for _, fetching in activities.values()):
             return None
         blocks = (address for address, (task, _) in activities.items() if re.search("matmul|product", task))
         return next(blocks, None)
 
-    def fault(self, victim: Callable[[], str | None]) -> heat.Fault:
+    def fault(self, victim: Callable[[], str | None]) -> WorkerFault:
         def describe(address: str) -> str:
             return f"worker {self._names[address]} is {self.adjective}"
 
-        return heat.Fault(victim, self._strike, describe, self._seconds)
+        return WorkerFault(victim, self._strike, describe, self._seconds)
 
     def _strike(self, address: str) -> AbstractContextManager[object]:
         if self._freezes:
@@ -99,23 +106,25 @@ class _Stage:
 
     def warm_up(self) -> None:
         """Neither side should be timed importing modules or compiling."""
-        for contest in (jobs.product(self._client, 200), jobs.iteration(self._client, 200)):
-            contest.plain(lambda done: None)
-            contest.coded(lambda done: None)
+        for workload in (workloads.product(self._client, 200), workloads.iteration(self._client, 200)):
+            workload.plain(lambda done: None)
+            workload.coded(lambda done: None)
 
-    def race(self, title: str, contest: jobs.Contest, fault: heat.Fault | None) -> _Result:
+    def run(self, title: str, workload: Workload, fault: WorkerFault | None) -> _SummaryRow:
         click.secho(f"\n{title}", bold=True)
-        plain_seconds = self._checked("plain Dask", contest.plain, contest.expected, fault)
+        plain_seconds = self._checked("plain Dask", workload.plain, workload.expected, fault)
         before = dask_ccam.report(self._client).to_dict()
-        coded_seconds = self._checked("dask_ccam", contest.coded, contest.expected, fault)
+        coded_seconds = self._checked("dask_ccam", workload.coded, workload.expected, fault)
         after = dask_ccam.report(self._client).to_dict()
         decoded, rescued = (after[total] - before[total] for total in ("decoded_blocks", "rescued_tasks"))
-        return _Result(title, plain_seconds, coded_seconds, decoded, rescued)
+        return _SummaryRow(title, plain_seconds, coded_seconds, decoded, rescued)
 
-    def _checked(self, label: str, job: jobs.Job, expected: np.ndarray, fault: heat.Fault | None) -> float:
+    def _checked(
+        self, label: str, job: Computation, expected: np.ndarray, fault: WorkerFault | None
+    ) -> float:
         self._settle()
-        answer, seconds = heat.run(label, job, fault)
-        heat.check(label, answer, expected)
+        answer, seconds = timed_run.run(label, job, fault)
+        timed_run.check(label, answer, expected)
         return seconds
 
     def _settle(self) -> None:
@@ -123,16 +132,16 @@ class _Stage:
         deadline = time.monotonic() + 5
         while time.monotonic() < deadline:
             workers = dask_ccam.report(self._client).to_dict()["workers"].values()
-            busy = any(task for task, _ in self._client.run(_activity).values())
+            busy = any(task for task, _ in self._client.run(activity).values())
             if not busy and all(row["state"] == "healthy" for row in workers):
                 return
             time.sleep(0.1)
 
-    def encore(self, contest: jobs.Contest) -> None:
+    def keep_busy(self, workload: Workload) -> None:
         def iterate() -> None:
             until = time.monotonic() + self._seconds
             while time.monotonic() < until:
-                contest.coded(lambda done: time.sleep(0.2))
+                workload.coded(lambda done: time.sleep(0.2))
 
         try:
             for turn in itertools.count(1):
@@ -145,13 +154,7 @@ class _Stage:
             click.echo()
 
 
-def _activity(dask_worker: Worker) -> tuple[str, bool]:
-    """The task that a worker runs, and whether it is fetching data."""
-    state = dask_worker.state
-    return "".join(str(task.key) for task in state.executing), state.transfer_incoming_count > 0
-
-
-def _summarize(results: list[_Result], seconds: float) -> None:
+def _summarize(results: list[_SummaryRow], seconds: float) -> None:
     width = max(len(result.title) for result in results)
     click.secho(f"\n{'':<{width}}  plain Dask  dask_ccam  decoded  rescued", bold=True)
     for title, plain, coded, decoded, rescued in results:

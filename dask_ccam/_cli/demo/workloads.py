@@ -16,24 +16,26 @@ WORKERS = 5  # four blocks and one parity
 STEPS = 12
 
 Advance = Callable[[float], None]  # takes the fraction that is done
-Job = Callable[[Advance], np.ndarray]
+Computation = Callable[[Advance], np.ndarray]
 
 
 @dataclass
-class Contest:
-    plain: Job
-    coded: Job
+class Workload:
+    """One computation in both forms, and NumPy's answer."""
+
+    plain: Computation
+    coded: Computation
     expected: np.ndarray
 
 
-def product(client: Client, size: int) -> Contest:
+def product(client: Client, size: int) -> Workload:
     """One product of 2 x 2 blocks, from inputs in the workers' memory."""
     half, random = -(-size // 2), da.random.default_rng(0)
     a, b = client.persist(
         [random.random((size, size), chunks=(half, size)), random.random((size, size), chunks=(size, half))]
     )
 
-    def job(multiply: Callable[[da.Array, da.Array], da.Array]) -> Job:
+    def job(multiply: Callable[[da.Array, da.Array], da.Array]) -> Computation:
         def run(advance: Advance) -> np.ndarray:
             result = client.persist(multiply(a, b))
             futures = futures_of(result)
@@ -44,16 +46,16 @@ def product(client: Client, size: int) -> Contest:
         return run
 
     expected = _fetch(client, a) @ _fetch(client, b)
-    return Contest(job(da.matmul), job(lambda a, b: dask_ccam.matmul(a, b, redundancy=1)), expected)
+    return Workload(job(da.matmul), job(lambda a, b: dask_ccam.matmul(a, b, redundancy=1)), expected)
 
 
-def iteration(client: Client, size: int) -> Contest:
+def iteration(client: Client, size: int) -> Workload:
     """Power iteration with a matrix that stays on the workers: as chunks, or encoded once."""
     matrix = client.persist(da.random.default_rng(1).random((size, size), chunks=(-(-size // WORKERS), size)))
     wait(matrix)
     encoded = dask_ccam.encode(matrix, redundancy=1, client=client)
 
-    def job(operand: Any) -> Job:
+    def job(operand: Any) -> Computation:
         def run(advance: Advance) -> np.ndarray:
             vector = np.linspace(-1, 2, size)
             for step in range(STEPS):
@@ -65,7 +67,7 @@ def iteration(client: Client, size: int) -> Contest:
 
         return run
 
-    return Contest(job(matrix), job(encoded), job(_fetch(client, matrix))(lambda done: None))
+    return Workload(job(matrix), job(encoded), job(_fetch(client, matrix))(lambda done: None))
 
 
 def _fetch(client: Client, persisted: da.Array) -> np.ndarray:

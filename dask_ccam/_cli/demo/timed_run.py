@@ -13,21 +13,23 @@ from dataclasses import dataclass
 import click
 import numpy as np
 
-from dask_ccam._cli.demo.jobs import Job
+from dask_ccam._cli.demo.workloads import Computation
 
 _WIDTH = 24
 
 
 @dataclass
-class Fault:
+class WorkerFault:
+    """Which worker to hold up during a run, how, and for how long."""
+
     victim: Callable[[], str | None]  # an address, or None while it is too early
     strike: Callable[[str], AbstractContextManager[object]]
     describe: Callable[[str], str]
     seconds: float
 
 
-class _Bar:
-    """Redrawn in place on a terminal. Anywhere else, a line for each change."""
+class _TerminalBar:
+    """A progress bar, redrawn in place on a terminal. Anywhere else, a line for each change."""
 
     def __init__(self, label: str) -> None:
         self.done, self.note = 0.0, ""
@@ -47,13 +49,13 @@ class _Bar:
             click.echo(f"\r{line:<79}" if live else line.rstrip(), nl=last or not live)
 
 
-def run(label: str, job: Job, fault: Fault | None) -> tuple[np.ndarray, float]:
+def run(label: str, job: Computation, fault: WorkerFault | None) -> tuple[np.ndarray, float]:
     """The job's answer and its seconds.
 
     The job has a thread to itself. The fault stays in this one, where signals arrive, so that it ends
     however the demo does.
     """
-    bar = _Bar(label)
+    bar = _TerminalBar(label)
     outcome: Future[tuple[np.ndarray, float]] = Future()
 
     def work() -> None:
