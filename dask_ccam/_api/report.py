@@ -5,14 +5,16 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any
 
 from dask_ccam._protocol.snapshot import Snapshot, empty, to_json_types
-from dask_ccam._views import as_html, as_text, content
+from dask_ccam._views import as_html, as_text
+from dask_ccam._views.headline import Headline, headline, totals
+from dask_ccam._views.tables import tables
 
 if TYPE_CHECKING:
     from distributed import Client, Scheduler
 
-_NOT_INSTALLED = content.Headline(
+_NOT_INSTALLED = Headline(
     "The dask_ccam plugin is not installed on this scheduler",
-    "The first product installs it, as does dask_ccam.install().",
+    "The first product installs it, as do dask_ccam.protect() and dask_ccam.install().",
     tone="",
 )
 
@@ -29,20 +31,18 @@ class Report:
         return to_json_types(self._snapshot)
 
     def __repr__(self) -> str:
-        return as_text.render(
-            self._headline(), content.totals(self._snapshot), content.tables(self._snapshot)
-        )
+        return as_text.render(self._headline(), totals(self._snapshot), tables(self._snapshot))
 
     def _repr_html_(self) -> str:
-        banner = as_html.banner(self._headline(), content.totals(self._snapshot))
-        return banner + as_html.tables(content.tables(self._snapshot))
+        banner = as_html.banner(self._headline(), totals(self._snapshot))
+        return banner + as_html.tables(tables(self._snapshot))
 
-    def _headline(self) -> content.Headline:
-        return content.headline(self._snapshot) if self._installed else _NOT_INSTALLED
+    def _headline(self) -> Headline:
+        return headline(self._snapshot) if self._installed else _NOT_INSTALLED
 
 
 def report(client: Client | None = None) -> Any:
-    """Report which workers straggle, and what has been done about them.
+    """Report which workers straggle, what has been done about them, and what is being waited for.
 
     It asks only the scheduler, so it never waits for a worker. It does not install the plugin: without
     one, every total is zero.

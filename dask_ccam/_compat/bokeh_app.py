@@ -16,6 +16,16 @@ from dask_ccam._compat.http import dask_bokeh_app
 if TYPE_CHECKING:
     from distributed import Scheduler
 
+PRIVATE_NAMES = (
+    "bokeh.server.connection:ServerConnection._socket",
+    "bokeh.server.tornado:BokehTornado._applications",
+    "bokeh.server.tornado:BokehTornado._clients",
+    "distributed.dashboard.components.scheduler:BOKEH_THEME",
+    "distributed.dashboard.components.scheduler:env",
+    "distributed.dashboard.core:BokehApplication",
+    "distributed.dashboard.scheduler:template_variables",
+)
+
 Fill = Callable[[Document], None]
 
 

@@ -1,4 +1,4 @@
-"""A report for a notebook or the dashboard. All text is escaped here, and nowhere else is HTML made.
+"""A report for a notebook or the dashboard. All of a snapshot's text is escaped here.
 
 Styles are inline, because notebooks strip style sheets and Bokeh isolates its panels from them.
 """
@@ -8,17 +8,21 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from html import escape
 
-from dask_ccam._views.content import TONES, Cell, Headline, Progress, State, Table
+from dask_ccam._views.headline import Headline
+from dask_ccam._views.tables import Cell, ProgressBar, StateBadge, Table, text_of
+from dask_ccam._views.wording import TONES
 
 INK = {"good": "#1b7837", "warning": "#9a5b00", "bad": "#c1121f", "": "#555555"}
 PAPER = {"good": "#e6f4ea", "warning": "#fff0cc", "bad": "#fde3e3", "": "#eeeeee"}
-_CELL = "padding:2px 10px 2px 0;text-align:left;vertical-align:top;"
-_SHORT = 20  # characters; longer cells may wrap
+_CELL = "padding:2px 8px 2px 0;text-align:left;vertical-align:top;"
+_SHORT = 14  # characters; longer cells may wrap
 
 
 def banner(headline: Headline, totals: Mapping[str, str]) -> str:
     ink, paper = INK[headline.tone], PAPER[headline.tone]
     words = _tag("div", f"font-size:20px;font-weight:bold;color:{ink}", escape(headline.problem))
+    if headline.wait:
+        words += _tag("div", "font-size:15px;font-weight:bold;margin-top:3px", escape(headline.wait))
     words += _tag("div", "font-size:14px;margin-top:3px", escape(headline.response))
     figures = "".join(
         _tag(
@@ -42,11 +46,13 @@ def tables(parts: Sequence[Table]) -> str:
 
 def _table(table: Table) -> str:
     header = "".join(
-        _tag("th", _CELL + "font-weight:normal;opacity:0.7;white-space:nowrap", escape(column))
-        for column in table.columns
+        _tag("th", _CELL + "font-weight:normal;opacity:0.7", escape(column)) for column in table.columns
     )
     rows = [_tag("tr", "", header)]
-    rows += [_tag("tr", "border-top:1px solid #8883", "".join(map(_cell, row))) for row in table.rows]
+    for cells, remarks in table.rows:
+        rows.append(_tag("tr", "border-top:1px solid #8883", "".join(_cell(cells[c]) for c in table.columns)))
+        start = f'<td colspan="{len(table.columns)}" style="{_CELL}padding-left:12px;overflow-wrap:anywhere">'
+        rows += [_tag("tr", "", f"{start}{escape(remark)}</td>") for remark in remarks]
     more = _tag("span", "font-weight:normal;opacity:0.7", f" ({table.omitted:,} more not shown)")
     title = escape(table.title) + (more if table.omitted else "")
     return _tag("div", "font-size:13px;font-weight:bold;margin:12px 0 2px", title) + _tag(
@@ -55,26 +61,27 @@ def _table(table: Table) -> str:
 
 
 def _cell(cell: Cell) -> str:
-    text = escape(str(cell))
-    if isinstance(cell, State):
-        tone = TONES.get(cell.name, "")
+    text = escape(text_of(cell))
+    if isinstance(cell, StateBadge):
+        tone = TONES.get(cell.text, "")
         style = f"padding:0 5px;border-radius:3px;color:{INK[tone]};background:{PAPER[tone]};font-weight:bold"
         text = _tag("span", style, text)
-    elif isinstance(cell, Progress):
-        text = _bar(cell) + text
-    wraps = isinstance(cell, str) and len(cell) > _SHORT
+    elif isinstance(cell, ProgressBar):
+        return _tag("td", _CELL, _bar(cell) + _tag("span", "display:inline-block", text))
+    wraps = len(text_of(cell)) > _SHORT
     return _tag("td", _CELL + ("overflow-wrap:anywhere" if wraps else "white-space:nowrap"), text)
 
 
-def _bar(progress: Progress) -> str:
-    """Filled by the blocks that are in, with a notch at k."""
-    filled, notch = (min(100, 100 * part // max(1, progress.n)) for part in (progress.arrived, progress.k))
-    colour = INK["good"] if progress.arrived >= progress.k else "#4c78a8"
+def _bar(bar: ProgressBar) -> str:
+    """With a notch at what is needed, if that is less than all."""
+    filled, needed = (min(100, 100 * part // max(1, bar.total)) for part in (bar.done, bar.needed))
+    colour = INK["good"] if bar.done >= bar.needed else "#4c78a8"
+    notch = _tag("span", f"position:absolute;left:{needed}%;top:-2px;height:13px;border-left:2px solid", "")
     return _tag(
         "span",
         "display:inline-block;position:relative;width:56px;height:9px;margin-right:8px;"
         f"background:linear-gradient(to right,{colour} {filled}%,#ccc {filled}%)",
-        _tag("span", f"position:absolute;left:{notch}%;top:-2px;height:13px;border-left:2px solid", ""),
+        notch if bar.needed < bar.total else "",
     )
 
 

@@ -4,22 +4,31 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 
-from dask_ccam._views.content import Headline, Table
+from dask_ccam._views.headline import Headline
+from dask_ccam._views.tables import Table, text_of
 
 
 def render(headline: Headline, totals: Mapping[str, str], tables: Sequence[Table]) -> str:
-    lines = [_printable(headline.problem), headline.response]
-    lines.append("; ".join(f"{label}: {figure}" for label, figure in totals.items()))
+    figures = "; ".join(f"{label}: {figure}" for label, figure in totals.items())
+    lines = [
+        _printable(line) for line in (headline.problem, headline.wait, headline.response, figures) if line
+    ]
     for table in tables:
         lines += ["", table.title, *_lines(table)]
     return "\n".join(lines)
 
 
 def _lines(table: Table) -> Iterator[str]:
-    rows = [[_printable(str(cell)) for cell in row] for row in (table.columns, *table.rows)]
-    widths = [max(map(len, column)) for column in zip(*rows)]
-    for row in rows:
-        yield ("  " + "  ".join(cell.ljust(width) for cell, width in zip(row, widths))).rstrip()
+    rows = [[_printable(text_of(row.cells[column])) for column in table.columns] for row in table.rows]
+    widths = [max(map(len, column)) for column in zip(table.columns, *rows)]
+
+    def aligned(cells: list[str]) -> str:
+        return ("  " + "  ".join(map(str.ljust, cells, widths))).rstrip()
+
+    yield aligned(table.columns)
+    for cells, row in zip(rows, table.rows):
+        yield aligned(cells)
+        yield from (f"    {_printable(remark)}" for remark in row.remarks)
     if table.omitted:
         yield f"  and {table.omitted:,} more"
 

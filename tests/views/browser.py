@@ -41,3 +41,8 @@ def wait_for_row(page, label):
             model => model.type == "ColumnDataSource" && model.get_column("label")?.includes(label))""",
         arg=label,
     )
+
+
+def plot_boxes(page):
+    """Where each visible plot is."""
+    return [box for plot in page.locator(".bk-Figure").all() if (box := plot.bounding_box())]

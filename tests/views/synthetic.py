@@ -2,6 +2,8 @@
 
 import random
 
+from dask_ccam._protocol.snapshot import empty
+
 NOW = 1_800_000_000.0
 TOKEN = "3f2a9c1be07d4455a1b2c3d4e5f60718"
 
@@ -60,8 +62,9 @@ def snapshot(workers=8, *, frozen=(3,), slow=(), name=str, rounds=8):
         for number, start in enumerate(range(-2 * rounds, 0, 2))
     ]
     product = {"name": f"matmul-{TOKEN}", "code": "rkrp", "requested": "auto", "redundancy": 2}
+    product |= {"done": 30, "total": 48, "started": NOW - 16, "finished": None}
     resident = {"name": f"coded-{TOKEN}", "kind": "coded", "shape": [60000, 800], "k": k, "n": k + 2}
-    return {
+    return empty() | {
         "time": NOW,
         "decoded_blocks": 5,
         "recomputed_blocks": 1,
@@ -76,3 +79,33 @@ def snapshot(workers=8, *, frozen=(3,), slow=(), name=str, rounds=8):
         "timeline": timeline,
         "events": [{"time": NOW - 8, "worker": address(i), "message": "stopped answering"} for i in frozen],
     }
+
+
+def wait(index=3, task=0, seconds=8, **changes):
+    return {
+        "task": f"('export-{TOKEN}', {task})",
+        "worker": address(index),
+        "since": NOW - seconds,
+        "reason": "it has started and may have effects",
+        "remedy": "mark its function with dask_ccam.repeatable if it may run twice at once",
+    } | changes
+
+
+def long_name(index):
+    return f"gpu-node-{index // 2 + 1:02}.rack.example-worker-{index % 2}"
+
+
+def eventful(name=long_name):
+    """A snapshot with something in every field. Worker 0 has died."""
+    result = snapshot(slow=(5,), name=name)
+    result["departed"] = {address(0): result["workers"].pop(address(0))["name"]}
+    result["events"].append({"time": NOW - 1, "worker": address(0), "message": "left the cluster"})
+    result["waiting"] = [wait(task=1, seconds=3), wait(), wait(5, reason="it is marked once", remedy="")]
+    plain = {"name": f"tensordot-{TOKEN}", "redundancy": 0, "reason": "rescue is cheaper"}
+    result["products"].insert(0, result["products"][0] | plain | {"done": 48, "finished": NOW - 12.5})
+    persisted = {"name": f"read-parquet-{TOKEN}", "kind": "persisted", "shape": [], "state": "recomputing"}
+    promoted = {"kind": "promoted", "state": "healthy", "spare": 2, "spare_hosts": 1}
+    promoted["note"] = "multiplied 12 times while a worker straggled"
+    result["residents"] += [result["residents"][0] | changes for changes in (persisted, promoted)]
+    totals = {"rescued_tasks": 7, "moved_tasks": 4, "fenced_workers": 1, "restarted_shuffles": 2}
+    return result | totals | {"rebuilt_chunks": 9, "refused_decodes": 6}

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from dask_ccam._views import content
+from dask_ccam._views import wording
 from dask_ccam._views.as_html import INK, PAPER
 
 if TYPE_CHECKING:
@@ -25,7 +25,7 @@ _MOST_LINES = 12  # more would hide the tasks behind them
 
 
 @dataclass
-class Frame:
+class PlotData:
     """One moment of the plots. Times are seconds before `idle` seconds ago, so they are negative."""
 
     workers: Columns
@@ -40,7 +40,7 @@ class Frame:
     idle: float
 
 
-def frame(snapshot: Snapshot) -> Frame:
+def plot_data(snapshot: Snapshot) -> PlotData:
     now = snapshot["time"]
     # The picture stands still when the cluster does, so that the last job can be studied.
     end = max((now if span["running"] else span["stop"] for span in snapshot["timeline"]), default=now)
@@ -52,7 +52,7 @@ def frame(snapshot: Snapshot) -> Frame:
     reach = end - min((span["start"] for span in shown), default=end - 10)
     window = next((window for window in _WINDOWS if window >= reach), _WINDOWS[-1])
     medians = [row["latency"]["median"] for row in snapshot["workers"].values() if row["latency"]["median"]]
-    return Frame(
+    return PlotData(
         workers=_workers(snapshot, addresses),
         latencies=_latencies(snapshot, row_of),
         spans=_spans(shown, row_of, end, window),
@@ -69,25 +69,26 @@ def frame(snapshot: Snapshot) -> Frame:
 def _choose_rows(snapshot: Snapshot, active: set[str]) -> tuple[list[str], int]:
     """Stragglers always get a row. Rows go by name, so that they stay put when a state changes."""
     workers = snapshot["workers"]
-    present = [address for address, _ in content.by_urgency(snapshot)][:MOST_ROWS]
-    present.sort(key=lambda address: content.natural_order(workers[address]["name"]))
+    present = [address for address, _ in wording.by_urgency(snapshot)][:MOST_ROWS]
+    present.sort(key=lambda address: wording.natural_order(workers[address]["name"]))
     gone = sorted(active - workers.keys())[: MOST_ROWS - len(present)]
     return present + gone, len(workers) - len(present)
 
 
 def _workers(snapshot: Snapshot, addresses: Sequence[str]) -> Columns:
-    records = []
+    records, names, short = [], wording.full_names(snapshot), wording.short_names(snapshot, most=18)
     for row, address in enumerate(addresses):
         worker = snapshot["workers"].get(address)
         state = worker["state"] if worker else "gone"
-        tone = content.TONES.get(state, "")
-        name = content.short_name(worker["name"] if worker else address, most=18)
+        tone = wording.TONES.get(state, "")
+        name = short[address]
         speed = worker["speed"] if worker else 0.0
         records.append(
             {
                 "row": row,
                 "label": name if state == "healthy" else f"{name} {state}",
-                "name": str(worker["name"]) if worker else address,
+                "short": name,
+                "name": names[address],
                 "state": state,
                 "reason": worker["reason"] if worker else "it has left the cluster",
                 "bar": round(min(speed, MOST_SPEED), 2),
@@ -98,7 +99,7 @@ def _workers(snapshot: Snapshot, addresses: Sequence[str]) -> Columns:
                 "band": PAPER[tone] if state != "healthy" else "#f1f1f1" if row % 2 else "#ffffff",
             }
         )
-    return _columns("row label name state reason bar speed style ink fill band", records)
+    return _columns("row label short name state reason bar speed style ink fill band", records)
 
 
 def _latencies(snapshot: Snapshot, row_of: dict[str, int]) -> Columns:
@@ -107,9 +108,9 @@ def _latencies(snapshot: Snapshot, row_of: dict[str, int]) -> Columns:
             "row": row_of[address],
             "median": latency["median"],
             "p95": latency["p95"] or latency["median"],
-            "text": f"median {content.seconds(latency['median'])}, p95 {content.seconds(latency['p95'])}, "
-            f"longest {content.seconds(latency['max'])}, of {latency['count']} tasks",
-            "ink": INK[content.TONES[worker["state"]]],
+            "text": f"median {wording.seconds(latency['median'])}, p95 {wording.seconds(latency['p95'])}, "
+            f"longest {wording.seconds(latency['max'])}, of {latency['count']} tasks",
+            "ink": INK[wording.TONES[worker["state"]]],
         }
         for address, worker in snapshot["workers"].items()
         if address in row_of and (latency := worker["latency"])["median"]
@@ -167,8 +168,8 @@ def _groups(snapshot: Snapshot, end: float, window: float, rows: int) -> Columns
         {
             "at": min(0.0, at - end),
             "line_end": rows - 0.5 if len(reached) <= _MOST_LINES else GROUPS_ROW,
-            "text": f"{content.short_key(group['name'])}: {group['k']} of {group['n']} blocks after "
-            f"{content.seconds(at - group['started'])}, {group['decoded']} decoded",
+            "text": f"{wording.short_key(group['name'])}: {group['k']} of {group['n']} blocks after "
+            f"{wording.seconds(at - group['started'])}, {group['decoded']} decoded",
         }
         for group, at in reached
     )

@@ -12,9 +12,8 @@ from bokeh.models import ColumnDataSource, CustomJSTickFormatter, HoverTool, NoO
 from bokeh.models.annotations.geometry import Span
 from bokeh.plotting import figure
 
-from dask_ccam._views import content
 from dask_ccam._views.as_html import INK
-from dask_ccam._views.dashboard.columns import GROUPS_ROW, MOST_SPEED, Columns, Frame, span_columns
+from dask_ccam._views.dashboard.columns import GROUPS_ROW, MOST_SPEED, Columns, PlotData, span_columns
 
 # From Okabe and Ito's palette, which colour-blind readers can tell apart. Later kinds are drawn on top.
 COLOURS = {
@@ -42,7 +41,7 @@ def legend() -> str:
     return f'<div style="display:flex;flex-wrap:wrap;justify-content:end;gap:2px 14px">{spans}</div>'
 
 
-class _Source:
+class _ColumnSource:
     """Sends its columns to the browser only when they change, and floats in binary."""
 
     def __init__(self, columns: Columns) -> None:
@@ -59,31 +58,35 @@ class _Source:
             }
 
 
-class _Rows:
+class WorkerRowsPlot:
     """A figure with a band for each worker, coloured by its state."""
 
-    def __init__(self, first: Frame, left: float, right: float, **options: Any) -> None:
+    least_width = 0  # pixels
+
+    def __init__(self, first: PlotData, left: float, right: float, **options: Any) -> None:
         options = {
             "toolbar_location": None,
             "tools": "",
             "y_axis_location": None,
             "y_range": (1, 0),
+            "sizing_mode": "stretch_width",
+            "min_width": self.least_width // 2,
         } | options
         self.root: Any = figure(min_border_top=_ABOVE, **options)
         self.root.min_border_bottom = _BELOW
         self.root.outline_line_color = self.root.grid.grid_line_color = None
         self.root.xaxis.axis_label_text_font_style = "normal"
         self.root.xaxis.minor_tick_line_color = None
-        self.workers = _Source(first.workers)
+        self.workers = _ColumnSource(first.workers)
         self.bands = self.root.hbar(
             y="row", left=left, right=right, height=1, color="band", source=self.workers.model
         )
 
-    def update(self, frame: Frame) -> None:
-        self.workers.show(frame.workers)
-        rows = frame.rows + 1
+    def update(self, data: PlotData) -> None:
+        self.workers.show(data.workers)
+        rows = data.rows + 1
         self.root.height = _ABOVE + _BELOW + rows * min(44, max(12, 540 // rows))
-        top, bottom = GROUPS_ROW - 0.5, frame.rows - 0.5
+        top, bottom = GROUPS_ROW - 0.5, data.rows - 0.5
         self.root.y_range.update(start=bottom, end=top, reset_start=bottom, reset_end=top)
 
     def hover(self, renderers: list[Any], *tooltips: tuple[str, str]) -> None:
@@ -95,14 +98,19 @@ class _Rows:
         return line
 
 
-class Names(_Rows):
-    def __init__(self, first: Frame) -> None:
-        super().__init__(first, 0, 1, x_range=(0, 1), x_axis_location=None, min_border_right=0)
+class NamePlot(WorkerRowsPlot):
+    """The workers' names and states; or, if `compact`, their names in small print."""
+
+    def __init__(self, first: PlotData, compact: bool = False) -> None:
+        super().__init__(
+            first, 0, 1, x_range=(0, 1), x_axis_location=None, min_border_right=0, sizing_mode="fixed"
+        )
+        self._compact = compact
         self._labels = self.root.text(
             x=1,
             x_offset=-4,
             y="row",
-            text="label",
+            text="short" if compact else "label",
             text_color="ink",
             text_font_style="style",
             text_align="right",
@@ -111,18 +119,22 @@ class Names(_Rows):
         )
         self.hover([self.bands], ("worker", "@name"), ("state", "@state"), ("why", "@reason"))
 
-    def update(self, frame: Frame) -> None:
-        super().update(frame)
-        size = 14 if frame.rows <= 24 else 11
+    def update(self, data: PlotData) -> None:
+        super().update(data)
+        size = 14 if data.rows <= 24 and not self._compact else 11
         self._labels.glyph.text_font_size = f"{size}px"
         # With room for the longest state, so that the page does not jump when one changes.
-        longest = max((len(content.short_name(name, most=18)) for name in frame.workers["name"]), default=0)
-        self.root.width = 20 + round(0.58 * size * (longest + len(" unresponsive")))
+        state = 0 if self._compact else len(" unresponsive")
+        self.root.width = 20 + round(0.58 * size * (max(map(len, data.workers["short"]), default=0) + state))
 
 
-class Speeds(_Rows):
-    def __init__(self, first: Frame) -> None:
-        super().__init__(first, 0, MOST_SPEED, x_range=(0, MOST_SPEED), width=130)
+class SpeedPlot(WorkerRowsPlot):
+    """Each worker's speed against its peers."""
+
+    least_width = 130
+
+    def __init__(self, first: PlotData) -> None:
+        super().__init__(first, 0, MOST_SPEED, x_range=(0, MOST_SPEED))
         self.root.hbar(y="row", right="bar", height=0.6, color="fill", source=self.workers.model)
         self.root.xaxis.ticker = [0, 0.5, 1, 1.5]
         self.root.xaxis.axis_label = "speed (peers: 1)"
@@ -130,10 +142,14 @@ class Speeds(_Rows):
         self.hover([self.bands], ("worker", "@name"), ("speed", "@speed"), ("why", "@reason"))
 
 
-class Latencies(_Rows):
-    def __init__(self, first: Frame) -> None:
-        super().__init__(first, 1e-7, _FAR, x_range=(0.01, 10), x_axis_type="log", width=170)
-        self._latencies = _Source(first.latencies)
+class LatencyPlot(WorkerRowsPlot):
+    """How long each worker's recent tasks took."""
+
+    least_width = 170
+
+    def __init__(self, first: PlotData) -> None:
+        super().__init__(first, 1e-7, _FAR, x_range=(0.01, 10), x_axis_type="log")
+        self._latencies = _ColumnSource(first.latencies)
         shared = {"color": "ink", "source": self._latencies.model}
         self.root.segment(x0="median", x1="p95", y0="row", y1="row", line_width=2, **shared)
         self.hover([self.root.scatter(x="median", y="row", size=7, **shared)], ("tasks", "@text"))
@@ -145,30 +161,32 @@ class Latencies(_Rows):
         self.root.xaxis.major_label_policy = NoOverlap()
         self._peers = self.mark_peers(1)
 
-    def update(self, frame: Frame) -> None:
-        super().update(frame)
-        self._latencies.show(frame.latencies)
-        self._peers.update(location=frame.peer_latency or 1, visible=frame.peer_latency is not None)
-        low = np.floor(np.log10(min(frame.latencies["median"], default=0.1)))
-        high = np.ceil(np.log10(max(frame.latencies["p95"], default=1)))
+    def update(self, data: PlotData) -> None:
+        super().update(data)
+        self._latencies.show(data.latencies)
+        self._peers.update(location=data.peer_latency or 1, visible=data.peer_latency is not None)
+        low = np.floor(np.log10(min(data.latencies["median"], default=0.1)))
+        high = np.ceil(np.log10(max(data.latencies["p95"], default=1)))
         self.root.x_range.update(start=10**low / 2, end=10**high * 2)
 
 
-class Timeline(_Rows):
-    def __init__(self, first: Frame) -> None:
+class TimelinePlot(WorkerRowsPlot):
+    """Each worker's tasks and silences, and when each group had k blocks."""
+
+    least_width = 260
+
+    def __init__(self, first: PlotData) -> None:
         super().__init__(
             first,
             -_FAR,
             0,
             x_range=(-1, 0),
-            sizing_mode="stretch_width",
             tools="xpan,xwheel_zoom,reset",
             toolbar_location="right",
-            min_width=260,
         )
         self._window = 0.0
-        self._spans = {kind: _Source(span_columns()) for kind in COLOURS}
-        self._silences, self._groups = _Source(first.silences), _Source(first.groups)
+        self._spans = {kind: _ColumnSource(span_columns()) for kind in COLOURS}
+        self._silences, self._groups = _ColumnSource(first.silences), _ColumnSource(first.groups)
         tasks = {
             # The outline keeps a task of a millisecond visible.
             kind: self.root.quad(
@@ -200,17 +218,17 @@ class Timeline(_Rows):
         self.hover(list(tasks.values()), ("task", "@task"), ("seconds", "@seconds{0.000}"))
         self.hover([reached], ("group", "@text"))
 
-    def update(self, frame: Frame) -> None:
-        super().update(frame)
+    def update(self, data: PlotData) -> None:
+        super().update(data)
         for kind, source in self._spans.items():
-            source.show(frame.spans.get(kind) or span_columns())
-        self._silences.show(frame.silences)
-        self._groups.show(frame.groups)
-        if frame.window != self._window:  # otherwise the reader's zoom stays
-            self._window = frame.window
-            start, end = -frame.window, frame.window / 80
+            source.show(data.spans.get(kind) or span_columns())
+        self._silences.show(data.silences)
+        self._groups.show(data.groups)
+        if data.window != self._window:  # otherwise the reader's zoom stays
+            self._window = data.window
+            start, end = -data.window, data.window / 80
             self.root.x_range.update(start=start, end=end, reset_start=start, reset_end=end)
-        label = "seconds" if frame.idle < 2 else f"seconds; the last task ended {frame.idle:,.0f} s ago"
-        if frame.hidden_workers:
-            label += f" ({frame.hidden_workers:,} more workers are not shown)"
+        label = "seconds" if data.idle < 2 else f"seconds; idle for {data.idle:,.0f} s"
+        if data.hidden_workers:
+            label += f"\n({data.hidden_workers:,} more workers not shown)"
         self.root.xaxis.axis_label = label

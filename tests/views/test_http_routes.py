@@ -7,11 +7,12 @@ import sys
 import dask
 import pytest
 import synthetic
-from distributed import Scheduler
+from distributed import Client, Scheduler
 from loops import run_async
 from prometheus_client.parser import text_string_to_metric_families
 from tornado.httpclient import AsyncHTTPClient
 
+import dask_ccam
 from dask_ccam._views.dashboard import attach
 
 
@@ -81,6 +82,43 @@ async def test_schedulers_in_one_process_keep_their_own_figures():
         assert json.loads((await get(second, "/ccam/report.json"))[1]) == synthetic.snapshot(4, frozen=())
         assert (await get(second, "/ccam"))[0] == 200
     detach_second()  # after its scheduler has closed
+
+
+@run_async
+async def test_metrics_tell_of_waits_fences_products_and_resident_data():
+    awkward = 'a"b\\c\n{d} \N{SNOWMAN}'
+    names = {1: 2, 2: "2", 3: awkward}
+    async with scheduler(False) as server:
+        detach = attach(server, lambda: synthetic.eventful(name=lambda index: names.get(index, f"w{index}")))
+        found = await metrics(server)
+        detach()
+    totals = {"moved_tasks": 4, "copied_tasks": 3, "fenced_workers": 1, "restarted_shuffles": 2}
+    totals |= {"rebuilt_chunks": 9, "refused_decodes": 6}
+    expected = {(f"{name}_total",): value for name, value in totals.items()} | {
+        ("waiting_tasks", "it has started and may have effects", "export", awkward): 2,
+        ("longest_wait_seconds",): 8,
+        ("workers", "healthy"): 5,
+        ("worker_straggling", awkward): 1,
+        ("worker_straggling", f"2 ({synthetic.address(1)})"): 0,
+        ("running_products",): 1,
+        ("product_tasks_remaining",): 18,
+        ("resident_arrays", "recomputing"): 1,
+        ("resident_kinds", "promoted"): 1,
+        ("resident_spare_workers",): 1,
+        ("resident_spare_hosts",): 1,
+    }
+    assert {key: found.get((f"dask_ccam_{key[0]}", *key[1:])) for key in expected} == expected
+
+
+@run_async
+async def test_the_routes_come_with_the_plugin_or_with_a_preload():
+    async with scheduler() as server, Client(server.address, asynchronous=True) as client:
+        assert (await get(server, "/ccam"))[0] == 404
+        await dask_ccam.install(client)
+        assert (await get(server, "/ccam"))[0] == 200
+    async with scheduler(preload=["dask_ccam"]) as server:
+        assert (await get(server, "/ccam"))[0] == 200
+        assert 'href="ccam"' in (await get(server, "/system"))[1]
 
 
 @run_async
