@@ -3,23 +3,25 @@
 from __future__ import annotations
 
 from bisect import bisect_left, bisect_right
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from itertools import accumulate
-from typing import Any
+from typing import Any, TypedDict
 
 import numpy as np
 from dask.typing import Key
+from distributed.comm import get_address_host
 
 PLACEHOLDER = "gate"  # the role of a task that never runs, and whose value a race delivers
 
 
-class ResidentDataLost(RuntimeError):
-    """Too few blocks of resident data are left, and Dask cannot recompute it."""
+class DataLost(RuntimeError):
+    """More of some data was lost than its redundancy covers, and Dask cannot recompute it."""
 
 
 @dataclass(frozen=True)
-class View:
+class EncodingView:
     """One encoding of an array. A product needs that of its own orientation and type."""
 
     transposed: bool
@@ -34,7 +36,7 @@ class View:
 
 
 @dataclass(frozen=True)
-class Grid:
+class ChunkGrid:
     """A matrix whose chunks are keys on the cluster."""
 
     keys: Sequence[Sequence[Key]]
@@ -43,15 +45,19 @@ class Grid:
 
 @dataclass(frozen=True)
 class CodedSpec:
+    """What `encode` asks for."""
+
     code: str
     redundancy: int
-    width: int  # the workers that hold a block of each stripe
-    view: View
-    source: Grid
+    width: int  # the most blocks of a stripe
+    view: EncodingView
+    source: ChunkGrid
 
 
 @dataclass(frozen=True)
 class ReplicatedSpec:
+    """What `replicate` asks for."""
+
     redundancy: int
     width: int  # the workers that hold partitions
     shape: tuple[int, ...]  # of the first array
@@ -60,39 +66,76 @@ class ReplicatedSpec:
 
 
 @dataclass(frozen=True)
-class Product:
-    """A gate's request: some stripes times the gate's argument."""
+class PersistedSpec:
+    """What `persist` asks for."""
 
-    view: View
+    keys: Sequence[Key]
+    shape: tuple[int, ...]  # of an array; otherwise the number of chunks
+    redundancy: int
+    patience: float  # seconds to wait for a worker that is gone or silent
+    rescue: bool
+
+
+class PersistProgress(TypedDict):
+    """How far the parity of a persisted data set has got."""
+
+    bare: int  # chunks that still lack it
+    error: dict[str, Any] | None  # what keeps it from being computed
+
+
+@dataclass(frozen=True)
+class ProductRequest:
+    """A placeholder's request: some stripes times its argument."""
+
+    view: EncodingView
     stripes: range
     dtype: np.dtype
     flip: bool  # the result is to be transposed
 
 
 @dataclass(frozen=True)
-class Read:
-    """A gate's request: one stripe of the original encoding."""
+class ReadRequest:
+    """A placeholder's request: one stripe of the original encoding."""
 
     stripe: int
 
 
 @dataclass(frozen=True)
-class Reduce:
-    """A gate's request: the sum over the partitions of `func`, which also gets the gate's arguments."""
+class ReduceRequest:
+    """A placeholder's request: the sum over the partitions of `func`, which also gets its arguments."""
 
     func: Callable[..., Any]
     shape: tuple[int, ...] | None
     dtype: np.dtype
 
 
+Product, Read, Reduce, View, Grid = ProductRequest, ReadRequest, ReduceRequest, EncodingView, ChunkGrid
+ResidentDataLost = DataLost
+
+
+@lru_cache(maxsize=2**16)
+def host_of(address: str) -> str:
+    return get_address_host(address)
+
+
+def hosts_suffice(addresses: Collection[str], redundancy: int) -> bool:
+    """Whether these workers are on enough hosts for `redundancy` to count hosts."""
+    return 0 < redundancy < len(set(map(host_of, addresses)))
+
+
+def count_domains(addresses: Collection[str], redundancy: int) -> int:
+    """How many places there are for the blocks of a stripe: hosts if those suffice, or else workers."""
+    return len(set(map(host_of, addresses))) if hosts_suffice(addresses, redundancy) else len(addresses)
+
+
 def stripe_view(
     shape: tuple[int, int], dtype: np.dtype, transposed: bool, k: int, at_least: int, limit: int
-) -> View:
+) -> EncodingView:
     """Stripes of about equal height and at most `limit` bytes, but of no fewer than k rows."""
     rows, columns = shape[::-1] if transposed else shape
     tallest = max(1, limit // (columns * dtype.itemsize * k)) * k
     count = max(at_least, -(-rows // tallest))
-    return View(transposed, dtype, (rows, columns), -(-rows // (count * k)) * k)
+    return EncodingView(transposed, dtype, (rows, columns), -(-rows // (count * k)) * k)
 
 
 def overlaps(sizes: Sequence[int], span: range) -> list[tuple[int, slice]]:

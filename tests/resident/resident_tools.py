@@ -48,6 +48,10 @@ def blocks_on(worker):
     return [key for key in worker.data if key[0].startswith("ccam-block")]
 
 
+def parity_on(worker):
+    return [key for key in worker.data if key[0].startswith("ccam-parity")]
+
+
 def row_of(scheduler):
     (row,) = totals(scheduler)["residents"]
     return row

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Collection, Mapping
+from dataclasses import dataclass
 from operator import getitem
 from time import monotonic
 
@@ -15,97 +16,129 @@ from dask_ccam._codes.storage import restore_stripe
 from dask_ccam._codes.storage_code import StripeCode, stripe_code
 from dask_ccam._compat.task_spec import List, TaskRef
 from dask_ccam._resident import worker as resident_tasks
-from dask_ccam._resident.scheduler.holding import Holding, Source, Unit
-from dask_ccam._resident.scheduler.jobs import Job, Site
-from dask_ccam._resident.scheduler.layout import Workers, plan_stripe, spare_workers
-from dask_ccam._resident.spec import CodedSpec, Grid, View, overlaps
+from dask_ccam._resident.scheduler.jobs import DatasetContext, WriteJob
+from dask_ccam._resident.scheduler.layout import WorkerSets, plan_stripe, spare_domains
+from dask_ccam._resident.scheduler.rows import RowBlocks, RowGroup, SourceKeys
+from dask_ccam._resident.spec import ChunkGrid, CodedSpec, EncodingView, overlaps
 
 _STAND_IN_SECONDS = 30.0  # that a stand-in outlives the need for it
+_STREAK_SECONDS = 5.0
+_LONGEST_PAUSE = 60.0
 
 
-class Encoding(Holding):
+@dataclass
+class Refusals:
+    """The guard's latest refusals. Where they keep coming, decoding pauses, each time for twice as long."""
+
+    streak: int = 0
+    paused_until: float = float("-inf")
+
+    def note(self, now: float) -> None:
+        if not self.is_paused(now):
+            self.streak = self.streak + 1 if now - self.paused_until < _STREAK_SECONDS else 1
+            self.paused_until = now + (min(_LONGEST_PAUSE, 2.0 ** min(self.streak, 10)) * (self.streak > 1))
+
+    def is_paused(self, now: float) -> bool:
+        return now < self.paused_until
+
+
+class Encoding(RowBlocks):
     """The encoding that the user asked for."""
 
-    def __init__(self, site: Site, spec: CodedSpec, view: View, source: Source | None) -> None:
-        super().__init__(site, view.stripes, source)
+    def __init__(
+        self, context: DatasetContext, spec: CodedSpec, view: EncodingView, source: SourceKeys | None
+    ) -> None:
+        super().__init__(context, view.stripes, source)
         self.spec, self.view = spec, view
+        self.refusals = Refusals()
         self._plain_needed: dict[int, float] = {}  # by stripe, when last
 
     @classmethod
-    def original(cls, site: Site, spec: CodedSpec) -> Encoding:
-        grid = spec.source
-        touched = (overlaps(grid.chunks[0], span) for span in spec.view.stripes)
-        inputs = [[key for i, _ in rows for key in grid.keys[i]] for rows in touched]
-        return cls(site, spec, spec.view, Source(site, inputs))
+    def original(cls, context: DatasetContext, spec: CodedSpec) -> Encoding:
+        grid, transposed = spec.source, spec.view.transposed
+        keys = list(zip(*grid.keys)) if transposed else grid.keys
+        touched = (overlaps(grid.chunks[transposed], span) for span in spec.view.stripes)
+        inputs = [[key for i, _ in rows for key in keys[i]] for rows in touched]
+        return cls(context, spec, spec.view, SourceKeys(context, inputs))
 
     def need_plain(self, stripe: int) -> None:
         """See to it that healthy workers hold every piece of the stripe uncoded."""
         self._plain_needed[stripe] = monotonic()
 
-    def restore(self, unit: Unit, job: Job, workers: Workers) -> TaskRef | None:
+    def restore(self, group: RowGroup, job: WriteJob, workers: WorkerSets) -> TaskRef | None:
         """Add tasks that put the stripe on the job's builder, if enough of its blocks can be reached."""
-        assert unit.code
-        ranks = {i: min(map(workers.rank, held))[:2] for i, held in self.holders(unit).items()}
+        assert group.code
+        ranks = {i: min(map(workers.rank, held))[:2] for i, held in self.holders(group).items()}
         reachable = sorted((i for i in ranks if not ranks[i][1]), key=lambda i: (ranks[i], i))
-        if len(reachable) < unit.code.k:
+        if len(reachable) < group.code.k:
             return None
-        blocks = List(*(job.read(unit.blocks[i], workers) for i in reachable[: unit.code.k]))
-        return job.add("restore", job.builder, restore_stripe, blocks, unit.code, len(unit.rows))
+        blocks = List(*(job.read(group.blocks[i], workers) for i in reachable[: group.code.k]))
+        return job.add("restore", job.builder, restore_stripe, blocks, group.code, len(group.rows))
 
-    def _start_jobs(self, workers: Workers, settled: bool) -> None:
-        loads = Counter(w for key in self.keys() for w in self.site.store.holders(key))
-        loads.update(job.homes[key] for u in self.units if (job := u.job) for key in job.results.values())
+    def _start_jobs(self, workers: WorkerSets, settled: bool) -> None:
+        loads = Counter(w for key in self.keys() for w in self.context.store.holders(key))
+        loads.update(job.homes[key] for u in self.groups if (job := u.job) for key in job.results.values())
         # One stripe at a time on a worker bounds the memory that encoding takes.
-        builders = set(workers.healthy or workers.responsive) - {u.job.builder for u in self.units if u.job}
-        for index, unit in self._idle_units():
-            if builders and (planned := self._plan(index, unit, workers, loads, settled)):
+        builders = set(workers.healthy or workers.responsive) - {u.job.builder for u in self.groups if u.job}
+        for index, group in self._idle_groups():
+            if builders and (planned := self._plan(index, group, workers, loads, settled)):
                 code, homes = planned
-                job = Job(self.site, next((w for w in homes.values() if w in builders), min(builders)))
+                job = WriteJob(self.context, self._choose_builder(index, homes, builders))
                 if self._build(index, job, code, homes, workers):
                     builders.discard(job.builder or "")
                     loads.update(homes.values())
 
+    def _choose_builder(self, index: int, homes: Mapping[int, str], builders: Collection[str]) -> str:
+        """The worker to which the least has to move."""
+        store, at_hand = self.context.store, Counter[str]()
+        if self.source and not self.is_whole(self.groups[index]):
+            for key in self.source.inputs[index]:
+                at_hand.update(dict.fromkeys(store.holders(key), store.nbytes(key)))
+        return min(builders, key=lambda w: (-at_hand[w], w not in homes.values(), w))
+
     def _plan(
-        self, index: int, unit: Unit, workers: Workers, loads: Mapping[str, int], settled: bool
+        self, index: int, group: RowGroup, workers: WorkerSets, loads: Mapping[str, int], settled: bool
     ) -> tuple[StripeCode, dict[int, str]] | None:
-        spec, holders = self.spec, self.holders(unit)
-        code = unit.code if self.is_whole(unit) else None
-        full_width = min(spec.width, len(unit.rows) + spec.redundancy)
+        spec, holders = self.spec, self.holders(group)
+        code = group.code if self.is_whole(group) else None
+        full_width = min(spec.width, len(group.rows) + spec.redundancy)
         if code is None:
             change = plan_stripe({}, 0, full_width, workers, loads, may_recode=True)
         else:
             # A replacement worker is cheaper to fill than a new code, so wait for one while that is safe.
-            urgent = len(holders) < code.n and spare_workers(holders, code.k, workers) <= 0
+            urgent = len(holders) < code.n and spare_domains(holders, code.k, workers) <= 0
             change = plan_stripe(holders, code.n, full_width, workers, loads, settled or urgent)
         if change:
             return stripe_code(spec.code, change.width, spec.redundancy, self.view.dtype), change.homes
-        homes = self._plan_stand_ins(index, unit, workers, loads) if code else None
+        homes = self._plan_stand_ins(index, group, workers, loads) if code else None
         return (code, homes) if code and homes else None
 
     def _plan_stand_ins(
-        self, index: int, unit: Unit, workers: Workers, loads: Mapping[str, int]
+        self, index: int, group: RowGroup, workers: WorkerSets, loads: Mapping[str, int]
     ) -> dict[int, str]:
-        code = unit.code
+        code = group.code
         if code is None or index not in self._plain_needed:
             return {}
         good = workers.healthy or workers.responsive
-        placed = {i: good.intersection(self.site.store.holders(key)) for i, key in unit.blocks.items()}
+        placed = {i: good.intersection(self.context.store.holders(key)) for i, key in group.blocks.items()}
         plain = {i: held for i, held in placed.items() if held and code.piece_of(i) is not None}
         if code.is_systematic and not all(placed.get(j) for j in range(code.k)):
             self.need_plain(index)
         if monotonic() - self._plain_needed[index] > _STAND_IN_SECONDS:
             del self._plain_needed[index]
-            self._drop(unit, range(code.n, code.n + code.k))
+            self._drop(group, range(code.n, code.n + code.k))
             return {}
         occupied: Collection[str] = set().union(*plain.values())
         order = sorted(good, key=lambda w: (w in occupied, loads.get(w, 0), w))
         missing = set(range(code.k)) - {code.piece_of(i) for i in plain}
         return {code.n + j: order[turn % len(order)] for turn, j in enumerate(sorted(missing))}
 
-    def _build(self, index: int, job: Job, code: StripeCode, homes: dict[int, str], workers: Workers) -> bool:
-        unit = self.units[index]
+    def _build(
+        self, index: int, job: WriteJob, code: StripeCode, homes: dict[int, str], workers: WorkerSets
+    ) -> bool:
+        group = self.groups[index]
         stripe = (
-            self.restore(unit, job, workers) if self.is_whole(unit) else self._gather(index, job, workers)
+            self.restore(group, job, workers) if self.is_whole(group) else self._gather(index, job, workers)
         )
         if stripe is None:
             return False
@@ -113,15 +146,15 @@ class Encoding(Holding):
         for i, home in homes.items():
             block = job.add("pick", job.builder, getitem, blocks, i)
             job.results[i] = job.add("block", home, resident_tasks.store_block, block).key
-        self._start(unit, job, code)
+        self._start(group, job, code)
         return True
 
-    def _gather(self, index: int, job: Job, workers: Workers) -> TaskRef | None:
+    def _gather(self, index: int, job: WriteJob, workers: WorkerSets) -> TaskRef | None:
         """Add tasks that put the stripe on the job's builder from its source, if that is at hand."""
         return self._assemble(index, job, self.spec.source, {}) if self._revive(index, job) else None
 
-    def _assemble(self, index: int, job: Job, grid: Grid, homes: Mapping[object, str]) -> TaskRef:
-        view, span = self.view, self.units[index].rows
+    def _assemble(self, index: int, job: WriteJob, grid: ChunkGrid, homes: Mapping[object, str]) -> TaskRef:
+        view, span = self.view, self.groups[index].rows
         heights, widths = grid.chunks[::-1] if view.transposed else grid.chunks
 
         def cut(i: int, rows: slice, j: int) -> TaskRef:
@@ -140,19 +173,19 @@ class DerivedEncoding(Encoding):
     A transposed stripe has a part of every original one, so those are all restored once and shared.
     """
 
-    def __init__(self, original: Encoding, view: View) -> None:
-        super().__init__(original.site, original.spec, view, None)
+    def __init__(self, original: Encoding, view: EncodingView) -> None:
+        super().__init__(original.context, original.spec, view, None)
         self._original = original
-        self._restored: dict[int, Job] = {}
+        self._restored: dict[int, WriteJob] = {}
         self._failures = 0
 
-    def advance(self, workers: Workers, settled: bool) -> None:
+    def advance(self, workers: WorkerSets, settled: bool) -> None:
         for index, job in list(self._restored.items()):
             if job.failed or self._is_stranded(job, workers):
                 self._failures += job.failed
                 self._restored.pop(index).cancel()
         super().advance(workers, settled)
-        if self._restored and all(map(self.is_whole, self.units)):
+        if self._restored and all(map(self.is_whole, self.groups)):
             self._release_restored()
 
     def close(self) -> None:
@@ -165,31 +198,35 @@ class DerivedEncoding(Encoding):
             self._restored.popitem()[1].cancel()
 
     @staticmethod
-    def _is_stranded(job: Job, workers: Workers) -> bool:
+    def _is_stranded(job: WriteJob, workers: WorkerSets) -> bool:
         return job.builder not in workers.responsive if job.is_complete() else job.is_held_up(workers)
 
-    def _gather(self, index: int, job: Job, workers: Workers) -> TaskRef | None:
-        originals, unit = self._original.units, self.units[index]
+    def _gather(self, index: int, job: WriteJob, workers: WorkerSets) -> TaskRef | None:
+        originals, group = self._original.groups, self.groups[index]
         heights = tuple(len(original.rows) for original in originals)
-        needed = range(len(heights)) if self.view.transposed else [i for i, _ in overlaps(heights, unit.rows)]
+        needed = (
+            range(len(heights)) if self.view.transposed else [i for i, _ in overlaps(heights, group.rows)]
+        )
         if any(originals[i].lost for i in needed) or self._failures > 4 * len(originals):
-            unit.lost = True
+            group.lost = True
             return None
         if not all([self._restore_original(i, workers) for i in needed]):
             return None
         keys = [[self._restored[i].results[0] if i in self._restored else ""] for i in range(len(heights))]
         homes: dict[object, str] = {done.results[0]: done.builder or "" for done in self._restored.values()}
-        return self._assemble(index, job, Grid(keys, (heights, self._original.view.shape[1:])), homes)
+        return self._assemble(index, job, ChunkGrid(keys, (heights, self._original.view.shape[1:])), homes)
 
-    def _restore_original(self, index: int, workers: Workers) -> bool:
+    def _restore_original(self, index: int, workers: WorkerSets) -> bool:
         """Whether that stripe of the original is on a worker. If not, start putting it there."""
         if job := self._restored.get(index):
             return job.is_complete()
-        unit = self._original.units[index]
-        if self._original.is_whole(unit):
+        group = self._original.groups[index]
+        if self._original.is_whole(group):
             loads = Counter(job.builder for job in self._restored.values())
-            job = Job(self.site, min(workers.healthy or workers.responsive, key=lambda w: (loads[w], w)))
-            if stripe := self._original.restore(unit, job, workers):
+            job = WriteJob(
+                self.context, min(workers.healthy or workers.responsive, key=lambda w: (loads[w], w))
+            )
+            if stripe := self._original.restore(group, job, workers):
                 job.results[0] = stripe.key
                 self._restored[index] = job
                 job.start()

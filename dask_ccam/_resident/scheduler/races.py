@@ -1,4 +1,4 @@
-"""The races that answer gates: one block for each worker's share, and a decode of the first to suffice."""
+"""The races that answer placeholders: a block for each worker, and a decode of the first to suffice."""
 
 from __future__ import annotations
 
@@ -17,12 +17,12 @@ from dask_ccam._compat.task_spec import GraphNode, List, TaskRef
 from dask_ccam._protocol.marks import MarkedTask
 from dask_ccam._resident import worker as resident_tasks
 from dask_ccam._resident.scheduler.encoding import Encoding
-from dask_ccam._resident.scheduler.holding import Holding
-from dask_ccam._resident.scheduler.layout import Workers
+from dask_ccam._resident.scheduler.layout import WorkerSets
 from dask_ccam._resident.scheduler.replicas import Replicas
-from dask_ccam._resident.spec import Product, Read, Reduce
+from dask_ccam._resident.scheduler.rows import RowBlocks
+from dask_ccam._resident.spec import ProductRequest, ReadRequest, ReduceRequest
 
-Share = list[tuple[int, int]]  # (unit, block index) of the resident blocks that one task reads
+Share = list[tuple[int, int]]  # (group, block index) of the resident blocks that one task reads
 
 
 class ResidentRace(ABC):
@@ -30,11 +30,11 @@ class ResidentRace(ABC):
 
     k: int  # the fewest blocks that may suffice
 
-    def __init__(self, holding: Holding, key: Key, gate: MarkedTask, name: str) -> None:
-        self.holding, self.targets = holding, [key]
+    def __init__(self, stored: RowBlocks, key: Key, task: MarkedTask, name: str) -> None:
+        self.stored, self.targets = stored, [key]
         self.blocks: list[Key] = []
         self.homes: dict[Key, str] = {}
-        self._mark, self._name = gate.mark, name
+        self._mark, self._name = task.mark, name
         self._tasks: dict[Key, GraphNode] = {}
         self._shares: list[Share] = []
 
@@ -55,7 +55,7 @@ class ResidentRace(ABC):
     def decode(self, key: Key, target: int, arrived: Sequence[int]) -> GraphNode | None:
         if (chosen := self._choose(arrived)) is None:
             return None
-        healthy = self.holding.site.store.workers().healthy
+        healthy = self.stored.context.store.workers().healthy
         chosen = self._choose([i for i in arrived if self.homes[self.blocks[i]] in healthy]) or chosen
         solves, func, args = self._decoder(chosen)
         mark = replace(
@@ -68,23 +68,23 @@ class ResidentRace(ABC):
         usable = [i for i, key in enumerate(self.blocks) if self.homes[key] in workers and key not in lost]
         return self._choose(usable) is not None
 
-    def _locate(self, units: Sequence[int], workers: Workers) -> list[tuple[str, int, int]]:
-        """(worker, unit, block index) for every block that can be reached."""
-        holders = self.holding.site.store.holders
+    def _locate(self, groups: Sequence[int], workers: WorkerSets) -> list[tuple[str, int, int]]:
+        """(worker, group, block index) for every block that can be reached."""
+        holders = self.stored.context.store.holders
         return [
-            (min(held, key=workers.rank), unit, index)
-            for unit in units
-            for index, key in self.holding.units[unit].blocks.items()
+            (min(held, key=workers.rank), group, index)
+            for group in groups
+            for index, key in self.stored.groups[group].blocks.items()
             if (held := workers.responsive.intersection(holders(key)))
         ]
 
     def _refs(self, share: Share) -> List:
-        return List(*(TaskRef(self.holding.units[unit].blocks[index]) for unit, index in share))
+        return List(*(TaskRef(self.stored.groups[group].blocks[index]) for group, index in share))
 
     def _add(
         self, kind: str, home: str, share: Share, part: float, func: Callable[..., Any], *args: Any
     ) -> None:
-        """Add a block that does that part of the gate's work."""
+        """Add a block that does that part of the placeholder's work."""
         key = (f"ccam-{kind}-{self._name}", len(self.blocks))
         rows, *others = self._mark.shape or (1,)
         shape = (max(1, round(rows * part)), *others)
@@ -98,19 +98,19 @@ class ResidentRace(ABC):
 class StripeRace(ResidentRace):
     """A race that needs k blocks of each of some stripes."""
 
-    def __init__(self, encoding: Encoding, key: Key, gate: MarkedTask, name: str, stripes: range) -> None:
-        super().__init__(encoding, key, gate, name)
+    def __init__(self, encoding: Encoding, key: Key, task: MarkedTask, name: str, stripes: range) -> None:
+        super().__init__(encoding, key, task, name)
         self.stripes = stripes
-        self._encoding = encoding
+        self.encoding = encoding
         self._plain_only = False
-        self._codes = {stripe: code for stripe in stripes if (code := encoding.units[stripe].code)}
+        self._codes = {stripe: code for stripe in stripes if (code := encoding.groups[stripe].code)}
         self.k = min((code.k for code in self._codes.values()), default=1)
 
     def insist_on_plain(self) -> None:
         """Decode nothing, since the guard has refused, and have stand-ins made where they are needed."""
         self._plain_only = True
         for stripe in self.stripes:
-            self._encoding.need_plain(stripe)
+            self.encoding.need_plain(stripe)
 
     def _bases(self, arrived: Sequence[int]) -> dict[int, tuple[StripeCode, list[int]]] | None:
         indices = defaultdict(list)
@@ -141,10 +141,14 @@ class StripeRace(ResidentRace):
 
 
 class ProductRace(StripeRace):
-    def __init__(self, encoding: Encoding, key: Key, gate: MarkedTask, name: str, workers: Workers) -> None:
-        _, request, x = gate.arguments
-        self._request: Product = request
-        super().__init__(encoding, key, gate, name, request.stripes)
+    """Multiplies every block of some stripes, and decodes their product."""
+
+    def __init__(
+        self, encoding: Encoding, key: Key, task: MarkedTask, name: str, workers: WorkerSets
+    ) -> None:
+        _, request, x = task.arguments
+        self._request: ProductRequest = request
+        super().__init__(encoding, key, task, name, request.stripes)
         shares: defaultdict[str, Share] = defaultdict(list)
         for worker, stripe, index in self._locate(self.stripes, workers):
             shares[worker].append((stripe, index))
@@ -162,12 +166,16 @@ class ProductRace(StripeRace):
 
 
 class ReadRace(StripeRace):
-    def __init__(self, encoding: Encoding, key: Key, gate: MarkedTask, name: str, workers: Workers) -> None:
-        request: Read = gate.arguments[1]
-        super().__init__(encoding, key, gate, name, range(request.stripe, request.stripe + 1))
+    """Gives back one stripe as it was encoded."""
+
+    def __init__(
+        self, encoding: Encoding, key: Key, task: MarkedTask, name: str, workers: WorkerSets
+    ) -> None:
+        request: ReadRequest = task.arguments[1]
+        super().__init__(encoding, key, task, name, range(request.stripe, request.stripe + 1))
         for worker, stripe, index in sorted(self._locate(self.stripes, workers), key=lambda found: found[2]):
             if index < self._codes[stripe].n:
-                block = TaskRef(encoding.units[stripe].blocks[index])
+                block = TaskRef(encoding.groups[stripe].blocks[index])
                 self._add("export", worker, [(stripe, index)], 1 / self.k, resident_tasks.export, block)
 
     def _call(self, bases: dict[int, tuple[StripeCode, list[int]]]) -> tuple[Callable[..., Any], tuple]:
@@ -175,11 +183,15 @@ class ReadRace(StripeRace):
 
 
 class ReduceRace(ResidentRace):
-    def __init__(self, replicas: Replicas, key: Key, gate: MarkedTask, name: str, workers: Workers) -> None:
-        super().__init__(replicas, key, gate, name)
-        _, request, *args = gate.arguments
-        self._request: Reduce = request
-        count = len(replicas.units)
+    """Maps every copy of the partitions, and adds up the first team that is complete."""
+
+    def __init__(
+        self, replicas: Replicas, key: Key, task: MarkedTask, name: str, workers: WorkerSets
+    ) -> None:
+        super().__init__(replicas, key, task, name)
+        _, request, *args = task.arguments
+        self._request: ReduceRequest = request
+        count = len(replicas.groups)
         members: defaultdict[int, defaultdict[str, Share]] = defaultdict(lambda: defaultdict(list))
         for worker, partition, team in self._locate(range(count), workers):
             members[team][worker].append((partition, team))

@@ -1,125 +1,188 @@
-"""Every resident data set of one scheduler, and the gates that are waiting for them."""
+"""Every resident data set of one scheduler, and the survey that keeps them whole."""
 
 from __future__ import annotations
 
 import asyncio
 import pickle
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from time import monotonic
 from typing import Any
 
 from dask.typing import Key
+from distributed.metrics import time
+from distributed.scheduler import TaskState
 
-from dask_ccam._protocol.marks import MarkedTask
-from dask_ccam._protocol.race import Race
+from dask_ccam._compat.resident import Move
+from dask_ccam._compat.scheduler import UNFINISHED
+from dask_ccam._protocol.marks import find_marked
 from dask_ccam._protocol.snapshot import ResidentRow
-from dask_ccam._resident.scheduler.dataset import Dataset, Status
-from dask_ccam._resident.scheduler.jobs import Site
-from dask_ccam._resident.scheduler.layout import Workers
-from dask_ccam._resident.scheduler.races import ResidentRace, StripeRace
-from dask_ccam._resident.scheduler.store import Store
-from dask_ccam._resident.spec import ResidentDataLost
-from dask_ccam._scheduler.health.profiles import Profiles
-from dask_ccam._scheduler.side import SideTasks
+from dask_ccam._resident.scheduler.chunks import PersistedChunks
+from dask_ccam._resident.scheduler.condition import DatasetStatus
+from dask_ccam._resident.scheduler.dataset import RowDataset
+from dask_ccam._resident.scheduler.jobs import DatasetContext
+from dask_ccam._resident.scheduler.layout import WorkerSets
+from dask_ccam._resident.scheduler.persisted import PersistedDataset
+from dask_ccam._resident.scheduler.rebuilds import Rebuilder
+from dask_ccam._resident.scheduler.store import KeyStore
+from dask_ccam._resident.spec import PLACEHOLDER, CodedSpec, PersistedSpec, PersistProgress, ReplicatedSpec
+from dask_ccam._scheduler.plugin import StragglerPlugin
 
 # Retirement and rebalancing move blocks without telling anyone, so they are also looked for on a timer.
-_SURVEY_SECONDS = 0.5
+_SURVEY_SECONDS = 0.2
 # Moving blocks is dear, so a worker keeps its place in every plan through a silence this short.
 _EXCUSED_SECONDS = 2.0
+_JUDGING_SHARE = 0.02  # of the scheduler's time that finding events to report may take
 
 
-@dataclass
-class OpenGate:
-    task: MarkedTask
-    race: ResidentRace | None = None
-    refused: bool = False  # by the guard, so it needs plain blocks
-    remember_until: float = 0.0  # a result stranded on a straggler looks finished, yet is asked for again
+class ResidentRegistry:
+    """Creates and drops data sets, and has each start and collect its jobs."""
 
-
-class Residents:
-    def __init__(self, side: SideTasks, profiles: Profiles) -> None:
-        self._side = side
-        self._store = Store(side.scheduler, profiles)
-        self._datasets: dict[str, Dataset] = {}
-        self._gates: dict[Key, OpenGate] = {}
-        self._surveyed = self._workers_changed = monotonic()
+    def __init__(self, plugin: StragglerPlugin) -> None:
+        self.store = KeyStore(plugin.scheduler, plugin.profiles)
+        self.datasets: dict[str, RowDataset | PersistedDataset] = {}
+        self._side = plugin.side
+        self._boundary, self._history = plugin.boundary, plugin.history
+        self.chunks = PersistedChunks(
+            self.store,
+            plugin.adapter,
+            plugin.tasks,
+            plugin.defer,
+            lambda chunk: self.rebuilder.request(chunk),
+        )
+        self.rebuilder = Rebuilder(self._context("rebuilds"), self.chunks, plugin.costs, plugin.history)
+        self._states: dict[str, str] = {}  # as last told in an event
+        self._surveyed = self._workers_changed = self._judge_at = monotonic()
         self._silent: dict[str, float] = {}  # since when
         self._wakeup: asyncio.Handle | None = None
-        self.handlers: dict[str, Callable[..., Any]] = {
-            "ccam_resident_create": self._create,
-            "ccam_resident_status": self._status,
-            "ccam_resident_drop": self._drop,
+        self._hooked = False
+        handlers: dict[str, Callable[..., Any]] = {
+            "ccam_resident_create": self._create_pickled,
+            "ccam_resident_status": self.status,
+            "ccam_resident_drop": self.drop,
+            "ccam_persist": self._persist,
+            "ccam_persist_progress": self._progress,
         }
+        self.handlers = {name: self._guarded(handler) for name, handler in handlers.items()}
 
-    # Requests from clients and workers
+    # Requests from clients and other features
 
-    def _create(self, name: str, spec: bytes, client: str, patience: float) -> None:
-        site = Site(name, self._store, self._side, self._wake)
-        self._datasets[name] = Dataset(site, pickle.loads(spec), client, patience)
-        self._wake()
+    def _guarded(self, handler: Callable[..., Any]) -> Callable[..., Any]:
+        def answer(**arguments: Any) -> Any:
+            return self._boundary.call(lambda: handler(**arguments))
 
-    def _status(self, name: str) -> Status | None:
-        dataset = self._datasets.get(name)
-        return dataset.status(self._store.workers()) if dataset else None
+        return answer
 
-    def _drop(self, name: str) -> None:
-        if dataset := self._datasets.pop(name, None):
+    def _context(self, name: str) -> DatasetContext:
+        return DatasetContext(name, self.store, self._side, self.wake)
+
+    def _add(self, dataset: RowDataset | PersistedDataset) -> None:
+        if not self._hooked:
+            self.store.hook(self, self._boundary.call)
+            self._hooked = True
+        self.datasets[dataset.context.name] = dataset
+        self.wake()
+
+    def _create_pickled(self, name: str, spec: bytes, client: str, patience: float) -> None:
+        self.create(name, pickle.loads(spec), client, patience)
+
+    def create(self, name: str, spec: CodedSpec | ReplicatedSpec, client: str, patience: float) -> None:
+        self._add(RowDataset(self._context(name), spec, client, patience))
+
+    def status(self, name: str) -> DatasetStatus | None:
+        dataset = self.datasets.get(name)
+        return dataset.status(self.store.workers()) if isinstance(dataset, RowDataset) else None
+
+    def drop(self, name: str) -> None:
+        self._states.pop(name, None)
+        if dataset := self.datasets.pop(name, None):
             dataset.close()
+
+    def _persist(self, name: str, spec: bytes) -> list[str]:
+        """Returns the data sets that have the keys. A key stays in one that has enough redundancy."""
+        request: PersistedSpec = pickle.loads(spec)
+        dataset = PersistedDataset(self._context(name), request, self.chunks, self.rebuilder)
+        self._add(dataset)
+        owners = set()
+        for key in filter(self.store.is_wanted, request.keys):
+            chunk = self.chunks.by_key.get(key)
+            if chunk is None or chunk.owner.redundancy < request.redundancy:
+                dataset.take(chunk := self.chunks.add(key, dataset, request.rescue))
+            owners.add(chunk.owner)
+        return [name for name, each in self.datasets.items() if each in owners]
+
+    def _progress(self, names: Sequence[str]) -> list[PersistProgress]:
+        found = map(self.datasets.get, names)
+        return [dataset.progress() for dataset in found if isinstance(dataset, PersistedDataset)]
+
+    # ReplicaHooks
+
+    def last_replica_lost(self, ts: TaskState) -> None:
+        self.chunks.last_replica_lost(ts)
+
+    def last_client_leaves(self, ts: TaskState, client: str) -> None:
+        self.chunks.last_client_leaves(ts, client)
+
+    def must_keep(self, key: Key, worker: str) -> bool:
+        return self.chunks.must_keep(key, worker)
+
+    def allowed_moves(self, moves: Sequence[Move]) -> list[Move]:
+        """Those moves of a rebalance that put no block in a domain with another of its group."""
+        workers, pending, refused = self.store.workers(), {move[0]: move for move in moves}, set()
+        for dataset in self.datasets.values():
+            domains = workers.surviving(dataset.redundancy)
+            for blocks in dataset.block_sets:
+                for group in blocks.groups:
+                    places = {key: set(self.store.holders(key)) for key in group.blocks.values()}
+                    for key in places.keys() & pending.keys():
+                        others = (w for other, held in places.items() if other != key for w in held)
+                        if blocks.movable and domains.domain(pending[key][2]) not in domains.domains(others):
+                            places[key].add(pending[key][2])
+                        else:
+                            refused.add(key)
+        return [move for move in moves if move[0] not in refused]
 
     # Calls from the extension
 
-    def refused(self, key: Key) -> None:
-        if gate := self._gates.get(key):
-            gate.refused, gate.remember_until = True, monotonic() + _SURVEY_SECONDS
-            if isinstance(gate.race, StripeRace):
-                gate.race.insist_on_plain()
-            self._wake()
-
-    def race_for(self, key: Key, task: MarkedTask, name: str) -> Race | None:
-        gate = self._gates.setdefault(key, OpenGate(task))
-        gate.race, gate.remember_until = None, monotonic() + _SURVEY_SECONDS * gate.refused
-        workers = self._store.workers()
-        race = self._new_race(key, gate, name, workers)
-        gate.race = race if race.can_finish(workers.responsive) else None
-        return gate.race
-
     def tick(self) -> None:
-        if (self._datasets or self._gates) and monotonic() - self._surveyed >= _SURVEY_SECONDS:
+        if self.rebuilder.pending:
+            self.rebuilder.advance(self.store.workers())
+        if self.datasets and monotonic() - self._surveyed >= _SURVEY_SECONDS:
             self._survey()
-        elif self._gates:
-            self._watch_gates(self._store.workers())
 
-    def worker_added(self, address: str) -> None:
-        self._workers_changed = monotonic()
-        self._wake()
-
-    def worker_removed(self, address: str) -> None:
-        self.worker_added(address)
+    def workers_changed(self) -> None:
+        self._workers_changed = self._judge_at = monotonic()
+        self.wake()
 
     def client_removed(self, client: str) -> None:
-        for dataset in self._datasets.values():
-            if dataset.client == client:
+        for dataset in self.datasets.values():
+            if isinstance(dataset, RowDataset) and dataset.client == client:
                 dataset.lease_ended()
-        self._wake()
+        self.wake()
 
     def clear(self) -> None:
-        self._gates.clear()
-        for name in list(self._datasets):
-            self._drop(name)
+        self.rebuilder.clear()
+        self.chunks.clear()
+        for name in list(self.datasets):
+            self.drop(name)
+
+    def close(self) -> None:
+        if self._wakeup:
+            self._wakeup.cancel()
+        self.store.unhook()
 
     def rows(self) -> list[ResidentRow]:
-        workers = self._store.workers()
-        return [dataset.row(workers) for dataset in self._datasets.values()]
+        workers = self.store.workers()
+        return [dataset.row(workers) for dataset in self.datasets.values() if not _is_empty(dataset)]
 
-    def leftovers(self) -> list[str]:
-        return [*self._datasets, *(f"gate {key}" for key in self._gates)]
+    def leftovers(self) -> list[object]:
+        return [*self.datasets, *self.chunks.by_key, *self.rebuilder.pending]
 
     # Upkeep
 
-    def _wake(self) -> None:
-        if self._datasets and self._wakeup is None:
-            self._wakeup = asyncio.get_running_loop().call_later(0.005, self._survey)
+    def wake(self) -> None:
+        if self.datasets and self._wakeup is None:
+            self._wakeup = asyncio.get_running_loop().call_later(0.005, self._boundary.call, self._survey)
 
     def _survey(self) -> None:
         if self._wakeup:
@@ -127,47 +190,51 @@ class Residents:
         if monotonic() - self._surveyed > _EXCUSED_SECONDS:
             self._silent.clear()  # nobody was watching
         self._wakeup, self._surveyed = None, monotonic()
-        if abandoned := {name for name, dataset in self._datasets.items() if dataset.is_abandoned()}:
-            for name in abandoned - {str(gate.arguments[0]) for gate in self._store.unfinished_gates()}:
-                self._drop(name)
-        workers = self._store.workers()
-        self._watch_gates(workers)
+        self._drop_abandoned()
+        workers = self.store.workers()
+        self.rebuilder.advance(workers)
         self._silent = {w: self._silent.get(w, self._surveyed) for w in workers.present - workers.responsive}
-        excused = {w for w, since in self._silent.items() if self._surveyed - since < _EXCUSED_SECONDS}
-        workers = replace(workers, responsive=workers.responsive | excused)
-        for dataset in self._datasets.values():
-            dataset.advance(workers, self._surveyed - self._workers_changed)
+        judging = self._surveyed >= self._judge_at
+        spent = 0.0
+        for name, dataset in list(self.datasets.items()):
+            planned = self._for_planning(workers, dataset.patience).surviving(dataset.redundancy)
+            if judging:
+                started = monotonic()
+                self._tell_of_change(name, dataset, planned)
+                spent += monotonic() - started
+            quiet = self._surveyed - self._workers_changed >= dataset.patience
+            dataset.advance(planned, settled=quiet and planned.present.isdisjoint(workers.silent))
+        if judging:
+            self._judge_at = monotonic() + spent / _JUDGING_SHARE
 
-    def _new_race(self, key: Key, gate: OpenGate, name: str, workers: Workers) -> ResidentRace:
-        dataset = self._datasets.get(str(gate.task.arguments[0]))
-        if dataset is None:
-            raise ResidentDataLost(
-                f"{gate.task.arguments[0]} is not on this cluster: it was dropped, its client has closed, "
-                "or the cluster was restarted"
-            )
-        race = dataset.race(key, gate.task, name, workers)
-        if gate.refused and isinstance(race, StripeRace):
-            race.insist_on_plain()
-        return race
+    def _for_planning(self, workers: WorkerSets, patience: float) -> WorkerSets:
+        """A worker that has just fallen silent counts as well, and one that stays so as gone."""
+        silences = {w: self._surveyed - since for w, since in self._silent.items()}
+        excused = {w for w, seconds in silences.items() if seconds < _EXCUSED_SECONDS}
+        gone = {w for w, seconds in silences.items() if seconds >= patience and w in workers.silent} - excused
+        return replace(
+            workers,
+            present=workers.present - gone,
+            responsive=workers.responsive | excused,
+            silent=workers.silent - excused,
+        )
 
-    def _watch_gates(self, workers: Workers) -> None:
-        for key, gate in list(self._gates.items()):
-            if gate.race and not any(map(self._store.has, gate.race.blocks)):
-                gate.race = None
-            if gate.race and self._is_stale(key, gate, gate.race, workers):
-                self._side.release(gate.race.blocks)  # the plugin finds it exhausted, and asks for another
-                gate.race = None
-            elif not gate.race and not self._store.is_unfinished(key) and monotonic() > gate.remember_until:
-                del self._gates[key]
+    def _tell_of_change(self, name: str, dataset: RowDataset | PersistedDataset, workers: WorkerSets) -> None:
+        if not _is_empty(dataset):
+            condition = dataset.condition(workers)
+            if message := condition.event(name, self._states.get(name, "encoding")):
+                self._history.note(time(), "", message)
+            if condition.state != "encoding":
+                self._states[name] = condition.state
 
-    def _is_stale(self, key: Key, gate: OpenGate, race: ResidentRace, workers: Workers) -> bool:
-        """Whether the race waits for a straggler that a new one, after some repair, could do without."""
-        lost = {block for block in race.blocks if not self._store.has(block)}
-        if race.can_finish(workers.healthy, lost):
-            return False
-        try:
-            fresh = self._new_race(key, gate, "", workers)
-        except ResidentDataLost:
-            return True
-        unstuck = fresh.can_finish(workers.responsive) and not race.can_finish(workers.responsive, lost)
-        return unstuck or fresh.can_finish(workers.healthy)
+    def _drop_abandoned(self) -> None:
+        if abandoned := {name for name, dataset in self.datasets.items() if dataset.is_abandoned()}:
+            tasks = self.store.scheduler.tasks.values()
+            marked = (find_marked(ts.run_spec) for ts in tasks if ts.state in UNFINISHED)
+            read = {str(task.arguments[0]) for task in marked if task and task.mark.role == PLACEHOLDER}
+            for name in abandoned - read:
+                self.drop(name)
+
+
+def _is_empty(dataset: RowDataset | PersistedDataset) -> bool:
+    return isinstance(dataset, PersistedDataset) and not dataset.members

@@ -1,0 +1,56 @@
+"""`dask_ccam.persist`."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from distributed import Client
+
+from dask_ccam._api.cluster import prepare_cluster, read_patience, require_client
+from dask_ccam._api.options import read_flag, read_redundancy
+from dask_ccam._protocol.marks import Redundancy
+from dask_ccam._resident.client.persisting import add_parity, futures_in, members, start
+
+
+def persist(x: Any, *, redundancy: Redundancy | None = None, client: Client | None = None) -> Any:
+    """Persist a collection, and keep parity beside its chunks.
+
+    A chunk that is lost, or stranded on a straggler, is then rebuilt bit for bit under its own key, even
+    if it was scattered. The call returns once the parity is in place, and is awaited on an asynchronous
+    client. The parity lives as long as the chunks do.
+
+    Parameters
+    ----------
+    x
+        A Dask array, dataframe, bag, delayed value or xarray object; a future; or a list, tuple or dict
+        of those.
+    redundancy
+        How many hosts may fail at once; or how many workers, on a cluster of no more hosts than that.
+        ``"auto"`` is 2 from six on, 1 from two on, and otherwise 0. ``None`` reads ``ccam.redundancy``.
+    client
+        The cluster's client; by default the current one.
+
+    Returns
+    -------
+    An ordinary persisted collection of the same kind. Futures are returned as they are.
+
+    Examples
+    --------
+    >>> x = persist(da.ones((1000, 10, 10), chunks=100), redundancy=1)  # doctest: +SKIP
+    >>> x.sum().compute()  # doctest: +SKIP
+    100000.0
+    """
+    redundancy, patience = read_redundancy(redundancy), read_patience()
+    enabled, rescue = read_flag("enabled"), read_flag("rescue")
+    list(members(x))
+    client = require_client(client, "persist")
+    if any(future.client is not client for future in futures_in(x)):
+        raise ValueError("persist was given futures of another client; pass that one as client=")
+    return client.sync(_persist, client, x, redundancy, patience, rescue and enabled)
+
+
+async def _persist(client: Client, x: Any, redundancy: Redundancy, patience: float, rescue: bool) -> Any:
+    *_, redundancy = await prepare_cluster(client, redundancy, most=2)
+    persisted = start(client, x)
+    await add_parity(client, persisted, redundancy, patience, rescue)
+    return persisted

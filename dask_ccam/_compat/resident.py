@@ -1,0 +1,203 @@
+"""The scheduler's private state, as far as data that stays on the workers needs it.
+
+Resident blocks are ordinary keys, so Dask accounts for them, spills them and saves them from a retiring
+worker. Like scattered data, they have no lineage.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from time import time
+from typing import Any, Protocol
+
+from dask.typing import Key
+from distributed.scheduler import Scheduler, TaskState
+
+from dask_ccam._compat.patches import Patches
+from dask_ccam._compat.task_spec import GraphNode
+
+PRIVATE_NAMES = tuple(
+    f"distributed.scheduler:{name}"
+    for name in (
+        "Scheduler._client_releases_keys",
+        "Scheduler._rebalance_find_msgs",
+        "Scheduler.remove_replica",
+        "Scheduler.request_remove_replicas",
+        "TaskState.add_dependency",
+        "TaskState.has_lost_dependencies",
+    )
+)
+
+Move = tuple[Key, str, str]  # a key, the worker that has it, and the one that is to have it instead
+
+
+@dataclass(frozen=True)
+class Lineage:
+    """How Dask would compute a key again, while that is set aside."""
+
+    run_spec: GraphNode | None
+    dependencies: set[TaskState]
+    broken: bool  # an input is gone for good
+
+
+class ReplicaHooks(Protocol):
+    """Called from inside the scheduler's handlers, before it acts on a change."""
+
+    def last_replica_lost(self, ts: TaskState) -> None: ...
+
+    def last_client_leaves(self, ts: TaskState, client: str) -> None: ...
+
+    def must_keep(self, key: Key, worker: str) -> bool: ...
+
+    def allowed_moves(self, moves: Sequence[Move]) -> list[Move]: ...
+
+
+class KeyAdapter:
+    """Reads, holds and releases the scheduler's keys, and edits their lineage."""
+
+    def __init__(self, scheduler: Scheduler) -> None:
+        self.scheduler = scheduler
+        self._patches = Patches()
+
+    def hook(self, hooks: ReplicaHooks, call: Callable[..., Any]) -> None:
+        """`call(func, *args)` runs a hook, and gives None if that fails."""
+        s = self.scheduler
+        remove_replica, release_keys = s.remove_replica, s._client_releases_keys
+        request_removal, find_moves = s.request_remove_replicas, s._rebalance_find_msgs
+
+        # Every loss passes through here, just before Dask chooses between recomputing and forgetting.
+        def remove_watched_replica(ts: TaskState, ws: Any) -> None:
+            remove_replica(ts, ws)
+            if not ts.who_has:
+                call(hooks.last_replica_lost, ts)
+
+        def release_watched_keys(keys: Collection[Key], cs: Any, recommendations: Any) -> None:
+            for key in keys:
+                if (ts := s.tasks.get(key)) and ts.who_wants == {cs}:
+                    call(hooks.last_client_leaves, ts, cs.client_key)
+            release_keys(keys=keys, cs=cs, recommendations=recommendations)
+
+        def remove_unpinned_replicas(addr: str, keys: list[Key], **kwargs: Any) -> None:
+            if keys := [key for key in keys if not call(hooks.must_keep, key, addr)]:
+                request_removal(addr, keys, **kwargs)
+
+        def find_allowed_moves(*args: Any, **kwargs: Any) -> list[Any]:
+            found = {(ts.key, a.address, b.address): (a, b, ts) for a, b, ts in find_moves(*args, **kwargs)}
+            allowed = call(hooks.allowed_moves, list(found))
+            return [found[move] for move in (found if allowed is None else allowed)]
+
+        self._patches.set(s, "remove_replica", remove_watched_replica)
+        self._patches.set(s, "_client_releases_keys", release_watched_keys)
+        self._patches.set(s, "request_remove_replicas", remove_unpinned_replicas)
+        self._patches.set(s, "_rebalance_find_msgs", find_allowed_moves)
+
+    def unhook(self) -> None:
+        self._patches.undo()
+
+    def has(self, key: Key) -> bool:
+        return key in self.scheduler.tasks
+
+    def holders(self, key: Key) -> list[str]:
+        ts = self.scheduler.tasks.get(key)
+        return [ws.address for ws in ts.who_has or ()] if ts else []
+
+    def nbytes(self, key: Key) -> int:
+        ts = self.scheduler.tasks.get(key)
+        return max(0, ts.nbytes) if ts else 0
+
+    def is_wanted(self, key: Key, but: str = "") -> bool:
+        ts = self.scheduler.tasks.get(key)
+        return bool(ts and any(client.client_key != but for client in ts.who_wants or ()))
+
+    def error(self, key: Key) -> dict[str, Any] | None:
+        """What a failed task raised, as `distributed.core.clean_exception` takes it."""
+        ts = self.scheduler.tasks.get(key)
+        if ts is None or ts.state != "erred":
+            return None
+        blamed = ts.exception_blame or ts
+        return {"exception": blamed.exception, "traceback": blamed.traceback}
+
+    def hold(self, owner: str, keys: Collection[Key]) -> None:
+        self.scheduler.client_desires_keys(keys=keys, client=owner)
+
+    def release(self, owner: str, keys: Collection[Key]) -> None:
+        if keys and owner in self.scheduler.clients:
+            self.scheduler.client_releases_keys(list(keys), owner, _stimulus("release"))
+
+    def release_all(self, owner: str) -> None:
+        if client := self.scheduler.clients.get(owner):
+            self.release(owner, [ts.key for ts in client.wants_what])
+            del self.scheduler.clients[owner]
+
+    def cut_lineage(self, keys: Iterable[Key]) -> None:
+        """Make results stand alone, so that whatever they were computed from can be forgotten."""
+        for key in keys:
+            ts = self.scheduler.tasks[key]
+            ts.worker_restrictions = None
+            self.discard_lineage(self.suspend_lineage(ts, None))
+
+    def suspend_lineage(self, ts: TaskState, run_spec: GraphNode | None) -> Lineage:
+        """Make a finished key the result of a task with no inputs. No transition follows."""
+        lineage = Lineage(ts.run_spec, ts.dependencies, ts.has_lost_dependencies)
+        for dependency in ts.dependencies:
+            dependency.dependents.discard(ts)
+        ts.run_spec, ts.dependencies, ts.has_lost_dependencies = run_spec, set(), False
+        ts.priority = ts.priority or (0, self.scheduler.generation, 0)  # scattered data has none
+        return lineage
+
+    def can_recompute(self, lineage: Lineage) -> bool:
+        intact = all(self.is_current(dep) and dep.state != "erred" for dep in lineage.dependencies)
+        return lineage.run_spec is not None and intact and not lineage.broken
+
+    def restore_lineage(self, ts: TaskState, lineage: Lineage) -> None:
+        """If the task is unfinished, it must be released at once."""
+        kept = list(filter(self.is_current, lineage.dependencies))
+        ts.run_spec = lineage.run_spec
+        ts.has_lost_dependencies = lineage.broken or len(kept) < len(lineage.dependencies)
+        for dependency in kept:
+            ts.add_dependency(dependency)
+
+    def discard_lineage(self, lineage: Lineage) -> None:
+        inputs = filter(self.is_current, lineage.dependencies)
+        unneeded: dict[Key, Any] = {
+            ts.key: "forgotten" for ts in inputs if not (ts.dependents or ts.who_wants)
+        }
+        self.scheduler.transitions(unneeded, _stimulus("cut"))
+
+    def forget(self, ts: TaskState) -> None:
+        """What Dask does with a released key that it cannot compute again."""
+        self.scheduler.transitions({ts.key: "forgotten"}, _stimulus("forget"))
+
+    def is_current(self, ts: TaskState) -> bool:
+        """Task states are equal by key, so a forgotten one would pass for its successor."""
+        return self.scheduler.tasks.get(ts.key) is ts
+
+    def lineage(self, keys: Iterable[Key]) -> dict[Key, GraphNode]:
+        """The tasks behind these keys. Holding them keeps no result in any worker's memory."""
+        stack = [self.scheduler.tasks[key] for key in keys]
+        seen = set(stack)
+        while stack:
+            unseen = stack.pop().dependencies - seen
+            seen |= unseen
+            stack.extend(unseen)
+        return {ts.key: ts.run_spec for ts in seen if ts.run_spec is not None}
+
+    def revive(self, keys: Iterable[Key], lineage: Mapping[Key, GraphNode]) -> dict[Key, GraphNode] | None:
+        """The tasks that the scheduler lacks to compute these keys, or None if it cannot be done."""
+        stack, tasks = list(keys), {}
+        while stack:
+            key = stack.pop()
+            if ts := self.scheduler.tasks.get(key):
+                if ts.state != "memory" and (ts.run_spec is None or ts.has_lost_dependencies):
+                    return None
+            elif key not in lineage:
+                return None
+            elif key not in tasks:
+                tasks[key] = lineage[key]
+                stack.extend(tasks[key].dependencies)
+        return tasks
+
+
+def _stimulus(what: str) -> str:
+    return f"ccam-resident-{what}-{time()}"

@@ -1,0 +1,102 @@
+"""Put a collection on the workers, and wait until its parity is beside it."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import pickle
+from collections.abc import Iterator
+from concurrent.futures import CancelledError
+from typing import Any, cast
+from uuid import uuid4
+
+import dask
+from distributed import Client, Future, futures_of, wait
+from distributed.core import clean_exception
+
+from dask_ccam._resident.client.progress import Progress
+from dask_ccam._resident.spec import DataLost, PersistedSpec
+
+_LONGEST_POLL = 0.1
+
+
+def members(x: Any) -> Iterator[Any]:
+    """The collections and futures of `x`, in order."""
+    if isinstance(x, Future) or dask.is_dask_collection(x):
+        yield x
+    elif type(x) in (list, tuple, dict):
+        for item in x.values() if isinstance(x, dict) else x:
+            yield from members(item)
+    else:
+        raise TypeError(
+            f"persist takes Dask collections and futures, alone or in a list, tuple or dict, not "
+            f"{type(x).__name__}. For data on the client, use client.scatter or dask.array.from_array first."
+        )
+
+
+def _replace_collections(x: Any, persisted: Iterator[Any]) -> Any:
+    if isinstance(x, Future):
+        return x
+    if dask.is_dask_collection(x):
+        return next(persisted)
+    if isinstance(x, dict):
+        return {name: _replace_collections(item, persisted) for name, item in x.items()}
+    return type(x)(_replace_collections(item, persisted) for item in x)
+
+
+def start(client: Client, x: Any) -> Any:
+    """`x` with each collection persisted by Dask."""
+    collections = [member for member in members(x) if not isinstance(member, Future)]
+    return _replace_collections(x, iter(client.persist(collections) if collections else ()))
+
+
+def futures_in(x: Any) -> list[Future]:
+    return list({future.key: future for member in members(x) for future in futures_of(member)}.values())
+
+
+async def add_parity(client: Client, x: Any, redundancy: int, patience: float, rescue: bool) -> None:
+    """Wait for the chunks of `x`, and then for their parity."""
+    if not (futures := futures_in(x)):
+        return
+    await _require_finished(futures)
+    # A dataframe's shape is lazy.
+    shape = getattr(x, "shape", None) if hasattr(x, "chunks") else None
+    known = shape is not None and all(size == size for size in shape)
+    spec = PersistedSpec(
+        [future.key for future in futures],
+        tuple(map(int, shape)) if known and shape is not None else (len(futures),),
+        redundancy,
+        patience,
+        rescue,
+    )
+    names = await client.scheduler.ccam_persist(name=f"persisted-{uuid4().hex[:16]}", spec=pickle.dumps(spec))
+    pause = 0.005
+    with Progress("Coding") as progress:
+        while True:
+            found = await client.scheduler.ccam_persist_progress(names=names) if names else None
+            if not found:
+                await _require_finished(futures)
+                raise DataLost(
+                    "the cluster was restarted, or its plugin failed, before the parity was in place"
+                )
+            if error := next((each["error"] for each in found if each["error"]), None):
+                _, exception, traceback = clean_exception(**error)
+                raise cast(BaseException, exception).with_traceback(traceback)
+            bare = min(len(futures), sum(each["bare"] for each in found))
+            progress.show(len(futures) - bare, len(futures))
+            if not bare or pause == _LONGEST_POLL:
+                await _require_finished(futures)
+            if not bare:
+                return
+            await asyncio.sleep(pause := min(_LONGEST_POLL, 1.2 * pause))
+
+
+async def _require_finished(futures: list[Future]) -> None:
+    for future in futures:
+        if not future.done():
+            with contextlib.suppress(CancelledError):
+                await wait(future)
+        if future.cancelled():
+            raise DataLost(f"the chunk {future.key!r} was cancelled or lost before it had parity")
+        if future.status == "error":
+            await future

@@ -1,0 +1,209 @@
+"""The chunks of persisted collections, and what keeps Dask from giving one up.
+
+A chunk is the user's own key. When its last holder dies, Dask would recompute it, or cancel it and its
+readers. So at that moment it becomes a task with no inputs, which is held back until its value is adopted.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Protocol
+
+from dask.typing import Key
+from distributed.scheduler import TaskState
+
+from dask_ccam._compat.resident import Lineage
+from dask_ccam._compat.scheduler import UNFINISHED, SchedulerAdapter, failure_from
+from dask_ccam._compat.task_spec import Task
+from dask_ccam._resident.parity import lost_chunk
+from dask_ccam._resident.scheduler.blocks import BlockGroup
+from dask_ccam._resident.scheduler.store import KeyStore
+from dask_ccam._resident.spec import DataLost
+from dask_ccam._scheduler.boundary import Defer
+from dask_ccam._scheduler.tasks import Submission, TrackedTasks
+
+# The client that wants a chunk after the user has released it, until the rest of its stripe can do without.
+KEEPER = "ccam-persisted"
+
+
+class ChunkOwner(Protocol):
+    """The persisted data set that a chunk or a stripe belongs to."""
+
+    redundancy: int
+
+    def review(self, stripe: ChunkStripe) -> None: ...
+
+    def regroup(self, chunk: PersistedChunk) -> None: ...
+
+    def disown(self, chunk: PersistedChunk) -> None: ...
+
+
+@dataclass(eq=False, kw_only=True)
+class ChunkStripe(BlockGroup):
+    """Blocks 0 to k - 1 are the user's chunks, and the others their parities."""
+
+    owner: ChunkOwner
+    chunks: list[PersistedChunk]
+    coded: bool = False  # its parities have been written
+    retired: bool = False  # it only serves until its chunks are in other stripes
+
+
+@dataclass(eq=False)
+class PersistedChunk:
+    """One key of a persisted collection."""
+
+    ts: TaskState
+    owner: ChunkOwner
+    rescue: bool
+    stripe: ChunkStripe | None = None  # that which is kept in repair
+    coded_in: list[ChunkStripe] = field(default_factory=list)  # those that can rebuild it, the newest last
+    home: str | None = None  # whose replica keeps the stripe spread
+    lineage: Lineage | None = None  # set aside while it is lost
+    loss: str = ""  # why it could not be rebuilt
+
+    @property
+    def key(self) -> Key:
+        return self.ts.key
+
+
+@dataclass(eq=False)
+class PersistedChunks:
+    """Every persisted chunk of one scheduler, by its key."""
+
+    store: KeyStore
+    adapter: SchedulerAdapter
+    tasks: TrackedTasks
+    defer: Defer
+    on_loss: Callable[[PersistedChunk], None]
+
+    def __post_init__(self) -> None:
+        self.by_key: dict[Key, PersistedChunk] = {}
+
+    def add(self, key: Key, owner: ChunkOwner, rescue: bool) -> PersistedChunk:
+        if chunk := self.by_key.get(key):
+            self._unsettle(chunk)
+            chunk.owner.disown(chunk)
+            chunk.owner, chunk.rescue = owner, rescue
+        else:
+            chunk = self.by_key[key] = PersistedChunk(self.store.scheduler.tasks[key], owner, rescue)
+        self.track(chunk)
+        return chunk
+
+    def track(self, chunk: PersistedChunk) -> None:
+        """Have the core look after whatever follows from the chunk, as it does after a product."""
+        self.tasks.protect(chunk.ts, Submission(), chunk.rescue)
+
+    def is_current(self, chunk: PersistedChunk) -> bool:
+        return self.by_key.get(chunk.key) is chunk
+
+    def is_wanted(self, chunk: PersistedChunk) -> bool:
+        return self.is_current(chunk) and not chunk.loss and self.store.is_wanted(chunk.key, but=KEEPER)
+
+    def is_needed(self, chunk: PersistedChunk) -> bool:
+        """Whether a client wants it, or a task of the user's is still to read it."""
+        if not self.is_current(chunk) or chunk.loss:
+            return False
+        return self.is_wanted(chunk) or any(not self.tasks.side(ts) for ts in chunk.ts.waiters or ())
+
+    def let_go(self, chunk: PersistedChunk) -> None:
+        """No stripe needs the chunk. If its user has released it, it now goes when Dask sees fit."""
+        if self.is_current(chunk):
+            if not self.store.is_wanted(chunk.key, but=KEEPER):
+                self._remove(chunk)
+            self.store.release(KEEPER, [chunk.key])
+
+    def give_up(self, chunk: PersistedChunk, reason: str) -> None:
+        """A lost chunk that is held back cannot be rebuilt. Have Dask recompute it, or fail it."""
+        ts, lineage = chunk.ts, chunk.lineage
+        assert lineage
+        self._unsettle(chunk)
+        chunk.lineage, chunk.coded_in = None, []
+        if self.store.can_recompute(lineage):
+            self.store.restore_lineage(ts, lineage)
+            self.adapter.redo([ts])
+            chunk.owner.regroup(chunk)
+            return
+        chunk.loss = (
+            f"the persisted chunk {ts.key!r} is lost: {reason}. It was kept with "
+            f"redundancy={chunk.owner.redundancy}, and Dask cannot recompute it."
+        )
+        self.adapter.fail_held(ts, failure_from(DataLost(chunk.loss)))
+        self.store.discard_lineage(lineage)
+
+    def clear(self) -> None:
+        for chunk in list(self.by_key.values()):
+            if chunk.lineage and self.store.is_current(chunk.ts) and chunk.ts.state == "no-worker":
+                self.give_up(chunk, "dask_ccam was uninstalled before it had been rebuilt")
+            self._resume(chunk)
+        self.by_key.clear()
+        self.store.release_all(KEEPER)
+
+    # From inside the scheduler's handlers and transitions
+
+    def last_replica_lost(self, ts: TaskState) -> None:
+        if (chunk := self.by_key.get(ts.key)) and chunk.coded_in:
+            if not chunk.lineage:
+                stand_in = Task(ts.key, lost_chunk, f"the persisted chunk {ts.key!r} is lost")
+                chunk.lineage = self.store.suspend_lineage(ts, stand_in)
+            self.defer(partial(self.on_loss, chunk))
+
+    def last_client_leaves(self, ts: TaskState, client: str) -> None:
+        if client != KEEPER and (chunk := self.by_key.get(ts.key)):
+            if chunk.coded_in:
+                self.store.hold(KEEPER, [ts.key])
+                self._review(chunk)
+            else:
+                self._remove(chunk)
+
+    def must_keep(self, key: Key, worker: str) -> bool:
+        if (chunk := self.by_key.get(key)) is None or chunk.home != worker:
+            return False
+        home = self.store.scheduler.workers[worker]
+        if home not in self.store.scheduler.running:
+            return False
+        self.defer(partial(self.drop_surplus, chunk))
+        return True
+
+    def transition(self, chunk: PersistedChunk, finish: str) -> None:
+        if finish == "forgotten":
+            self._remove(chunk)
+        elif finish == "memory":
+            self._review(chunk)
+        if chunk.lineage and finish not in UNFINISHED:
+            self.defer(partial(self._resume, chunk))
+
+    # Helpers
+
+    def drop_surplus(self, chunk: PersistedChunk) -> None:
+        """Drop the replicas that are neither being read nor keep the stripe spread."""
+        home = self.store.scheduler.workers.get(chunk.home or "")
+        if home in (chunk.ts.who_has or ()) and self.is_current(chunk):
+            self.adapter.drop_idle_replicas(chunk.ts, keep=[home])
+
+    def _resume(self, chunk: PersistedChunk) -> None:
+        """Give the chunk its own lineage back once it is no longer held."""
+        if not (lineage := chunk.lineage):
+            return
+        if not self.store.is_current(chunk.ts):
+            chunk.lineage = None
+            self.store.discard_lineage(lineage)
+        elif chunk.ts.state not in UNFINISHED:
+            chunk.lineage = None
+            self.store.restore_lineage(chunk.ts, lineage)
+            if chunk.ts.state == "released" and not self.store.can_recompute(lineage):
+                self.store.forget(chunk.ts)
+
+    def _review(self, chunk: PersistedChunk) -> None:
+        for stripe in filter(None, (chunk.stripe, *chunk.coded_in)):
+            stripe.owner.review(stripe)
+
+    def _unsettle(self, chunk: PersistedChunk) -> None:
+        self._review(chunk)
+        chunk.stripe = None
+
+    def _remove(self, chunk: PersistedChunk) -> None:
+        self._unsettle(chunk)
+        del self.by_key[chunk.key]
+        chunk.owner.disown(chunk)

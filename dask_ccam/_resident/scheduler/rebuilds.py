@@ -1,0 +1,194 @@
+"""Rebuild persisted chunks that are lost or stranded, under their own keys."""
+
+from __future__ import annotations
+
+from collections import Counter
+from dataclasses import dataclass
+from functools import partial
+from time import monotonic
+
+from dask.typing import Key
+from distributed.scheduler import TaskState
+
+from dask_ccam._compat.scheduler import UNFINISHED, failure_of
+from dask_ccam._compat.task_spec import List
+from dask_ccam._resident.packing import split
+from dask_ccam._resident.parity import rebuild_chunk
+from dask_ccam._resident.scheduler.chunks import ChunkStripe, PersistedChunk, PersistedChunks
+from dask_ccam._resident.scheduler.jobs import DatasetContext, WriteJob
+from dask_ccam._resident.scheduler.layout import WorkerSets, choose_builder
+from dask_ccam._resident.worker import export
+from dask_ccam._scheduler.costs import MAX_LINEAGE, Costs
+from dask_ccam._scheduler.history import History
+
+_MOST_ERRORS = 2  # the second attempt reads every block that is left
+_DEMAND_SECONDS = 1.0  # that a request for a stranded chunk stands
+_JOBS_PER_WORKER = 4
+_BYTES_PER_WORKER = 128 * 2**20
+
+
+@dataclass(eq=False)
+class Rebuild:
+    """The attempts at one chunk."""
+
+    start_at: float
+    demanded: float = 0.0
+    job: WriteJob | None = None
+    nbytes: int = 0  # that the job reads
+    errors: int = 0
+    reason: str = ""
+
+
+def has_room(jobs: int, nbytes: int, workers: WorkerSets) -> bool:
+    """Whether one more job may start. This bounds the memory that coding takes."""
+    count = len(workers.responsive)
+    return jobs < count or (jobs < _JOBS_PER_WORKER * count and nbytes < _BYTES_PER_WORKER * count)
+
+
+def read_block(job: WriteJob, stripe: ChunkStripe, index: int, workers: WorkerSets) -> object:
+    return job.read(stripe.blocks[index], workers, split if index < len(stripe.chunks) else export)
+
+
+@dataclass(eq=False)
+class Rebuilder:
+    """Runs one job at a time for each chunk that is asked for, until a worker in good standing has it."""
+
+    context: DatasetContext
+    chunks: PersistedChunks
+    costs: Costs
+    history: History
+
+    def __post_init__(self) -> None:
+        self.pending: dict[PersistedChunk, Rebuild] = {}
+
+    def request(self, chunk: PersistedChunk, delay: float = 0.0) -> None:
+        now = monotonic()
+        if chunk not in self.pending:
+            self.pending[chunk] = Rebuild(now + delay)
+            self.context.wake()
+        rebuild = self.pending[chunk]
+        rebuild.start_at, rebuild.demanded = min(rebuild.start_at, now + delay), now
+
+    def rescue(self, ts: TaskState) -> bool:
+        """Rebuild what a straggler's task or result needs. True if `ts` is itself a chunk."""
+        silent = self.context.store.workers().silent
+        if (chunk := self.chunks.by_key.get(ts.key)) and chunk.coded_in and ts.who_has:
+            # A slow worker may yet send one chunk sooner than its peers send k.
+            fetching = len(chunk.coded_in[-1].chunks) * ts.get_nbytes() / self.costs.bandwidth
+            self.request(chunk, 0.0 if silent.issuperset(self._holders(ts.key)) else fetching)
+            return True
+        side = self.chunks.tasks.side(ts)
+        seen, pending = {ts}, [] if side and side.home else [ts]
+        while pending and len(seen) < MAX_LINEAGE:
+            for dep in pending.pop().dependencies - seen:
+                seen.add(dep)
+                if dep.state in UNFINISHED or not silent.issuperset(self._holders(dep.key)):
+                    continue
+                if (chunk := self.chunks.by_key.get(dep.key)) and chunk.coded_in:
+                    self.request(chunk)
+                else:
+                    pending.append(dep)
+        return False
+
+    def advance(self, workers: WorkerSets) -> None:
+        now = monotonic()
+        for chunk, rebuild in list(self.pending.items()):
+            done = not self._is_missing(chunk, rebuild, workers, now)
+            if (job := rebuild.job) and (done or job.failed or job.is_held_up(workers)):
+                rebuild.job = None
+                job.cancel()
+            if done:
+                del self.pending[chunk]
+        running = [rebuild for rebuild in self.pending.values() if rebuild.job]
+        builders = Counter(rebuild.job.builder or "" for rebuild in running if rebuild.job)
+        nbytes = sum(rebuild.nbytes for rebuild in running)
+        idle = [(c, r) for c, r in self.pending.items() if not r.job and now >= r.start_at]
+        for chunk, rebuild in sorted(idle, key=lambda item: not item[0].ts.waiters):
+            if reason := self._hopeless(chunk, rebuild):
+                if chunk.lineage and chunk.ts.state == "no-worker":
+                    self.chunks.give_up(chunk, reason)
+                    del self.pending[chunk]
+            elif has_room(builders.total(), nbytes, workers):
+                nbytes += self._start(chunk, rebuild, workers, builders)
+
+    def is_stuck(self, chunk: PersistedChunk) -> bool:
+        return chunk in self.pending and bool(self._hopeless(chunk, self.pending[chunk]))
+
+    def clear(self) -> None:
+        while self.pending:
+            if job := self.pending.popitem()[1].job:
+                job.cancel()
+
+    def _holders(self, key: Key) -> list[str]:
+        return self.context.store.holders(key)
+
+    def _is_missing(self, chunk: PersistedChunk, rebuild: Rebuild, workers: WorkerSets, now: float) -> bool:
+        if not self.chunks.is_current(chunk) or not chunk.coded_in:
+            return False
+        if not (holders := self._holders(chunk.key)):
+            return chunk.lineage is not None and chunk.ts.state in UNFINISHED
+        wanted = rebuild.job is not None or now < max(rebuild.demanded, rebuild.start_at) + _DEMAND_SECONDS
+        return wanted and workers.healthy.isdisjoint(holders)
+
+    def _others(self, chunk: PersistedChunk, stripe: ChunkStripe) -> dict[int, list[str]]:
+        """Who has each other block of the stripe. A chunk that was made anew is no longer one of them."""
+        valid = [
+            i for i, other in enumerate(stripe.chunks) if other is not chunk and stripe in other.coded_in
+        ]
+        indices = [*valid, *(i for i in stripe.blocks if i >= len(stripe.chunks))]
+        return {i: held for i in indices if (held := self._holders(stripe.blocks[i]))}
+
+    def _hopeless(self, chunk: PersistedChunk, rebuild: Rebuild) -> str:
+        if rebuild.errors >= _MOST_ERRORS:
+            return rebuild.reason
+        if any(len(self._others(chunk, stripe)) >= len(stripe.chunks) for stripe in chunk.coded_in):
+            return ""
+        stripe = chunk.coded_in[-1] if chunk.coded_in else None
+        if stripe is None or stripe.code is None:
+            return "it has no parity"
+        left = len(self._others(chunk, stripe))
+        return f"{left} of the {stripe.code.n} blocks of its stripe are left, and {stripe.code.k} are needed"
+
+    def _start(
+        self, chunk: PersistedChunk, rebuild: Rebuild, workers: WorkerSets, builders: Counter[str]
+    ) -> int:
+        """Start a job if enough blocks can be reached. Returns the bytes that it reads."""
+        for stripe in reversed(chunk.coded_in):
+            k, others = len(stripe.chunks), self._others(chunk, stripe)
+            reachable = {i: held for i, held in others.items() if not workers.silent.issuperset(held)}
+            if len(reachable) < k or not workers.responsive:
+                continue
+            basis = sorted(reachable, key=lambda i: (min(map(workers.rank, reachable[i]))[:2], i))
+            basis = basis if rebuild.errors else basis[:k]
+            job = WriteJob(
+                self.context, choose_builder(others, workers.surviving(chunk.owner.redundancy), builders)
+            )
+            if job.builder in self._holders(chunk.key):
+                return 0  # every worker is as bad as its holder
+            blocks = List(*(read_block(job, stripe, i, workers) for i in basis))
+            value = job.add("rebuild", job.builder, rebuild_chunk, basis, blocks, stripe.chunks.index(chunk))
+            job.errands.append(value.key)
+            rebuild.job, rebuild.nbytes = (
+                job,
+                len(basis) * self.context.store.nbytes(stripe.blocks[basis[-1]]),
+            )
+            builders[job.builder or ""] += 1
+            job.start(
+                on_done=partial(self._on_done, rebuild, job),
+                adopt_as=chunk.key,
+                identical=True,
+                prepare=lambda ts: self.chunks.adapter.rank_before(ts, chunk.ts.waiters or ()),
+            )
+            return rebuild.nbytes
+        return 0
+
+    def _on_done(self, rebuild: Rebuild, job: WriteJob, key: Key, ok: bool) -> None:
+        ts = self.context.store.scheduler.tasks.get(key)
+        if ts and ts.exception_blame and failure_of(ts):
+            rebuild.errors += 1
+            rebuild.reason = f"rebuilding it raised {ts.exception_blame.exception_text}"
+        self.history.totals["rebuilt_chunks"] += ok
+        if rebuild.job is job:
+            rebuild.job = None
+        job.cancel()
+        self.context.wake()
