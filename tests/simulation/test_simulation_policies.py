@@ -62,16 +62,17 @@ def test_the_profiles_decide_who_is_a_straggler(monkeypatch, fault, module, name
     assert run("rescue", **fault).seconds[0] == waiting
 
 
-def last_verdicts(**changes):
+def last_verdicts(copies=False, **changes):
     scenario = replace(SMALL, **changes)
     groups, estimate = strategies.planned_groups(scenario), strategies.StragglerEstimate(0, 0.5)
-    job = run_job(scenario, groups, strategies.Strategy(remedy=RescueRemedy(copies=False)), estimate, "")
+    job = run_job(scenario, groups, strategies.Strategy(remedy=RescueRemedy(copies)), estimate, "")
     return {worker: monitor.profile.state for worker, monitor in job.detector.monitors.items()}
 
 
 def test_slowness_shows_only_in_work_and_only_beside_faster_peers():
     assert last_verdicts(grid=(1, 1), stragglers=3)[2] == "healthy"  # it holds no input, and gets no task
-    assert last_verdicts(grid=(1, 1), stragglers=3, fault="freeze")[2] == "unresponsive"
+    # With copies, because without them the job ends only after the thaw.
+    assert last_verdicts(copies=True, grid=(1, 1), stragglers=3, fault="freeze")[2] == "unresponsive"
     assert set(last_verdicts(stragglers=2).values()) == {"slow"}
     assert set(last_verdicts(stragglers=9).values()) == {"healthy"}
 
