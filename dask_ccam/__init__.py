@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from dask_ccam._api.encode import encode
     from dask_ccam._api.explain import explain
     from dask_ccam._api.install import install, uninstall
+    from dask_ccam._api.map_blocks import map_blocks
     from dask_ccam._api.matmul import matmul
     from dask_ccam._api.replicate import replicate
     from dask_ccam._api.report import report
@@ -29,6 +30,7 @@ __all__ = [
     "encode",
     "explain",
     "install",
+    "map_blocks",
     "map_reduce",
     "matmul",
     "optimize",

@@ -9,10 +9,9 @@ import dask
 import numpy as np
 from dask.array.core import Array
 from dask.array.utils import meta_from_array
-from dask.utils import typename
 from numpy.typing import DTypeLike
 
-from dask_ccam._api.operands import as_array
+from dask_ccam._api.operands import as_array, operand_of
 from dask_ccam._api.options import read_settings
 from dask_ccam._api.planning import check_promises, install_if_on_cluster, require_room_on_workers
 from dask_ccam._compat.arrays import meta_of
@@ -23,7 +22,6 @@ from dask_ccam._compat.expression_arrays import (
 from dask_ccam._products.client.assemble import GraphDraft, add_contraction
 from dask_ccam._products.client.contraction import Contraction, Factor
 from dask_ccam._products.client.plan import plan
-from dask_ccam._products.client.product import Operand, chunk_kind
 from dask_ccam._products.client.transposes import read_through_transposes
 from dask_ccam._protocol.marks import Redundancy
 
@@ -123,15 +121,11 @@ def _contraction(a: Array, b: Array, dtype: np.dtype) -> Contraction:
     left = (*range(-a.ndim, -2), "row", "inner") if a.ndim > 1 else ("inner",)
     right = (*range(-b.ndim, -2), "inner", "column") if b.ndim > 1 else ("inner",)
     output = (*stack, *(label for label in ("row", "column") if label in left + right))
-    return Contraction(Factor(_operand(a), left), Factor(_operand(b), right), output, stack, dtype)
-
-
-def _operand(x: Array) -> Operand:
-    return Operand(x.name, x.chunks, x.dtype, chunk_kind(typename(type(meta_of(x)))))
+    return Contraction(Factor(operand_of(a), left), Factor(operand_of(b), right), output, stack, dtype)
 
 
 def _meta(a: Array, b: Array, contraction: Contraction) -> Any:
     """Sparse times dense is dense; otherwise the chunk type that is not NumPy's wins."""
     rank = {"sparse": 0, "numpy": 1}
-    like = max(a, b, key=lambda x: rank.get(_operand(x).kind, 2))
+    like = max(a, b, key=lambda x: rank.get(operand_of(x).kind, 2))
     return meta_from_array(meta_of(like), ndim=len(contraction.output), dtype=contraction.dtype)

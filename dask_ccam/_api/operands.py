@@ -12,7 +12,7 @@ from dask.utils import typename
 
 from dask_ccam._compat.arrays import meta_of
 from dask_ccam._compat.expression_arrays import from_expression_array
-from dask_ccam._products.client.product import chunk_kind
+from dask_ccam._products.client.product import Operand, chunk_kind
 
 
 def as_array(x: Any, name: str) -> Array:
@@ -25,6 +25,10 @@ def as_array(x: Any, name: str) -> Array:
         is_sparse = chunk_kind(chunk_type) == "sparse"
         x = da.from_array(x, chunks=-1, asarray=False) if is_sparse else da.asanyarray(x)
     return x if isinstance(x, Array) else from_expression_array(x)
+
+
+def operand_of(x: Array) -> Operand:
+    return Operand(x.name, x.chunks, x.dtype, chunk_kind(typename(type(meta_of(x)))))
 
 
 def _refuse_missing_values(x: Any, name: str) -> None:

@@ -86,7 +86,7 @@ def read_settings(
         panel_bytes=_read_bytes("panel-size"),
         task_bytes=None if setting("task-memory") is None else _read_bytes("task-memory"),
         lost=lost_blocks() if enabled and lose else (),
-        arrival=Arrival(),
+        arrival=Arrival() if enabled else None,
     )
     if settings.lost and settings.redundancy == "auto":
         raise LossError(

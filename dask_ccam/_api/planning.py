@@ -9,7 +9,7 @@ import warnings
 from typing import TYPE_CHECKING
 
 from dask_ccam._api.options import LossError, note_group
-from dask_ccam._products.client.plan import Plan, require_room, smallest_task
+from dask_ccam._products.client.plan import Plan, Settings, require_room, smallest_task
 from dask_ccam._products.client.product import Product
 
 if TYPE_CHECKING:
@@ -27,14 +27,20 @@ def check_promises(plan: Plan) -> None:
     if settings.redundancy and plan.reason:
         warn(f"redundancy={settings.redundancy} cannot be honoured for this product: {plan.reason}")
         return
-    if not settings.lost:
-        return
     # Without parity the product has no groups, and any of its blocks is one too many to lose.
     k = math.prod(plan.group_shape if plan.redundancy else plan.product.grid[-2:])
-    n = k * (1 + settings.redundancy) if settings.code == "replication" else k + settings.redundancy
+    check_losses(
+        settings, k * (1 + settings.parities) if settings.code == "replication" else k + settings.parities
+    )
+
+
+def check_losses(settings: Settings, n: int) -> None:
+    """Raise if `lose_blocks` takes more from a group of n coded blocks than the redundancy covers."""
+    if not settings.lost:
+        return
     note_group(n)
     lost = [index for index in settings.lost if index < n]
-    if len(lost) > settings.redundancy:
+    if len(lost) > settings.parities:
         raise LossError(
             f"lose_blocks loses the blocks {lost} of a group, but the redundancy is {settings.redundancy}"
         )

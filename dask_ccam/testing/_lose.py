@@ -32,7 +32,7 @@ def lose_blocks(indices: Iterable[int]) -> AbstractContextManager[None]:
     """
     if not isinstance(indices, Iterable):
         raise TypeError(f"indices must be a list of block numbers, not {indices!r}")
-    lost = set()
+    lost: set[int] = set()
     for index in indices:
         if isinstance(index, bool) or not isinstance(index, Integral) or index < 0:
             raise ValueError(f"A block's index must be an integer of at least 0, not {index!r}")

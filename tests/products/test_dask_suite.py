@@ -15,7 +15,9 @@ def run_dask_tests(directory, modules, selection, ways):
     environment = os.environ | {
         "CCAM_WAYS": ways,
         "CCAM_TOTALS": str(directory / "totals.json"),
-        "PYTHONPATH": os.pathsep.join(filter(None, [str(Path(__file__).parent), os.getenv("PYTHONPATH")])),
+        "PYTHONPATH": os.pathsep.join(
+            filter(None, [*map(str, Path(__file__).parents[:2]), os.getenv("PYTHONPATH")])
+        ),
         "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1",
     }
     command = [sys.executable, "-m", "pytest", "-q", "-c", "pytest.ini", "-p", "dask_suite_plugin"]

@@ -21,7 +21,7 @@ _ENOUGH_TASKS = 16
 # Moving less than this between workers costs less than scheduling another task.
 _NEGLIGIBLE_BYTES = 2**20
 # A decode holds a whole group, so large blocks get smaller groups.
-_GROUP_BYTES = 512 * 2**20
+GROUP_BYTES = 512 * 2**20
 
 
 @dataclass(frozen=True)
@@ -224,7 +224,7 @@ def _group_shape(product: Product, settings: Settings, length: int) -> tuple[tup
     for rows, columns in sorted(shapes, key=cost):
         need = _group_memory(product, (rows, columns), length)
         if settings.task_bytes is None:
-            if rows * columns > 2 and need > _GROUP_BYTES:
+            if rows * columns > 2 and need > GROUP_BYTES:
                 continue
         elif need > settings.task_bytes:
             limit = format_bytes(settings.task_bytes)

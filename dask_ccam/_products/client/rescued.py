@@ -47,7 +47,7 @@ class RescuedLayer(LazyLayer):
 
         layer = copy.copy(self)
         sources = {renamed(key)[0] for task in self.plain.values() for key in task.dependencies}
-        layer.name = str(clone_key(self.name, sorted(sources)))
+        layer.name = str(clone_key(self.name, tuple(sorted(sources))))
         layer.plain = {}
         for block in self.blocks():
             task, key = self.plain[self.key(block)], layer.key(block)
