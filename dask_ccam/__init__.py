@@ -16,15 +16,18 @@ if TYPE_CHECKING:
     from dask_ccam._api.install import install, uninstall
     from dask_ccam._api.map_blocks import map_blocks
     from dask_ccam._api.matmul import matmul
+    from dask_ccam._api.persist import persist
     from dask_ccam._api.replicate import replicate
     from dask_ccam._api.report import report
     from dask_ccam._api.rewrite import disable, enable, optimize
     from dask_ccam._resident.client.array import CodedArray
     from dask_ccam._resident.client.reduction import map_reduce
+    from dask_ccam._resident.spec import DataLost
 
 __version__ = "0.1.0"
 __all__ = [
     "CodedArray",
+    "DataLost",
     "disable",
     "enable",
     "encode",
@@ -34,6 +37,7 @@ __all__ = [
     "map_reduce",
     "matmul",
     "optimize",
+    "persist",
     "replicate",
     "report",
     "testing",
