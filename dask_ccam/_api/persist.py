@@ -9,7 +9,7 @@ from distributed import Client
 from dask_ccam._api.cluster import prepare_cluster, read_patience, require_client
 from dask_ccam._api.options import read_flag, read_redundancy
 from dask_ccam._protocol.marks import Redundancy
-from dask_ccam._resident.client.persisting import add_parity, futures_in, members, start
+from dask_ccam._resident.client.persisting import add_parity, futures_in, members, require_finished, start
 
 
 def persist(x: Any, *, redundancy: Redundancy | None = None, client: Client | None = None) -> Any:
@@ -17,7 +17,7 @@ def persist(x: Any, *, redundancy: Redundancy | None = None, client: Client | No
 
     A chunk that is lost, or stranded on a straggler, is then rebuilt bit for bit under its own key, even
     if it was scattered. The call returns once the parity is in place, and is awaited on an asynchronous
-    client. The parity lives as long as the chunks do.
+    client. The parity lives as long as the chunks do. While ``ccam.enabled`` is false there is none.
 
     Parameters
     ----------
@@ -46,7 +46,16 @@ def persist(x: Any, *, redundancy: Redundancy | None = None, client: Client | No
     client = require_client(client, "persist")
     if any(future.client is not client for future in futures_in(x)):
         raise ValueError("persist was given futures of another client; pass that one as client=")
-    return client.sync(_persist, client, x, redundancy, patience, rescue and enabled)
+    if not enabled:
+        return client.sync(_persist_plainly, client, x)
+    return client.sync(_persist, client, x, redundancy, patience, rescue)
+
+
+async def _persist_plainly(client: Client, x: Any) -> Any:
+    await client
+    persisted = start(client, x)
+    await require_finished(futures_in(persisted))
+    return persisted
 
 
 async def _persist(client: Client, x: Any, redundancy: Redundancy, patience: float, rescue: bool) -> Any:

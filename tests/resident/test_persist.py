@@ -251,3 +251,11 @@ async def test_uninstalling_leaves_the_chunks_and_fails_those_not_yet_rebuilt(c,
     await assert_fails(futures[0], dask_ccam.DataLost, "uninstalled")
     assert not (await futures[1]).any()
     assert "remove_replica" not in vars(s)
+
+
+@ccam_cluster(workers=2, install=False, config={"ccam.enabled": False})
+async def test_while_disabled_it_is_dasks_own_persist(c, s, *workers):
+    x = await dask_ccam.persist(da.arange(20, chunks=5), redundancy=1)
+    assert "ccam" not in s.plugins
+    assert set(s.tasks) == {future.key for future in futures_of(x) if future.status == "finished"}
+    assert await c.compute(x.sum()) == 190

@@ -9,8 +9,10 @@ from collections.abc import Iterator
 from concurrent.futures import CancelledError
 from typing import Any, cast
 from uuid import uuid4
+from weakref import WeakValueDictionary
 
 import dask
+from dask.typing import Key
 from distributed import Client, Future, futures_of, wait
 from distributed.core import clean_exception
 
@@ -18,6 +20,13 @@ from dask_ccam._resident.client.progress import Progress
 from dask_ccam._resident.spec import DataLost, PersistedSpec
 
 _LONGEST_POLL = 0.1
+
+_with_parity: WeakValueDictionary[tuple[str, Key], Future] = WeakValueDictionary()
+
+
+def has_parity(future: Future) -> bool:
+    """Whether `persist` has put parity beside this chunk."""
+    return (future.client.id, future.key) in _with_parity
 
 
 def members(x: Any) -> Iterator[Any]:
@@ -58,7 +67,7 @@ async def add_parity(client: Client, x: Any, redundancy: int, patience: float, r
     """Wait for the chunks of `x`, and then for their parity."""
     if not (futures := futures_in(x)):
         return
-    await _require_finished(futures)
+    await require_finished(futures)
     # A dataframe's shape is lazy.
     shape = getattr(x, "shape", None) if hasattr(x, "chunks") else None
     known = shape is not None and all(size == size for size in shape)
@@ -75,7 +84,7 @@ async def add_parity(client: Client, x: Any, redundancy: int, patience: float, r
         while True:
             found = await client.scheduler.ccam_persist_progress(names=names) if names else None
             if not found:
-                await _require_finished(futures)
+                await require_finished(futures)
                 raise DataLost(
                     "the cluster was restarted, or its plugin failed, before the parity was in place"
                 )
@@ -85,13 +94,15 @@ async def add_parity(client: Client, x: Any, redundancy: int, patience: float, r
             bare = min(len(futures), sum(each["bare"] for each in found))
             progress.show(len(futures) - bare, len(futures))
             if not bare or pause == _LONGEST_POLL:
-                await _require_finished(futures)
+                await require_finished(futures)
             if not bare:
+                _with_parity.update({(client.id, future.key): future for future in futures if redundancy})
                 return
             await asyncio.sleep(pause := min(_LONGEST_POLL, 1.2 * pause))
 
 
-async def _require_finished(futures: list[Future]) -> None:
+async def require_finished(futures: list[Future]) -> None:
+    """Wait for the futures, and raise what one of them raised."""
     for future in futures:
         if not future.done():
             with contextlib.suppress(CancelledError):

@@ -32,6 +32,7 @@ class ChunkOwner(Protocol):
     """The persisted data set that a chunk or a stripe belongs to."""
 
     redundancy: int
+    patience: float
 
     def review(self, stripe: ChunkStripe) -> None: ...
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from time import monotonic
@@ -60,6 +61,8 @@ class Rebuilder:
 
     def __post_init__(self) -> None:
         self.pending: dict[PersistedChunk, Rebuild] = {}
+        # A feature whose tasks decode what they read may hold a repair back.
+        self.can_wait: Callable[[PersistedChunk], bool] = lambda chunk: False
 
     def request(self, chunk: PersistedChunk, delay: float = 0.0) -> None:
         now = monotonic()
@@ -108,7 +111,7 @@ class Rebuilder:
                 if chunk.lineage and chunk.ts.state == "no-worker":
                     self.chunks.give_up(chunk, reason)
                     del self.pending[chunk]
-            elif has_room(builders.total(), nbytes, workers):
+            elif has_room(builders.total(), nbytes, workers) and not self.can_wait(chunk):
                 nbytes += self._start(chunk, rebuild, workers, builders)
 
     def is_stuck(self, chunk: PersistedChunk) -> bool:
