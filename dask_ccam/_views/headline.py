@@ -42,7 +42,8 @@ def _data_problem(snapshot: Snapshot) -> str:
         for row in sorted(snapshot["residents"], key=lambda row: urgency(row["state"]))
         if urgency(row["state"]) < urgency("healthy")
     )
-    return ", ".join(f"{count(amount, noun)} {state}" for (state, noun), amount in ailing.items())
+    words = {} if snapshot["workers"] else {"recomputing": "awaiting recomputing"}
+    return ", ".join(f"{count(n, noun)} {words.get(state, state)}" for (state, noun), n in ailing.items())
 
 
 def _worker_problem(snapshot: Snapshot, names: dict[str, str]) -> str:

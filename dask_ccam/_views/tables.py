@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
+import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from dask.utils import format_bytes
 
-from dask_ccam._protocol.snapshot import Snapshot
+from dask_ccam._protocol.snapshot import Event, ResidentRow, Snapshot
 from dask_ccam._views.wording import by_urgency, count, seconds, short_key, short_names, short_tokens, urgency
 
 _MOST_WORKERS = 64
 _MOST_ROWS = 5
+_KEY = re.compile(r"\('.*\)|\S+-[0-9a-f]{12,}\S*")
 
 
 class StateBadge(NamedTuple):
@@ -115,17 +117,24 @@ def _stragglers(snapshot: Snapshot, names: dict[str, str]) -> Iterator[TableRow]
 def _residents(snapshot: Snapshot) -> Iterator[TableRow]:
     for row in sorted(reversed(snapshot["residents"]), key=lambda row: urgency(row["state"])):
         shape = " x ".join("?" if length is None else str(length) for length in row["shape"])
-        layout = (shape, f"{row['kind']} {row['k']} of {row['n']}", format_bytes(row["nbytes"]))
-        hosts = f", {count(row['spare_hosts'], 'host')}" if "spare_hosts" in row else ""
+        layout = [shape, f"{row['kind']} {row['k']} of {row['n']}"]
+        layout += [format_bytes(row["nbytes"])] if row["nbytes"] else []
         yield TableRow(
             {
                 "name": short_key(row["name"]),
                 "state": StateBadge(row["state"]),
                 "layout": ", ".join(filter(None, layout)),
-                "can lose": "" if row["state"] == "lost" else count(row["spare"], "worker") + hosts,
+                "can lose": _can_lose(row),
             },
             (row.get("note", ""),),
         )
+
+
+def _can_lose(row: ResidentRow) -> str:
+    if row["state"] in ("lost", "recomputing"):
+        return ""
+    spares = (row["spare"], "worker"), (row.get("spare_hosts", 0), "host")
+    return ", ".join(count(amount, noun) for amount, noun in spares if amount) or "nothing"
 
 
 def _products(snapshot: Snapshot) -> Iterator[TableRow]:
@@ -167,8 +176,17 @@ def _elapsed(snapshot: Snapshot, started: float, finished: float | None) -> str:
 
 
 def _events(snapshot: Snapshot, names: dict[str, str]) -> Iterator[TableRow]:
-    for event in reversed(snapshot["events"]):
-        when = f"{max(0, snapshot['time'] - event['time']):,.0f} s ago"
+    # One straggler's many rescues would hide everything else, so they share a row.
+    alike: dict[object, list[Event]] = defaultdict(list)
+    for index, event in enumerate(reversed(snapshot["events"])):
+        gist, keys = _KEY.subn("", event["message"])
+        alike[(event["worker"], gist) if keys and event["worker"] else index].append(event)
+    for event, *earlier in alike.values():
         yield TableRow(
-            {"when": when, "worker": names[event["worker"]], "what": short_tokens(event["message"])}
+            {
+                "when": f"{max(0, snapshot['time'] - event['time']):,.0f} s ago",
+                "worker": names[event["worker"]],
+                "what": short_tokens(event["message"])
+                + (f" (and {len(earlier):,} like it)" if earlier else ""),
+            }
         )

@@ -49,3 +49,10 @@ def test_threads_get_a_lane_each():
     timeline = [span | {"start": synthetic.NOW + a, "stop": synthetic.NOW + b} for a, b in times]
     spans = columns.plot_data(synthetic.snapshot() | {"timeline": timeline}).spans["plain"]
     assert (spans["top"], spans["bottom"]) == ([-0.4, 0, -0.4], [0, 0.4, 0])
+
+
+def test_workers_that_left_are_in_the_order_of_their_names():
+    snapshot = synthetic.snapshot(3, frozen=(), name=["w10", "w9", "w1"].__getitem__)
+    snapshot["departed"] = {address: row["name"] for address, row in snapshot["workers"].items()}
+    labels = columns.plot_data(snapshot | {"workers": {}}).workers["label"]
+    assert labels == ["w1 gone", "w9 gone", "w10 gone"]

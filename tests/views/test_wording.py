@@ -49,7 +49,8 @@ def test_data_at_risk_is_never_under_a_green_headline(state, workers):
     snapshot = synthetic.snapshot(workers, frozen=())
     snapshot["residents"][0]["state"] = state
     headline = headline_of(snapshot)
-    assert headline.problem.startswith(f"1 resident array {state}. ") and headline.tone == "warning"
+    words = "awaiting recomputing" if (state, workers) == ("recomputing", 0) else state
+    assert headline.problem.startswith(f"1 resident array {words}. ") and headline.tone == "warning"
 
 
 @pytest.mark.parametrize("state", ["healthy", "encoding"])
@@ -74,6 +75,20 @@ def test_many_waits_with_one_reason_do_not_hide_another():
     waiting.append(synthetic.wait(seconds=1, reason="it has no nanny", remedy="start one"))
     text = repr(Report(synthetic.snapshot() | {"waiting": waiting}))
     assert "and 499 more" in text and "Why: it has no nanny\n    Remedy: start one" in text
+
+
+def test_many_rescues_do_not_hide_a_fence():
+    messages = ["unresponsive: silent for 1.0 s", "fenced"]
+    for index in range(50):
+        messages += [f"moved ('x-{synthetic.TOKEN}', {index}) to another worker", f"copied f-{index:032x}"]
+    events = [{"time": synthetic.NOW, "worker": synthetic.address(3), "message": text} for text in messages]
+    lines = repr(Report(synthetic.snapshot() | {"events": events})).splitlines()
+    assert [line.split("3       ")[1] for line in lines[lines.index("Latest events") + 2 :]] == [
+        "copied f-000000 (and 49 like it)",
+        "moved ('x-3f2a9c', 49) to another worker (and 49 like it)",
+        "fenced",
+        "unresponsive: silent for 1.0 s",
+    ]
 
 
 @pytest.mark.parametrize("form", [repr, Report._repr_html_])

@@ -71,8 +71,11 @@ def _choose_rows(snapshot: Snapshot, active: set[str]) -> tuple[list[str], int]:
     workers = snapshot["workers"]
     present = [address for address, _ in wording.by_urgency(snapshot)][:MOST_ROWS]
     present.sort(key=lambda address: wording.natural_order(workers[address]["name"]))
-    gone = sorted(active - workers.keys())[: MOST_ROWS - len(present)]
-    return present + gone, len(workers) - len(present)
+    names = wording.full_names(snapshot)
+    gone = sorted(
+        active - workers.keys(), key=lambda address: (wording.natural_order(names[address]), address)
+    )
+    return present + gone[: MOST_ROWS - len(present)], len(workers) - len(present)
 
 
 def _workers(snapshot: Snapshot, addresses: Sequence[str]) -> Columns:
