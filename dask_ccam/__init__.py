@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from dask_ccam._api.map_blocks import map_blocks
     from dask_ccam._api.matmul import matmul
     from dask_ccam._api.persist import persist
+    from dask_ccam._api.private_matmul import private_matmul
     from dask_ccam._api.replicate import replicate
     from dask_ccam._api.report import report
     from dask_ccam._api.rewrite import disable, enable, optimize
@@ -38,6 +39,7 @@ __all__ = [
     "matmul",
     "optimize",
     "persist",
+    "private_matmul",
     "replicate",
     "report",
     "testing",

@@ -1,0 +1,1 @@
+"""Products of matrices that the workers may not see."""
