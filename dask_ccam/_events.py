@@ -15,6 +15,8 @@ class Cancelled(Exception):
 
 @dataclass
 class Watch:
+    """One running task, as its worker follows it."""
+
     cancelled: Callable[[], bool]
     counts: Counter[str] = field(default_factory=Counter)
 

@@ -16,7 +16,7 @@ from dask_ccam._compat.task_spec import GraphNode, List, Task, TaskRef
 from dask_ccam._products import worker as chunk_functions
 from dask_ccam._products.client.describe import describe_plan
 from dask_ccam._products.client.lazy_layer import LazyLayer, Tasks, needed
-from dask_ccam._products.client.plan import SUM_FAN_IN, BlockGroup, Plan
+from dask_ccam._products.client.plan import SUM_FAN_IN, PlannedGroup, Plan
 from dask_ccam._products.client.product import Block
 from dask_ccam._products.coding.group import Group, group_from_tasks
 from dask_ccam._products.coding.race import CodedRace
@@ -89,12 +89,12 @@ class ProductLayer(LazyLayer):
             )
         return needed(tasks, map(self.key, blocks))
 
-    def _coded(self, builder: _BlockBuilder, group: BlockGroup) -> Group:
+    def _coded(self, builder: _BlockBuilder, group: PlannedGroup) -> Group:
         targets = [[self.key(block) for block in row] for row in group.blocks]
         panels = [[builder.panel_tasks(key[1:], key) for key in row] for row in targets]
         return group_from_tasks(builder.terms, targets, panels)
 
-    def _token_of(self, group: BlockGroup) -> str:
+    def _token_of(self, group: PlannedGroup) -> str:
         corner = np.ravel_multi_index(group.blocks[0][0], self.grid)
         return f"{self.token[:_SHARED_DIGITS]}{corner:08x}"
 

@@ -44,7 +44,7 @@ class Settings:
 
 
 @dataclass(frozen=True)
-class BlockGroup:
+class PlannedGroup:
     """The indices of a rectangle of output blocks that is coded together."""
 
     stack: Block
@@ -100,14 +100,14 @@ class Plan:
         size = product.chunks[0][block[0]] ** 2 * product.partial_dtype.itemsize  # NaN if unknown
         return product.left.kind == "numpy" and size >= _NEGLIGIBLE_BYTES
 
-    def group_of(self, block: Block) -> BlockGroup:
+    def group_of(self, block: Block) -> PlannedGroup:
         rows, columns = (
             range(start := index - index % size, min(start + size, count))
             for index, size, count in zip(block[-2:], self.group_shape, self.product.grid[-2:])
         )
-        return BlockGroup(block[:-2], rows, columns)
+        return PlannedGroup(block[:-2], rows, columns)
 
-    def groups(self) -> Iterator[BlockGroup]:
+    def groups(self) -> Iterator[PlannedGroup]:
         steps = (1,) * (len(self.product.grid) - 2) + self.group_shape
         corners = itertools.product(*(range(0, n, step) for n, step in zip(self.product.grid, steps)))
         return map(self.group_of, corners)
