@@ -80,6 +80,15 @@ def _plain_masked(data: np.ndarray, fill_value: Any, hard: bool) -> np.ma.Masked
     return np.ma.MaskedArray(data, fill_value=fill_value, hard_mask=hard)
 
 
+def _is_swapped(array: np.ndarray) -> bool:
+    """NumPy's pickle may turn such an array to the machine's byte order."""
+    return not array.dtype.isnative and array.dtype.names is None
+
+
+def _from_bytes(data: bytes, dtype: np.dtype, shape: tuple[int, ...]) -> np.ndarray:
+    return np.frombuffer(bytearray(data), dtype).reshape(shape)
+
+
 class _PartPickler(cloudpickle.Pickler):
     """Writes a skeleton, and collects the parts that it leaves out."""
 
@@ -90,6 +99,8 @@ class _PartPickler(cloudpickle.Pickler):
         self._seen: dict[int, tuple[Any, tuple[Any, ...]]] = {}  # holds each object, so its id stays its own
 
     def reducer_override(self, obj: Any) -> Any:
+        if type(obj) is np.ndarray and _is_swapped(obj):  # too small to be a part
+            return _from_bytes, (obj.tobytes(), obj.dtype, obj.shape)
         if type(obj) is not np.ma.MaskedArray:
             return super().reducer_override(obj)
         # NumPy's own pickle depends on the memory layout, and forgets that a mask is hard or absent.
@@ -117,6 +128,8 @@ class _PartPickler(cloudpickle.Pickler):
         if obj.nbytes < _SMALLEST_PART and obj is not self._chunk:
             return None
         layout = obj.dtype, obj.shape, "F" if obj.flags.fnc else "C"
+        if _is_swapped(obj) and obj is not self._chunk:  # Dask sends only a bare array as it is
+            return raw_bytes(obj.byteswap()), "swapped", *layout
         if not obj.dtype.hasobject:
             return raw_bytes(obj), "array", *layout
         items = obj.ravel().tolist()
@@ -150,6 +163,8 @@ def _put_together(part: np.ndarray, kind: str, dtype: Any = None, shape: Any = (
     if kind == "atoms":
         array = np.array(pickle.loads(part.data), dtype).reshape(shape)
         return np.asfortranarray(array) if order == "F" else array
+    if kind == "swapped":
+        return _put_together(part, "array", dtype, shape, order).byteswap()
     if not len(part):
         return np.empty(shape, dtype)
     elements = np.require(part, requirements="W").view(f"V{dtype.itemsize}").reshape(shape)
