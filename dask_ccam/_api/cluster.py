@@ -5,21 +5,36 @@ from __future__ import annotations
 from collections.abc import Awaitable
 from typing import cast
 
+from dask.array.core import Array
 from dask.utils import parse_timedelta
-from distributed import Client, get_client
+from distributed import Client, futures_of, get_client
 
 from dask_ccam._api.install import install
+from dask_ccam._api.options import read_flag
 from dask_ccam._config import setting
 from dask_ccam._protocol.marks import Redundancy
+from dask_ccam._resident.scheme import auto_redundancy
 
 
 def require_client(client: Client | None, caller: str) -> Client:
-    try:
-        return client or get_client()
-    except ValueError:
-        raise ValueError(
-            f"{caller} keeps data on the workers of a cluster, so it needs a distributed.Client"
-        ) from None
+    """The client that was passed, or else the current one. It is open."""
+    if client is None:
+        try:
+            client = get_client()
+        except ValueError:
+            raise ValueError(
+                f"{caller} keeps data on the workers of a cluster, so it needs an open distributed.Client"
+            ) from None
+    if not isinstance(client, Client):
+        hint = " Connect to an address with Client(address)." * isinstance(client, str)
+        raise TypeError(f"{caller}: client must be a distributed.Client, not {type(client).__name__}.{hint}")
+    if client.status in ("closing", "closed"):
+        raise ValueError(f"{caller} needs an open distributed.Client, and this one is closed")
+    return client
+
+
+def may_rescue() -> bool:
+    return read_flag("enabled") and read_flag("rescue")
 
 
 def read_patience() -> float:
@@ -33,15 +48,33 @@ def read_patience() -> float:
     return float(seconds)
 
 
-async def prepare_cluster(client: Client, redundancy: Redundancy, most: int) -> tuple[int, int]:
-    """Install the plugin. Return the number of workers and the redundancy, which "auto" keeps to `most`."""
+async def prepare_cluster(client: Client, redundancy: Redundancy, most: int) -> tuple[list[str], int]:
+    """Install the plugin. Return the workers' addresses and the redundancy, which "auto" keeps to `most`."""
     await cast(Awaitable[None], install(client))
-    workers = len(await client.scheduler.ncores())
+    workers = list(await client.scheduler.ncores())
     if redundancy == "auto":
-        redundancy = 0 if workers < 2 else min(most, 1 if workers < 6 else 2)
-    if workers <= redundancy:
+        redundancy = min(most, auto_redundancy(workers))
+    if len(workers) <= redundancy:
         raise ValueError(
-            f"redundancy={redundancy} needs at least {redundancy + 1} workers; the cluster has {workers}. "
-            "client.wait_for_workers() waits for more."
+            f"redundancy={redundancy} needs at least {redundancy + 1} workers; "
+            f"the cluster has {len(workers)}. client.wait_for_workers() waits for more."
         )
     return workers, redundancy
+
+
+async def count_workers(client: Client) -> int:
+    """At least 1, for work that Dask will hold until there is a worker."""
+    await client
+    return max(1, len(await client.scheduler.ncores()))
+
+
+async def persist_plainly(client: Client, arrays: list[Array]) -> list[Array]:
+    """Persist without the plugin, wait, and raise what a chunk raised."""
+    persisted = client.persist(arrays)
+    futures = futures_of(persisted)
+    for future in futures:
+        if error := await future.exception():
+            for each in futures:
+                each.release()  # the client keeps the error, whose traceback would keep them
+            raise error
+    return persisted

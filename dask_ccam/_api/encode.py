@@ -4,22 +4,25 @@ from __future__ import annotations
 
 from typing import Any
 
-import dask.array as da
 import dask.config
-import numpy as np
-from dask.array.core import Array
 from dask.utils import parse_bytes
 from distributed import Client
 
-from dask_ccam._api.cluster import prepare_cluster, read_patience, require_client
-from dask_ccam._api.options import read_code, read_redundancy
-from dask_ccam._codes.storage_code import widest_k
+from dask_ccam._api.cluster import (
+    count_workers,
+    may_rescue,
+    persist_plainly,
+    prepare_cluster,
+    read_patience,
+    require_client,
+)
+from dask_ccam._api.matmul import matmul
+from dask_ccam._api.options import read_code, read_flag, read_redundancy
 from dask_ccam._protocol.marks import Redundancy
 from dask_ccam._resident.client.array import CodedArray
 from dask_ccam._resident.client.lease import Lease
-from dask_ccam._resident.client.operands import dense, require_codable
-from dask_ccam._resident.client.product import Scheme
-from dask_ccam._resident.spec import CodedSpec, Grid
+from dask_ccam._resident.client.matrix import CodedMatrix, UncodedMatrix, in_row_chunks, scheme_for
+from dask_ccam._resident.client.operands import dense_or_sparse, require_codable
 
 
 def encode(
@@ -28,14 +31,15 @@ def encode(
     """Spread a matrix over the workers in coded blocks, to be multiplied many times.
 
     It returns once the blocks are in place, and is awaited on an asynchronous client. The original may
-    then be released, even if it was scattered.
+    then be released, even if it was scattered. While ``ccam.enabled`` is false it only persists the matrix.
 
     Parameters
     ----------
     a
-        A dense 2-D Dask or NumPy array, with any chunks.
+        A 2-D NumPy or SciPy sparse array, or a Dask array with any chunks of those. It may not be masked.
     code
-        The erasure code. ``None`` reads ``ccam.code``. Integers and bools use an exact code of their own.
+        The erasure code. ``None`` reads ``ccam.code``. Integers and bools use an exact code of their own,
+        and a sparse matrix is replicated.
     redundancy
         How many workers may be slow, frozen or lost at once. ``"auto"`` is 2 from six workers on, 1 from
         two on, and otherwise 0. ``None`` reads ``ccam.redundancy``.
@@ -53,31 +57,29 @@ def encode(
     array([10., 10., 10.])
     """
     code, redundancy = read_code(code), read_redundancy(redundancy)
-    a = dense(a.to_dask() if isinstance(a, CodedArray) else a, "the array to encode")
-    if a.ndim != 2 or a.size == 0:
-        raise ValueError(f"encode takes a matrix with at least one entry, not the shape {a.shape}")
+    a = dense_or_sparse(a, "the array to encode")
+    if a.ndim != 2 or 0 in a.shape:
+        hint = " Make a vector a column with x[:, None]." * (a.ndim == 1)
+        raise ValueError(f"encode takes a 2-D matrix with at least one entry, not the shape {a.shape}.{hint}")
     require_codable(a.dtype)
     client = require_client(client, "encode")
+    if not read_flag("enabled"):
+        return client.sync(_persist, client, a)
     stripe_bytes = parse_bytes(dask.config.get("array.chunk-size"))
     return client.sync(_encode, client, a, code, redundancy, stripe_bytes, read_patience())
 
 
 async def _encode(
-    client: Client,
-    a: np.ndarray | Array,
-    code: str,
-    redundancy: Redundancy,
-    stripe_bytes: int,
-    patience: float,
+    client: Client, a: Any, code: str, redundancy: Redundancy, stripe_bytes: int, patience: float
 ) -> CodedArray:
     workers, redundancy = await prepare_cluster(client, redundancy, most=2)
-    width = min(workers, widest_k(code, redundancy) + redundancy)
-    scheme = Scheme(a.shape, code, redundancy, width - redundancy, -(-workers // width), stripe_bytes)
-    view = scheme.view(False, require_codable(a.dtype))
-    if isinstance(a, np.ndarray):
-        a = da.from_array(a, chunks=(view.stripe_height, -1), name=False)
-    lease = Lease(client, "coded", patience)
-    sources = [client.persist(a)]
-    spec = CodedSpec(code, redundancy, width, view, Grid(sources[0].__dask_keys__(), sources[0].chunks))
-    await lease.place(spec, sources, "Encoding")
-    return CodedArray(lease, scheme, view.dtype)
+    scheme = scheme_for(a, code, redundancy, workers, stripe_bytes)
+    matrix = CodedMatrix(Lease(client, "coded", patience, may_rescue), scheme, require_codable(a.dtype))
+    await matrix.place(a)
+    return CodedArray(matrix)
+
+
+async def _persist(client: Client, a: Any) -> CodedArray:
+    height = -(-a.shape[0] // await count_workers(client))
+    (array,) = await persist_plainly(client, [in_row_chunks(a, height)])
+    return CodedArray(UncodedMatrix(client, array, matmul))

@@ -4,19 +4,17 @@ from __future__ import annotations
 
 from typing import Any
 
-import dask.array as da
 import numpy as np
 from dask.array.core import Array
 from dask.core import flatten
 from distributed import Client
 
-from dask_ccam._api.cluster import prepare_cluster, require_client
-from dask_ccam._api.options import read_redundancy
+from dask_ccam._api.cluster import count_workers, may_rescue, persist_plainly, prepare_cluster, require_client
+from dask_ccam._api.options import read_flag, read_redundancy
 from dask_ccam._protocol.marks import Redundancy
-from dask_ccam._resident.client.array import CodedArray
 from dask_ccam._resident.client.lease import Lease
 from dask_ccam._resident.client.operands import dense
-from dask_ccam._resident.client.partitions import Partitions
+from dask_ccam._resident.client.partitions import Partitions, partition_heights, partitioned
 from dask_ccam._resident.spec import ReplicatedSpec
 
 
@@ -24,7 +22,8 @@ def replicate(*arrays: Any, redundancy: Redundancy | None = None, client: Client
     """Keep ``redundancy + 1`` copies of the arrays' row partitions on the workers, for :func:`map_reduce`.
 
     It returns once they are in place, and is awaited on an asynchronous client. The originals may then be
-    released. The copies are freed once the result and the lazy arrays made from it are dropped.
+    released. The copies are freed once the result and the lazy arrays made from it are dropped. While
+    ``ccam.enabled`` is false it only persists the arrays.
 
     Parameters
     ----------
@@ -43,38 +42,36 @@ def replicate(*arrays: Any, redundancy: Redundancy | None = None, client: Client
         A handle whose length is the number of partitions.
     """
     redundancy = read_redundancy(redundancy)
-    checked = [
-        dense(a.to_dask() if isinstance(a, CodedArray) else a, "an array to replicate") for a in arrays
-    ]
+    checked = [dense(a, "an array to replicate") for a in arrays]
     if not checked or any(a.ndim == 0 or a.shape[0] == 0 for a in checked):
         raise ValueError("replicate takes one or more arrays that have rows")
     if len({a.shape[0] for a in checked}) > 1:
         raise ValueError(f"the arrays must have the same number of rows, not {[a.shape[0] for a in checked]}")
     client = require_client(client, "replicate")
+    if not read_flag("enabled"):
+        return client.sync(_persist, client, checked)
     return client.sync(_replicate, client, checked, redundancy)
 
 
 async def _replicate(client: Client, arrays: list[np.ndarray | Array], redundancy: Redundancy) -> Partitions:
-    workers, redundancy = await prepare_cluster(client, redundancy, most=1)
-    given = next((a.chunks[0] for a in arrays if isinstance(a, Array)), ())
-    heights = partition_heights(arrays[0].shape[0], given, workers, redundancy + 1)
-    lease = Lease(client, "replicated")
-    sources = client.persist([_partitioned(a, heights) for a in arrays])
+    addresses, redundancy = await prepare_cluster(client, redundancy, most=1)
+    workers = len(addresses)
+    heights = partition_heights(arrays, workers, redundancy + 1)
+    lease = Lease(client, "replicated", may_rescue=may_rescue)
+    sources = client.persist([partitioned(a, heights) for a in arrays])
     keys = list(zip(*[flatten(source.__dask_keys__()) for source in sources]))
     await lease.place(
         ReplicatedSpec(redundancy, workers, arrays[0].shape, heights, keys), sources, "Replicating"
     )
-    return Partitions(lease, heights, tuple(np.empty((0, *a.shape[1:]), a.dtype) for a in arrays))
+    return Partitions(lease, heights, _without_rows(arrays), workers, redundancy)
 
 
-def partition_heights(rows: int, given: tuple[int, ...], workers: int, teams: int) -> tuple[int, ...]:
-    smallest_team, largest_team = workers // teams, -(-workers // teams)
-    if len(given := tuple(filter(None, given))) >= largest_team:
-        return given
-    count = min(rows, int(np.lcm(smallest_team, largest_team)) if largest_team <= 6 else 4 * largest_team)
-    return tuple(rows // count + (i < rows % count) for i in range(count))
+async def _persist(client: Client, arrays: list[np.ndarray | Array]) -> Partitions:
+    workers = await count_workers(client)
+    heights = partition_heights(arrays, workers, teams=1)
+    persisted = await persist_plainly(client, [partitioned(a, heights) for a in arrays])
+    return Partitions(persisted, heights, _without_rows(arrays), workers, 0)
 
 
-def _partitioned(a: np.ndarray | Array, heights: tuple[int, ...]) -> Array:
-    chunks = (heights, *((size,) for size in a.shape[1:]))
-    return a.rechunk(chunks, method="tasks") if isinstance(a, Array) else da.from_array(a, chunks, name=False)
+def _without_rows(arrays: list[np.ndarray | Array]) -> tuple[np.ndarray, ...]:
+    return tuple(np.empty((0, *a.shape[1:]), a.dtype) for a in arrays)

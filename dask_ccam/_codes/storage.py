@@ -10,6 +10,7 @@ from __future__ import annotations
 import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
@@ -18,6 +19,7 @@ from dask_ccam._codes.errors import InaccurateDecode
 from dask_ccam._codes.storage_code import StripeCode, parity_dtype
 from dask_ccam._codes.storage_sketch import RowSketch, as_real, choose_exponents, scaled, sketch_rows
 from dask_ccam._events import checkpoint
+from dask_ccam._kernels.foreign import is_sparse
 from dask_ccam._kernels.residue import pack_residue, unpack_residue
 
 _STRIP_SIZE = 2**14  # elements of each block that are mixed together, in the cache
@@ -36,7 +38,7 @@ class Block:
 
     def __sizeof__(self) -> int:
         parts = self.values, self.sketch, self.column_exponents, self.residue
-        return sum(part.nbytes for part in parts if part is not None)
+        return sum(map(_nbytes, (part for part in parts if part is not None)))
 
     def detached(self) -> Block:
         """A copy that is aligned for BLAS, and keeps neither a stripe nor a network buffer alive."""
@@ -47,13 +49,21 @@ class Block:
         return Block(self.index, self.values.copy(), sketch, columns, residue, self.checksums)
 
 
+def _nbytes(part: Any) -> int:
+    return part.data.nbytes + part.indices.nbytes + part.indptr.nbytes if is_sparse(part) else part.nbytes
+
+
 def piece_rows(code: StripeCode, rows: int) -> list[slice]:
     height = code.piece_height(rows)
     return [slice(min(rows, j * height), min(rows, (j + 1) * height)) for j in range(code.k)]
 
 
 def encode_stripe(stripe: np.ndarray, code: StripeCode, indices: Sequence[int]) -> list[Block]:
-    """Those blocks of the stripe. Plain ones are views of it."""
+    """Those blocks of the stripe. Plain ones are views of it. A sparse one (CSR) can only be copied."""
+    if is_sparse(stripe):
+        if code.k > 1:
+            raise TypeError("the array has sparse chunks, but its meta says that they are dense")
+        return [Block(i, stripe) for i in indices]
     stripe = np.ascontiguousarray(stripe)
     pieces = [stripe[rows] for rows in piece_rows(code, len(stripe))]
     blocks = {i: Block(i, pieces[j]) for i in indices if (j := code.piece_of(i)) is not None}
@@ -73,6 +83,8 @@ def restore_stripe(blocks: Sequence[Block], code: StripeCode, rows: int) -> np.n
         raise ValueError(f"a stripe needs {code.k} different blocks")
     by_index = {block.index: block for block in blocks}
     chosen = [by_index[i] for i in basis]
+    if is_sparse(chosen[0].values):
+        return chosen[0].values.copy()
     pieces = {j: block.values for block in chosen if (j := code.piece_of(block.index)) is not None}
     if len(pieces) < code.k and code.is_exact:
         parities = {block.index: block.values for block in chosen[len(pieces) :]}

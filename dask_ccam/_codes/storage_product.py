@@ -21,6 +21,7 @@ from dask_ccam._codes.storage_sketch import (
     times_power_of_two,
 )
 from dask_ccam._kernels import panel_product
+from dask_ccam._kernels.foreign import is_sparse
 
 # Longer inner products are summed by halves, so that rounding stays what the guard assumes.
 _LONGEST_RUN = 2**14
@@ -49,7 +50,7 @@ def multiply_block(block: Block, x: np.ndarray, dtype: np.dtype) -> Partial:
 
 
 def _product(values: np.ndarray, x: np.ndarray) -> np.ndarray:
-    if len(x) > _LONGEST_RUN and x.dtype.kind in "fc":
+    if len(x) > _LONGEST_RUN and x.dtype.kind in "fc" and not is_sparse(values):
         half = len(x) // 2
         return _product(values[:, :half], x[:half]) + _product(values[:, half:], x[half:])
     if x.dtype.kind == "c" and values.dtype.kind == "f" and np.isfinite(x).all():

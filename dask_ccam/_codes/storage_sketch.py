@@ -21,6 +21,8 @@ _STRIP_SIZE = 2**16  # elements that are worked on together, in the cache
 
 @dataclass(frozen=True)
 class RowSketch:
+    """What the guard keeps of each row of a stripe."""
+
     exponents: np.ndarray
     rms: np.ndarray  # of each scaled row; inf if it has an entry that is not finite
     quartiles: np.ndarray  # rows x 3, of the scaled magnitudes
@@ -32,7 +34,7 @@ class RowSketch:
 
 @dataclass(frozen=True)
 class OperandSummary:
-    """Of each column of the scaled x."""
+    """What the guard keeps of each column of the scaled x."""
 
     inner: int
     norms: np.ndarray

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any, NoReturn
 
 import numpy as np
+from scipy.sparse import block_array, csr_array, issparse
 
 from dask_ccam._codes.storage import Block, encode_stripe
 from dask_ccam._codes.storage_code import StripeCode
@@ -17,7 +18,7 @@ from dask_ccam._resident.spec import Product, Reduce
 _DENSE = (np.ndarray, np.memmap)
 
 
-def gate(*_: object) -> NoReturn:
+def placeholder(*_: object) -> NoReturn:
     raise RuntimeError(
         "Resident data can only be computed by the cluster that holds it, with dask_ccam installed there. "
         "This task was run by another scheduler, or after uninstall()."
@@ -29,14 +30,22 @@ def export(block: Any) -> Any:
     return block
 
 
-def cut(chunk: np.ndarray, rows: slice, columns: slice, transposed: bool, dtype: np.dtype) -> np.ndarray:
-    _require_dense(chunk)
+def cut(chunk: Any, rows: slice, columns: slice, transposed: bool, dtype: np.dtype) -> Any:
+    if issparse(chunk):
+        # A copy, because SciPy sorts and merges the entries of what it converts in place.
+        return csr_array(chunk.T if transposed else chunk, copy=True)[rows, columns].astype(dtype)
+    _require_dense(chunk, "the array to encode")
     part = (chunk.T if transposed else chunk)[rows, columns]
     return part.astype(dtype, order="C", copy=part.size < chunk.size)
 
 
-def assemble(parts: list[list[np.ndarray]], shape: tuple[int, int]) -> np.ndarray:
-    stripe = parts[0][0] if len(parts) == len(parts[0]) == 1 else np.block(parts)
+def assemble(parts: list[list[Any]], shape: tuple[int, int]) -> Any:
+    if len(parts) == len(parts[0]) == 1:
+        stripe = parts[0][0]
+    elif any(issparse(part) for row in parts for part in row):
+        stripe = block_array([list(map(csr_array, row)) for row in parts], format="csr")
+    else:
+        stripe = np.block(parts)
     if stripe.shape != shape:
         raise ValueError(f"the array's chunks do not have their declared sizes: {stripe.shape} for {shape}")
     return stripe
@@ -57,9 +66,12 @@ def store_partition(arrays: Sequence[np.ndarray], height: int) -> tuple[np.ndarr
     return tuple(array.copy() for array in arrays)
 
 
-def _require_dense(chunk: object) -> None:
+def _require_dense(chunk: object, what: str) -> None:
+    """Dask takes an array's word for the type of its chunks, and readers of netCDF return masked ones."""
+    if isinstance(chunk, np.ma.MaskedArray):
+        raise TypeError(f"{what} has masked chunks. Fill it first, as with dask.array.ma.filled(x, 0).")
     if type(chunk) not in _DENSE:
-        raise TypeError(f"encode needs chunks that are NumPy arrays, not {type(chunk).__name__}")
+        raise TypeError(f"{what} needs chunks that are NumPy arrays, not {type(chunk).__name__}")
 
 
 @dataclass(frozen=True)
@@ -73,6 +85,7 @@ class Message:
 
 
 def multiply(stripes: list[int], blocks: list[Block], x: np.ndarray, dtype: np.dtype) -> Message:
+    _require_dense(x, "the other operand")
     x = np.require(np.asarray(x), requirements="A").reshape(len(x), -1)
     partials = []
     for stripe, block in zip(stripes, blocks):
@@ -101,7 +114,8 @@ def map_partitions(request: Reduce, partitions: list[tuple[np.ndarray, ...]], *a
     def results() -> Iterator[np.ndarray]:
         for partition in partitions:
             checkpoint()
-            result = np.asarray(request.func(*map(_read_only, partition), *map(_read_only, args)))
+            value = request.func(*map(_read_only, partition), *map(_read_only, args))
+            result = np.asarray(np.ma.filled(value, 0))
             if request.shape not in (None, result.shape):
                 raise ValueError(
                     f"map_reduce expected func to return the shape {request.shape} for every partition, "
@@ -127,6 +141,9 @@ def add_up(terms: Iterable[np.ndarray], dtype: np.dtype) -> np.ndarray:
             total = term.astype(dtype, casting="same_kind")
         elif term.shape != total.shape:
             raise ValueError(f"map_reduce cannot add results of shapes {total.shape} and {term.shape}")
+        elif dtype.names:
+            for name in dtype.names:
+                total[name] += term[name]
         else:
             np.add(total, term, out=total, dtype=dtype)
     assert total is not None

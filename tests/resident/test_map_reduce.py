@@ -1,5 +1,6 @@
 """Coded map-reduce."""
 
+from collections import namedtuple
 from itertools import combinations
 
 import dask
@@ -121,3 +122,35 @@ async def test_errors(c, s, *workers):
         map_reduce(np.sum, X)
     with pytest.raises(ValueError, match="same number of rows"):
         await dask_ccam.replicate(X, LABELS[1:])
+
+
+Fit = namedtuple("Fit", "loss gradient")
+
+
+def statistics(x, y, w):
+    return {"fit": Fit(np.float32(x.sum()), gradient(x, y, w)), "rows": len(x), 3: (y > 0).sum(keepdims=True)}
+
+
+@ccam_cluster(workers=3)
+async def test_tuples_and_dicts_are_summed_entry_by_entry(c, s, *workers):
+    parts = await dask_ccam.replicate(X, LABELS)
+    expected = statistics(X, LABELS, W)
+    for w, meta in [(W, None), (dask.delayed(W), expected)]:
+        total = await c.compute(map_reduce(statistics, parts, args=(w,), meta=meta))
+        assert (list(total), type(total["fit"])) == (["fit", "rows", 3], Fit)
+        assert (total["rows"], total["rows"].dtype.kind, total["fit"].loss.dtype) == (90, "i", np.float32)
+        np.testing.assert_array_equal(total[3], expected[3])
+        np.testing.assert_allclose(total["fit"].gradient, expected["fit"].gradient)
+
+    pair = map_reduce(lambda x, y: (x.sum(), x.sum(axis=0)), parts)
+    assert "1 sum, 1 coded" in repr(dask_ccam.explain(map_reduce(histogram, parts)))
+    _, columns = pair
+    np.testing.assert_allclose(await c.compute(columns), X.sum(axis=0))
+
+    for func, error in [
+        (lambda x, y: {"any": 1} if x.any() else {"none": 1}, r"the keys \['none'\] for every partition"),
+        (lambda x, y: (1, x[:, 0]), r"the shape \(2,\)"),
+    ]:
+        await assert_fails(c.compute(map_reduce(func, parts)), ValueError, error)
+    with pytest.raises(TypeError, match="numbers that can be added"):
+        map_reduce(lambda x, y: (1, "one"), parts)

@@ -1,4 +1,4 @@
-"""The reprs of resident data."""
+"""The reprs of resident data. A status that is only a string is the state of data that has no blocks."""
 
 from __future__ import annotations
 
@@ -11,19 +11,19 @@ if TYPE_CHECKING:
     from dask_ccam._resident.scheduler.dataset import Status
 
 
-def as_text(title: str, facts: dict[str, object], status: Status | None) -> str:
-    if status is None:
-        facts = facts | {"state": "released"}
+def as_text(title: str, facts: dict[str, object], status: Status | str) -> str:
+    if isinstance(status, str):
+        facts = facts | {"state": status}
     else:
         facts = facts | {name: status["row"][name] for name in ("k", "n", "spare", "state")}
     return f"{title}<{', '.join(f'{name}={value}' for name, value in facts.items())}>"
 
 
-def as_html(title: str, facts: dict[str, object], unit: str, status: Status | None) -> str:
+def as_html(title: str, facts: dict[str, object], unit: str, status: Status | str) -> str:
     rows = {name.capitalize(): value for name, value in facts.items()}
     bars = ""
-    if status is None:
-        rows["State"] = "released"
+    if isinstance(status, str):
+        rows["State"] = status
     else:
         row = status["row"]
         rows |= {

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import pickle
+from collections.abc import Callable
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any, cast
 from uuid import uuid4
@@ -27,8 +28,11 @@ class Lease:
     Dask ends it if the client dies.
     """
 
-    def __init__(self, client: Client, kind: str, patience: float = 0.0) -> None:
+    def __init__(
+        self, client: Client, kind: str, patience: float = 0.0, may_rescue: Callable[[], bool] = lambda: True
+    ) -> None:
         self.client = client
+        self.may_rescue = may_rescue  # asked as each lazy array is built
         self.name = f"{kind}-{uuid4().hex[:16]}"
         self.last_status: Status | None = None
         self._patience = patience

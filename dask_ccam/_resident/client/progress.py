@@ -13,6 +13,8 @@ _QUIET_SECONDS = 0.5  # shorter waits show no bar
 
 
 class Progress:
+    """One line that is redrawn as stripes or partitions are placed."""
+
     def __init__(self, verb: str) -> None:
         self._verb = verb
         self._start = monotonic()

@@ -4,25 +4,34 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import dask
 import numpy as np
 from dask.array.core import Array
 from dask.base import tokenize
+from dask.core import flatten
 from dask.delayed import Delayed
+from dask.highlevelgraph import HighLevelGraph
 
-from dask_ccam._compat.task_spec import TaskRef
+from dask_ccam._compat.task_spec import List, Task, TaskRef
+from dask_ccam._resident.client.array import CodedArray
+from dask_ccam._resident.client.lease import Lease
 from dask_ccam._resident.client.partitions import Partitions
-from dask_ccam._resident.client.placeholders import Gates
+from dask_ccam._resident.client.placeholders import PlaceholderLayer
+from dask_ccam._resident.client.sums import sum_tree
+from dask_ccam._resident.records import RecordFormat, is_nested, map_leaves
 from dask_ccam._resident.spec import Reduce
+from dask_ccam._resident.worker import add_up, map_partitions
 
 _TRIAL_ROWS = 2
 
 
 def map_reduce(
     func: Callable[..., Any], partitions: Partitions, *, args: Sequence[Any] = (), meta: Any = None
-) -> Array:
+) -> Array | Delayed:
     """The sum of ``func(*partition, *args)`` over resident row partitions, without waiting for stragglers.
 
     Every copy of a partition is mapped, so it takes ``redundancy + 1`` times the work of a plain sum.
@@ -30,20 +39,20 @@ def map_reduce(
     Parameters
     ----------
     func
-        Any function that returns a number, or an array of the same shape for every partition. The arrays
-        that it is given are read-only.
+        Any function that returns a number, an array, or tuples and dicts of those, alike for every
+        partition. The arrays that it is given are read-only.
     partitions
         What :func:`replicate` returned.
     args
         More arguments for ``func``. Dask arrays, delayed values and futures among them are computed.
     meta
-        An array with the shape and dtype of the result. Without it, ``func`` is tried once here, on two
+        A value with the shapes and dtypes of the result. Without it, ``func`` is tried once here, on two
         rows of zeros. A dtype or an empty array fixes only the type.
 
     Returns
     -------
-    dask.array.Array
-        A lazy array of one chunk.
+    dask.array.Array or dask.delayed.Delayed
+        A lazy array of one chunk. If ``func`` returns a tuple or a dict, a delayed one of the sums.
 
     Examples
     --------
@@ -59,15 +68,50 @@ def map_reduce(
     if not isinstance(args, tuple | list):
         raise TypeError(f"args must be a tuple, as in args=(w,), not {type(args).__name__}")
     args = [_prepare(arg) for arg in args]
-    shape, dtype = _describe_result(func, partitions, args, meta)
-    known = None if any(map(math.isnan, shape)) else shape
-    token = tokenize(partitions._lease, func, args, shape, dtype)
-    gates = Gates(partitions._lease, "map-reduce", token, dtype)
-    gates.add((0,) * len(shape), known or (), 0.0, Reduce(func, known, dtype), *map(_reference, args))
-    return gates.array([[size] for size in shape], filter(dask.is_dask_collection, args))
+    example = meta if is_nested(meta) else _example(func, partitions, args, meta)
+    if not is_nested(example):
+        return _reduce(Reduce(func, example.shape, example.dtype), example.ndim, partitions, args)
+    record = RecordFormat.of(example, _sum_dtype)
+    if not record.dtype.names:
+        raise ValueError(f"func must return something to add, not {example!r}")
+    total = _reduce(Reduce(partial(record.call, func), (), record.dtype), 0, partitions, args)
+    name = f"unpack-{tokenize(total, record)}"
+    layer = {name: Task(name, record.unpack, TaskRef((total.name,)))}
+    graph = HighLevelGraph.from_collections(name, layer, dependencies=[total])
+    return Delayed(name, graph, length=len(example) if isinstance(example, tuple) else None)
+
+
+def _reduce(request: Reduce, ndim: int, partitions: Partitions, args: list[Any]) -> Array:
+    data, block = partitions._data, (0,) * ndim
+    shape = (math.nan,) * ndim if request.shape is None else request.shape
+    identity = request.func, args, shape, request.dtype
+    references, lazy_args = list(map(_reference, args)), list(filter(dask.is_dask_collection, args))
+    if isinstance(data, Lease):
+        layer = PlaceholderLayer(data, "map-reduce", identity, request.dtype)
+        layer.add(block, request.shape or (), 0.0, request, *references)
+        n, redundancy = partitions._workers, partitions._redundancy
+        reason = f"{data.name} was replicated with a redundancy of {redundancy}"
+        layer.describe(shape, reason, "replication", n - redundancy, n, kind="sum", extra_work=redundancy)
+        return layer.array([[size] for size in shape], lazy_args)
+
+    token = tokenize(data, identity)
+    tasks: dict[Any, Any] = {}
+    for i, keys in enumerate(zip(*(flatten(array.__dask_keys__()) for array in data))):
+        key = (f"map-{token}", i)
+        tasks[key] = Task(key, map_partitions, request, List(List(*map(TaskRef, keys))), *references)
+    name = f"map-reduce-{token}"
+    tasks |= sum_tree(
+        list(tasks),
+        (name, *block),
+        (f"sum-{token}",),
+        lambda key, terms: Task(key, add_up, terms, request.dtype),
+    )
+    graph = HighLevelGraph.from_collections(name, tasks, dependencies=[*data, *lazy_args])
+    return Array(graph, name, tuple((size,) for size in shape), meta=np.empty(block, request.dtype))
 
 
 def _prepare(arg: Any) -> Any:
+    arg = arg.to_dask() if isinstance(arg, CodedArray) else arg
     if isinstance(arg, Array):
         return arg if arg.npartitions == 1 else arg.rechunk(-1, method="tasks")
     if dask.is_dask_collection(arg) and not isinstance(arg, Delayed):
@@ -81,32 +125,43 @@ def _reference(arg: Any) -> Any:
     return TaskRef(arg.key) if isinstance(arg, Delayed) else arg
 
 
-def _describe_result(
-    func: Callable[..., Any], partitions: Partitions, args: list[Any], meta: Any
-) -> tuple[tuple[Any, ...], np.dtype]:
+@dataclass(frozen=True)
+class ArrayExample:
+    """What is known of a result that is one array."""
+
+    shape: tuple[int, ...] | None
+    ndim: int
+    dtype: np.dtype
+
+
+def _example(func: Callable[..., Any], partitions: Partitions, args: list[Any], meta: Any) -> Any:
+    """An `ArrayExample`, or a tuple or dict like the result."""
     if meta is not None:
         meta = np.empty(0, meta) if isinstance(meta, type | str | np.dtype) else np.asarray(meta)
-    if meta is None or meta.size == 0:
-        try:
-            trial = _try(func, partitions, args)
-        except Exception as error:
-            if meta is None:
-                raise ValueError(
-                    f"map_reduce could not find the result's shape and dtype by trying func on {_TRIAL_ROWS} "
-                    f"rows of zeros: {error!r}. Pass meta=, an array like the result."
-                ) from error
-            return (math.nan,) * meta.ndim, _sum_dtype(meta.dtype)
-        return trial.shape, _sum_dtype((trial if meta is None else meta).dtype)
-    return meta.shape, _sum_dtype(meta.dtype)
+        if meta.size:
+            return ArrayExample(meta.shape, meta.ndim, _sum_dtype(meta.dtype))
+    try:
+        trial = _try(func, partitions, args)
+    except Exception as error:
+        if meta is None:
+            raise ValueError(
+                f"map_reduce could not find the result's shape and dtype by trying func on {_TRIAL_ROWS} "
+                f"rows of zeros: {error!r}. Pass meta=, an array like the result."
+            ) from error
+        return ArrayExample(None, meta.ndim, _sum_dtype(meta.dtype))
+    if is_nested(trial):
+        return trial if meta is None else map_leaves(lambda leaf: np.zeros_like(leaf, meta.dtype), trial)
+    trial = np.asarray(trial)
+    return ArrayExample(trial.shape, trial.ndim, _sum_dtype((trial if meta is None else meta).dtype))
 
 
-def _try(func: Callable[..., Any], partitions: Partitions, args: list[Any]) -> np.ndarray:
+def _try(func: Callable[..., Any], partitions: Partitions, args: list[Any]) -> Any:
     if any(isinstance(arg, Delayed | TaskRef) for arg in args):
         raise TypeError("the value of a delayed argument or a future is not known yet")
     rows = (np.zeros((_TRIAL_ROWS, *empty.shape[1:]), empty.dtype) for empty in partitions._empties)
     values = (np.zeros(arg.shape, arg.dtype) if isinstance(arg, Array) else _prepare(arg) for arg in args)
     with np.errstate(all="ignore"):
-        return np.asarray(func(*rows, *values))
+        return func(*rows, *values)
 
 
 def _sum_dtype(dtype: np.dtype) -> np.dtype:

@@ -1,0 +1,183 @@
+"""What stands behind a `CodedArray`: the matrix on the workers, and the lazy arrays that read it."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+from uuid import uuid4
+
+import dask.array as da
+import numpy as np
+import scipy.sparse
+from dask.array.core import Array
+from distributed import Client
+
+from dask_ccam._compat.task_spec import TaskRef
+from dask_ccam._resident.client.lease import Lease
+from dask_ccam._resident.client.operands import is_sparse
+from dask_ccam._resident.client.placeholders import PlaceholderLayer
+from dask_ccam._resident.scheme import Scheme, stored_dtype
+from dask_ccam._resident.spec import CodedSpec, Grid, Product, Read
+
+if TYPE_CHECKING:
+    from dask_ccam._resident.scheduler.dataset import Status
+
+# An operand up to this size travels inside the tasks, which saves a hop and depends on no worker.
+EMBEDDED_BYTES = 4 * 2**20
+
+
+class ReadLayer(PlaceholderLayer):
+    """The stripes of a coded matrix, as they were encoded."""
+
+    def __init__(self, matrix: CodedMatrix) -> None:
+        super().__init__(matrix.lease, "decoded", (), matrix.dtype)
+        self.matrix: CodedMatrix | None = matrix  # so that a product with this layer can be coded
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**self.__dict__, "matrix": None}
+
+
+@dataclass(frozen=True, eq=False)
+class CodedMatrix:
+    """A matrix that the workers hold in coded blocks."""
+
+    lease: Lease
+    scheme: Scheme
+    dtype: np.dtype
+
+    async def place(self, a: Any) -> None:
+        """Encode `a`, and wait until the blocks are on the workers."""
+        scheme, view = self.scheme, self.scheme.view(False, self.dtype)
+        sources = [self.client.persist(in_row_chunks(a, view.stripe_height))]
+        grid = Grid(sources[0].__dask_keys__(), sources[0].chunks)
+        spec = CodedSpec(scheme.code, scheme.redundancy, scheme.n, view, grid)
+        await self.lease.place(spec, sources, "Encoding")
+
+    @property
+    def name(self) -> str:
+        return self.lease.name
+
+    @property
+    def client(self) -> Client:
+        return self.lease.client
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.scheme.shape
+
+    @property
+    def code(self) -> str:
+        return "exact" if self.dtype.kind in "biu" and not self.scheme.sparse else self.scheme.code
+
+    def status(self) -> Status | str:
+        return self.lease.status() or "released"
+
+    def read(self) -> Array:
+        layer = ReadLayer(self)
+        heights = [len(rows) for rows in self.scheme.view(False, self.dtype).stripes]
+        for i, height in enumerate(heights):
+            layer.add((i, 0), (height, self.shape[1]), 0.0, Read(i))
+        meta = scipy.sparse.csr_array((0, 0), dtype=self.dtype) if self.scheme.sparse else None
+        return layer.array((heights, self.shape[1:]), meta=meta)
+
+    def multiply(self, transposed: bool, x: np.ndarray | Array, dtype: np.dtype, flip: bool) -> Array:
+        """The matrix or its transpose times `x`; with `flip`, the transpose of that product."""
+        scheme = self.scheme
+        view = scheme.view(transposed, stored_dtype(self.dtype, dtype))
+        rows, inner = view.shape
+        if x.size == 0:
+            return da.zeros((0, rows) if flip else (rows, 0), dtype=dtype, chunks=-1)
+        widest = max(1, scheme.stripe_bytes // (max(inner, view.stripe_height) * dtype.itemsize))
+        operands: list[Any]
+        if isinstance(x, np.ndarray) and x.nbytes <= EMBEDDED_BYTES and x.size <= widest * inner:
+            x = np.array(x, order="C")  # solvers go on to overwrite theirs
+            operands, widths, dependencies = [x], x.shape[1:], []
+        else:
+            x = _in_columns(x, widest)
+            operands = [TaskRef((x.name, *block)) for block in np.ndindex(x.numblocks)]
+            widths, dependencies = x.chunks[1] if x.ndim == 2 else (), [x]
+
+        # A placeholder has each worker read about one stripe's worth of bytes, and its result is no larger.
+        stripes = view.stripes
+        fitting = scheme.stripe_bytes // (view.stripe_height * max(widths or [1]) * dtype.itemsize)
+        run = max(1, min(scheme.k, fitting))
+        runs = [range(first, min(len(stripes), first + run)) for first in range(0, len(stripes), run)]
+        heights = [stripes[run[-1]].stop - stripes[run[0]].start for run in runs]
+
+        layer = PlaceholderLayer(self.lease, "coded-matmul", (transposed, dtype, flip, x), dtype)
+        step = -1 if flip else 1
+        # How many entries a sparse row has is not known here, and time is learned for each operation.
+        depth = 1 if scheme.sparse else inner
+        for i, height in enumerate(heights):
+            request = Product(view, runs[i], dtype, flip)
+            for j, operand in enumerate(operands):
+                block, shape = ((i, j), (height, widths[j])) if widths else ((i,), (height,))
+                layer.add(block[::step], shape[::step], 2.0 * depth * math.prod(shape), request, operand)
+        chunks = ((heights, widths) if widths else (heights,))[::step]
+        reason = f"{self.name} was encoded with a redundancy of {scheme.redundancy}"
+        layer.describe(map(sum, chunks), reason, self.code, scheme.k, scheme.n)
+        return layer.array(chunks, dependencies)
+
+
+@dataclass(frozen=True, eq=False)
+class UncodedMatrix:
+    """An ordinary persisted array, which is all that `encode` makes while `ccam.enabled` is false."""
+
+    client: Client
+    array: Array
+    matmul: Callable[..., Array]
+    code = None
+
+    @property
+    def name(self) -> str:
+        return self.array.name
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.array.shape
+
+    @property
+    def dtype(self) -> np.dtype:
+        return self.array.dtype.newbyteorder("=")
+
+    def status(self) -> str:
+        return "not coded (ccam.enabled was false)"
+
+    def read(self) -> Array:
+        return self.array.copy()
+
+    def multiply(self, transposed: bool, x: np.ndarray | Array, dtype: np.dtype, flip: bool) -> Array:
+        product = self.matmul(self.array.T if transposed else self.array, x, dtype=dtype)
+        return product.T if flip else product
+
+
+def scheme_for(a: Any, code: str, redundancy: int, workers: Collection[str], stripe_bytes: int) -> Scheme:
+    if not is_sparse(a):
+        return Scheme.dense(a.shape, code, redundancy, workers, stripe_bytes)
+    # A mix of k sparse pieces has the entries of them all, so it is no smaller than a copy.
+    pieces = a.npartitions if isinstance(a, Array) else a.nnz * (a.dtype.itemsize + 8) // stripe_bytes
+    return Scheme(a.shape, "replication", redundancy, 1, max(len(workers), pieces), stripe_bytes, sparse=True)
+
+
+def in_row_chunks(a: Any, height: int) -> Array:
+    """A Dask array as it is, and any other matrix in chunks of whole rows."""
+    if isinstance(a, Array):
+        return a
+    if not is_sparse(a):
+        return da.from_array(a, chunks=(height, -1), name=False)
+    a = scipy.sparse.csr_array(a)
+    # Sliced here, or every task would be sent the whole matrix.
+    parts = [a[top : top + height] for top in range(0, a.shape[0], height)]
+    name = f"sparse-{uuid4().hex}"
+    chunks = tuple(part.shape[0] for part in parts), a.shape[1:]
+    return Array({(name, i, 0): part for i, part in enumerate(parts)}, name, chunks, meta=a[:0, :0])
+
+
+def _in_columns(x: np.ndarray | Array, widest: int) -> Array:
+    """Chunks that span the inner axis, as every block does."""
+    if isinstance(x, np.ndarray):
+        return da.from_array(x, chunks=(-1, widest)[: x.ndim])
+    keep = x.ndim == 1 or 0 < min(x.chunks[1]) <= max(x.chunks[1]) <= widest
+    return x.rechunk({0: -1} if keep else {0: -1, 1: widest}, method="tasks")

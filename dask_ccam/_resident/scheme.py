@@ -1,0 +1,50 @@
+"""Choose the code and the stripes of a matrix. These functions only decide."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Collection
+from dataclasses import dataclass
+
+import numpy as np
+
+from dask_ccam._codes.storage_code import widest_k
+from dask_ccam._resident.spec import View, stripe_view
+
+
+@dataclass(frozen=True)
+class Scheme:
+    """What was settled when a matrix was encoded."""
+
+    shape: tuple[int, int]
+    code: str
+    redundancy: int
+    k: int
+    fewest_stripes: int  # to give every worker a block
+    stripe_bytes: int
+    sparse: bool = False  # then a stripe's size does not follow from its shape
+
+    @classmethod
+    def dense(
+        cls, shape: tuple[int, int], code: str, redundancy: int, workers: Collection[str], stripe_bytes: int
+    ) -> Scheme:
+        k = min(len(workers) - redundancy, widest_k(code, redundancy))
+        return cls(shape, code, redundancy, k, -(-len(workers) // (k + redundancy)), stripe_bytes)
+
+    @property
+    def n(self) -> int:
+        return self.k + self.redundancy
+
+    def view(self, transposed: bool, dtype: np.dtype) -> View:
+        limit = sys.maxsize if self.sparse else self.stripe_bytes
+        return stripe_view(self.shape, dtype, transposed, self.k, self.fewest_stripes, limit)
+
+
+def auto_redundancy(workers: Collection[str]) -> int:
+    count = len(workers)
+    return 0 if count < 2 else 1 if count < 6 else 2
+
+
+def stored_dtype(matrix: np.dtype, product: np.dtype) -> np.dtype:
+    """Coded blocks round or wrap in their own type, so only a real one can serve another: its complex."""
+    return np.finfo(product).dtype if product.kind == "c" and matrix.kind != "c" else product
