@@ -40,10 +40,23 @@ def checksum(part: np.ndarray) -> Checksum:
 
 
 def raw_bytes(array: np.ndarray) -> np.ndarray:
-    """The elements in C order, padding included, as flat uint8. A view where that is possible."""
+    """The elements in C order as flat uint8. A view where that is possible."""
     if not array.nbytes:
         return np.empty(0, np.uint8)
-    return np.ascontiguousarray(array.view(f"V{array.itemsize}")).reshape(-1).view(np.uint8)
+    flat = np.ascontiguousarray(array.view(f"V{array.itemsize}")).reshape(-1).view(np.uint8)
+    if array.dtype.names is None or (used := _bytes_in_use(array.dtype)).all():
+        return flat
+    return (flat.reshape(-1, array.itemsize) * used).reshape(-1)  # a copy may fill the gaps with anything
+
+
+def _bytes_in_use(dtype: np.dtype) -> np.ndarray:
+    """Which bytes of an element are not in a gap between its fields."""
+    if dtype.subdtype:
+        return np.resize(_bytes_in_use(dtype.base), dtype.itemsize)
+    used = np.full(dtype.itemsize, dtype.fields is None)
+    for field, offset, *_ in (dtype.fields or {}).values():
+        used[offset : offset + field.itemsize] |= _bytes_in_use(field)
+    return used
 
 
 def split(chunk: Any) -> PackedChunk:

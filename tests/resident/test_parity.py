@@ -19,7 +19,7 @@ from dask_ccam._resident.parity import encode_parity, rebuild_chunk
 
 PADDED = np.dtype([("a", "u1"), ("b", [("c", "<i2"), ("d", ">f8")], 2)], align=True)
 DTYPES = [
-    *"? i1 >u2 i8 f2 >f4 f8 >c16 g >M8[ns] m8[D] S3 >U2 V5".split(),
+    *("?", "i1", ">u2", "i8", "f2", ">f4", "f8", ">c16", "g", ">M8[ns]", "m8[D]", "S3", ">U2", "V5"),
     [("a", "u1"), ("b", ">f8")],
     PADDED,
 ]
