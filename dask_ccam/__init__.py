@@ -18,9 +18,11 @@ if TYPE_CHECKING:
     from dask_ccam._api.matmul import matmul
     from dask_ccam._api.persist import persist
     from dask_ccam._api.private_matmul import private_matmul
+    from dask_ccam._api.protect import protect
     from dask_ccam._api.replicate import replicate
     from dask_ccam._api.report import report
     from dask_ccam._api.rewrite import disable, enable, optimize
+    from dask_ccam._effects.markers import once, repeatable
     from dask_ccam._resident.client.array import CodedArray
     from dask_ccam._resident.client.reduction import map_reduce
     from dask_ccam._resident.spec import DataLost
@@ -37,9 +39,12 @@ __all__ = [
     "map_blocks",
     "map_reduce",
     "matmul",
+    "once",
     "optimize",
     "persist",
     "private_matmul",
+    "protect",
+    "repeatable",
     "replicate",
     "report",
     "testing",
@@ -56,6 +61,7 @@ _HOMES = {
     "_api.encode": ("encode",),
     "_api.map_blocks": ("map_blocks",),
     "_api.persist": ("persist",),
+    "_api.protect": ("protect",),
     "_api.private_matmul": ("private_matmul",),
     "_api.rechunk": ("rechunk",),
     "_effects.markers": ("once", "repeatable"),

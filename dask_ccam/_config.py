@@ -1,18 +1,48 @@
 """The packaged defaults, and Dask's config on top of them."""
 
+import math
 from importlib.resources import files
 from typing import Any
 
 import dask.config
 import yaml
+from dask.utils import parse_timedelta
 
 _DEFAULTS = yaml.safe_load(files("dask_ccam").joinpath("ccam.yaml").read_text())
 
 
 def register_defaults() -> None:
     dask.config.update_defaults(_DEFAULTS)
+    # Every `dask` command imports this package, so `ccam.protect` alone is enough for `dask scheduler`.
+    if str(setting("protect")).strip().lower() not in ("false", "0"):
+        preload = list(dask.config.get("distributed.scheduler.preload", None) or ())
+        dask.config.set({"distributed.scheduler.preload": list(dict.fromkeys([*preload, "dask_ccam"]))})
 
 
 def setting(name: str) -> Any:
     """The value of `ccam.<name>`, also after Dask's config has been reset to a time before our import."""
     return dask.config.get(f"ccam.{name}", _DEFAULTS["ccam"][name])
+
+
+def read_flag(key: str) -> bool:
+    value = setting(key)
+    # Dask reads DASK_CCAM__ENABLED=false as a string, which would count as true.
+    if isinstance(value, str) and (text := value.strip().lower()) in ("true", "false"):
+        return text == "true"
+    if value not in (True, False):
+        raise ValueError(f"ccam.{key} must be true or false, not {value!r}")
+    return bool(value)
+
+
+def read_seconds(key: str) -> float | None:
+    """A positive duration, or None for never."""
+    value = setting(key)
+    if value is None or (isinstance(value, str) and value.strip().lower() in ("null", "none")):
+        return None
+    try:
+        seconds = math.nan if isinstance(value, bool) else float(parse_timedelta(value))
+    except (AttributeError, IndexError, KeyError, TypeError, ValueError):
+        seconds = math.nan
+    if not seconds > 0:
+        raise ValueError(f'ccam.{key} must be a positive time such as "5s", or null, not {value!r}')
+    return seconds if seconds < math.inf else None

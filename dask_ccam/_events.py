@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Callable
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -18,7 +17,7 @@ class Watch:
     """One running task, as its worker follows it."""
 
     cancelled: Callable[[], bool]
-    counts: Counter[str] = field(default_factory=Counter)
+    counts: dict[str, int] = field(default_factory=dict)
 
 
 watch: ContextVar[Watch | None] = ContextVar("dask_ccam_watch", default=None)
@@ -33,4 +32,4 @@ def checkpoint() -> None:
 def count(total: Literal["decoded_blocks", "recomputed_blocks"], amount: int = 1) -> None:
     """Add to one of `report()`'s totals, for decoding that the plugin did not start itself."""
     if current := watch.get():
-        current.counts[total] += amount
+        current.counts[total] = current.counts.get(total, 0) + amount

@@ -3,6 +3,7 @@
 from dask_ccam._polynomial import scheduler as polynomial
 from dask_ccam._products.scheduler import extension as products
 from dask_ccam._promotion import scheduler as promotion
+from dask_ccam._protect import extension as protect
 from dask_ccam._rechunk import scheduler as rechunk
 from dask_ccam._resident.scheduler import extension as resident
 
@@ -12,4 +13,5 @@ FEATURES = (
     polynomial.extension,
     rechunk.extension,
     promotion.extension,
+    protect.extension,
 )

@@ -10,15 +10,17 @@ from typing import Any
 
 from distributed import Client, Scheduler, get_client
 
+from dask_ccam._compat.annotations import keep_rescue_annotation
+from dask_ccam._compat.client import schedulers_with_plugin, watch_direct_gathers
 from dask_ccam._compat.scheduler import SchedulerAdapter, receiving_scheduler
 from dask_ccam._protocol.messages import NAME
 
 AGENT_PATIENCE = 5.0
 
-_installed: weakref.WeakKeyDictionary[Client, str] = weakref.WeakKeyDictionary()
+_tried: weakref.WeakSet[Client] = weakref.WeakSet()
 _uninstalled: weakref.WeakSet[Scheduler] = weakref.WeakSet()
 _unsupported: weakref.WeakSet[Scheduler] = weakref.WeakSet()
-_pending: set[asyncio.Future[None]] = set()
+_pending: dict[Client, asyncio.Future[None]] = {}
 
 
 def preload(scheduler: Scheduler) -> None:
@@ -36,6 +38,7 @@ def preload(scheduler: Scheduler) -> None:
         lacks = f"This version of Dask lacks {', '.join(missing)}, which dask_ccam's plugin needs."
         SchedulerAdapter(scheduler).warn(f"{lacks} Jobs run as plain Dask.")
         return
+    keep_rescue_annotation()  # graphs are optimised here too
     plugin = StragglerPlugin(scheduler, FEATURES)
     plugin.attach()
     plugin.on_stop.append(attach(scheduler, plugin.snapshot))
@@ -72,11 +75,15 @@ async def _install(client: Client) -> None:
             "Install it on the scheduler and on every worker."
         )
     await client.run_on_scheduler(_start)
-    _installed[client] = client.scheduler.address
+    _tried.add(client)
+    schedulers_with_plugin.add(client.scheduler.address)
+    watch_direct_gathers()
+    keep_rescue_annotation()
 
 
 async def _uninstall(client: Client) -> None:
-    _installed.pop(client, None)
+    _tried.discard(client)
+    schedulers_with_plugin.discard(client.scheduler.address)
     await client.run_on_scheduler(_stop)
 
 
@@ -104,20 +111,34 @@ async def _install_or_warn(client: Client) -> None:
         await _install(client)
     except Exception as error:
         if client.status == "running":
-            warnings.warn(f"Products will not be protected: {error}", RuntimeWarning, stacklevel=1)
+            warnings.warn(f"Jobs will not be protected: {error}", RuntimeWarning, stacklevel=1)
+    finally:
+        del _pending[client]
+
+
+def start_installing(client: Client) -> asyncio.Future[None] | None:
+    """On the client's event loop. Returns what to wait for, unless its first use is over."""
+    if client not in _tried:
+        _tried.add(client)
+        _pending[client] = asyncio.ensure_future(_install_or_warn(client))
+    return _pending.get(client)
+
+
+async def _finish_installing(client: Client) -> None:
+    if pending := start_installing(client):
+        await asyncio.shield(pending)
 
 
 def ensure_installed(client: Client | None = None) -> None:
     """Install on first use. It never raises, and without a client it does nothing."""
+    keep_rescue_annotation()
     try:
         client = client or Client.current()
     except ValueError:
         return
-    if client in _installed or client.status != "running":
+    if client in _tried or client.status != "running":
         return
-    _installed[client] = ""
-    if not client.asynchronous:
-        client.sync(_install_or_warn, client)
-        return
-    _pending.add(task := asyncio.ensure_future(_install_or_warn(client)))
-    task.add_done_callback(_pending.discard)
+    if client.asynchronous:
+        start_installing(client)
+    else:
+        client.sync(_finish_installing, client)

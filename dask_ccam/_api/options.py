@@ -13,7 +13,7 @@ from dask.utils import parse_bytes
 
 from dask_ccam._api.arrival import Arrival
 from dask_ccam._codes import CODE_NAMES
-from dask_ccam._config import setting
+from dask_ccam._config import read_flag, setting
 from dask_ccam._products.client.plan import Settings
 from dask_ccam._protocol.marks import Redundancy
 
@@ -62,16 +62,6 @@ def as_integer(value: object) -> int | None:
         return int(value)
     except ValueError:
         return None
-
-
-def read_flag(key: str) -> bool:
-    value = setting(key)
-    # Dask reads DASK_CCAM__ENABLED=false as a string, which would count as true.
-    if isinstance(value, str) and _plain(value) in ("true", "false"):
-        return _plain(value) == "true"
-    if value not in (True, False):
-        raise ValueError(f"ccam.{key} must be true or false, not {value!r}")
-    return bool(value)
 
 
 def read_settings(

@@ -13,6 +13,7 @@ from dask.array.core import Array
 from dask_ccam._api.containers import arrays_in, map_arrays
 from dask_ccam._api.options import LossError, read_flag, read_settings
 from dask_ccam._api.planning import check_promises, install_if_on_cluster, warn
+from dask_ccam._compat.annotations import keep_rescue_annotation
 from dask_ccam._compat.arrays import meta_of
 from dask_ccam._compat.expression_arrays import expression_arrays_are_on
 from dask_ccam._products.client.plan import Settings
@@ -25,6 +26,7 @@ from dask_ccam._products.client.rewrite import (
     replace_all,
     replace_top,
 )
+from dask_ccam._protect import client as protection
 
 T = TypeVar("T")
 
@@ -100,6 +102,7 @@ class enable:
     def __init__(self) -> None:
         read_settings(lose=False)  # a bad setting is reported here, not at some later product
         self._was_enabled = _enabled
+        keep_rescue_annotation()
         if read_flag("enabled") and expression_arrays_are_on():
             _refuse_if_strict("Every array", EXPRESSION_ARRAYS)
             _warn_once("dask_ccam.enable() has no effect on expression arrays (array.query-planning)")
@@ -116,7 +119,8 @@ class enable:
 
 
 def disable() -> None:
-    """Stop rewriting the products that are built from now on."""
+    """End :func:`enable` and :func:`protect`, for what is built and submitted from now on."""
+    protection.switch(False)
     _switch(False)
 
 

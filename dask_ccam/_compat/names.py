@@ -9,7 +9,7 @@ from typing import Any
 
 from dask_ccam import _compat
 
-_PLUGIN = ("scheduler", "task_spec", "worker")  # without these, nothing runs on the scheduler
+_PLUGIN = ("scheduler", "shuffle", "task_spec", "worker")  # without these, nothing runs on the scheduler
 
 
 def private_names(*modules: str) -> list[str]:

@@ -7,16 +7,18 @@ outside a transition.
 from __future__ import annotations
 
 import asyncio
+import contextlib
+import itertools
 import logging
 import math
 import pickle
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from functools import partial
 from time import monotonic, time
 from typing import TYPE_CHECKING, Any, Literal, Protocol
 
 from dask.typing import Key
-from distributed import WorkerPlugin
+from distributed import NannyPlugin, WorkerPlugin
 from distributed.core import clean_exception
 from distributed.protocol.pickle import dumps
 from distributed.scheduler import Scheduler, TaskState, WorkerState, heartbeat_interval
@@ -37,7 +39,9 @@ _IN_SCHEDULER = (
     "Scheduler.decide_worker_non_rootish", "Scheduler.idle_task_count", "Scheduler.is_rootish",
     "Scheduler.new_task", "Scheduler.queued", "Scheduler.request_acquire_replicas",
     "Scheduler.request_remove_replicas", "Scheduler.stimulus_queue_slots_maybe_opened",
-    "Scheduler.unrunnable", "Scheduler.valid_workers", "TaskState.run_id", "TaskState.suspicious",
+    "Scheduler.unrunnable", "Scheduler.valid_workers", "TaskState.run_id",
+    "TaskState._queueable", "TaskGroup.states", "Scheduler.decide_worker_rootish_queuing_disabled",
+    "TaskState.suspicious",
     "WorkerState._network_occ", "WorkerState.needs_what",
 )  # fmt: skip
 PRIVATE_NAMES = (
@@ -90,6 +94,12 @@ def _stimulus(what: str) -> str:
     return f"ccam-{what}-{time()}"
 
 
+def _recount(ts: TaskState, as_waiting: int) -> None:
+    for counts in (ts.group.states, ts.prefix.states):
+        counts["waiting"] += as_waiting
+        counts["no-worker"] -= as_waiting
+
+
 def _store_adopted(
     state: Scheduler, key: Key, stimulus_id: str, *, worker: str, nbytes: int, type: bytes, typename: str
 ) -> Any:
@@ -111,6 +121,9 @@ class SchedulerAdapter:
         self.sidelined: frozenset[WorkerState] = frozenset()
         self.doubted: set[str] = set()  # workers to fetch from only if no other will do
         self._patches = Patches()
+        self._held: set[TaskState] = set()  # on purpose, by the plugin
+        self._recounted: set[TaskState] = set()
+        self._turn = 0
         self._stealing = scheduler.extensions.get("stealing")
 
     # Hooks
@@ -128,6 +141,8 @@ class SchedulerAdapter:
 
     def unhook(self) -> None:
         self.sideline(frozenset())
+        while self._recounted:
+            _recount(self._recounted.pop(), -1)
         self._patches.undo()
 
     def _hook_transitions(self, hooks: Hooks) -> None:
@@ -140,6 +155,8 @@ class SchedulerAdapter:
             if choice is None:
                 return by_dask(s, key, stimulus_id)
             if choice == HOLD:
+                if ts.state == "waiting":
+                    self._held.add(ts)
                 return {key: "no-worker"} if ts.state == "waiting" else {}, {}, {}
             s.unrunnable.pop(ts, None)
             if choice == QUEUE:
@@ -212,13 +229,33 @@ class SchedulerAdapter:
         if worker in self.scheduler.stream_comms:
             self.scheduler.worker_send(worker, {"op": op, **fields})
 
+    async def ask(self, address: str, op: str, **fields: Any) -> Any:
+        """Make a request of a worker or a nanny."""
+        return await getattr(self.scheduler.rpc(address), op)(**fields)
+
+    def some_workers(self, count: int) -> list[WorkerState]:
+        """So many with a free slot, and as many others in turn, however large the cluster is."""
+        workers = self.scheduler.workers.values()
+        self._turn += count
+        others = [workers[(self._turn + i) % len(workers)] for i in range(count)]  # type: ignore[index]
+        return [*itertools.islice(self.scheduler.idle_task_count, count), *others]
+
+    def dask_choice(self, ts: TaskState) -> WorkerState | None:
+        """The worker that Dask would give a task that it does not queue."""
+        s = self.scheduler
+        return (
+            s.decide_worker_rootish_queuing_disabled(ts)
+            if s.is_rootish(ts) and not math.isfinite(s.WORKER_SATURATION)
+            else s.decide_worker_non_rootish(ts)
+        )
+
     def heartbeat_interval(self) -> float:
         return heartbeat_interval(len(self.scheduler.workers))
 
-    async def add_worker_plugin(self, address: str, plugin: WorkerPlugin) -> None:
+    async def add_plugin(self, address: str, plugin: WorkerPlugin | NannyPlugin) -> None:
         """Not through `register_worker_plugin`, which kills a joining worker that lacks the package."""
-        add = getattr(self.scheduler.rpc(address), "plugin-add")
-        reply = await add(plugin=dumps(plugin), name=messages.NAME)
+        op = "plugin-add" if isinstance(plugin, WorkerPlugin) else "plugin_add"
+        reply = await self.ask(address, op, plugin=dumps(plugin), name=messages.NAME)
         if reply.get("status") == "error":
             raise clean_exception(**reply)[1] or RuntimeError(reply["exception_text"])
 
@@ -264,7 +301,11 @@ class SchedulerAdapter:
 
     def would_queue(self, ts: TaskState) -> bool:
         """Whether Dask holds this task back until a thread is free, which bounds memory."""
-        return math.isfinite(self.scheduler.WORKER_SATURATION) and self.scheduler.is_rootish(ts)
+        return (
+            math.isfinite(self.scheduler.WORKER_SATURATION)
+            and self.scheduler.is_rootish(ts)
+            and ts._queueable
+        )
 
     def must_wait_for_slot(self, ts: TaskState) -> bool:
         """Whether every worker is full, and Dask's queue can take the task."""
@@ -341,7 +382,6 @@ class SchedulerAdapter:
         created = [s.new_task(key, spec, "released") for key, spec in tasks.items() if key not in s.tasks]
         for ts in created:
             ts.priority = priority
-            ts.suspicious = s.allowed_failures  # it gets no second worker to kill
             if like:
                 ts.annotations = dict(like.annotations or {})
                 ts.resource_restrictions = like.resource_restrictions
@@ -410,6 +450,16 @@ class SchedulerAdapter:
     def retry_all_held(self) -> None:
         self.retry_held(list(self.scheduler.unrunnable))
 
+    def count_held_as_waiting(self, ts: TaskState) -> None:
+        """Call it as a task enters or leaves `no-worker`, so that the dashboard shows no lack of workers."""
+        if ts in self._held:
+            self._held.remove(ts)
+            self._recounted.add(ts)
+            _recount(ts, 1)
+        elif ts in self._recounted:
+            self._recounted.remove(ts)
+            _recount(ts, -1)
+
     def excuse_held(self, on_purpose: Callable[[TaskState], bool]) -> None:
         """Keep `no-workers-timeout` from failing tasks that the plugin holds on purpose."""
         unrunnable = self.scheduler.unrunnable
@@ -425,12 +475,44 @@ class SchedulerAdapter:
         """Take back one worker's death from a task's record."""
         ts.suspicious = max(0, ts.suspicious - 1)
 
+    @contextlib.contextmanager
+    def innocent(self, tasks: Iterable[TaskState]) -> Iterator[None]:
+        """A death of their worker in this block is not held against these tasks."""
+        before = {ts: ts.suspicious for ts in tasks}
+        for ts in before:
+            ts.suspicious = -1
+        try:
+            yield
+        finally:
+            for ts, deaths in before.items():
+                ts.suspicious = deaths
+
+    async def remove_worker(self, ws: WorkerState) -> None:
+        if ws.address in self.scheduler.workers:
+            await self.scheduler.remove_worker(ws.address, stimulus_id=_stimulus("fence"), close=False)
+
     def fail_held(self, ts: TaskState, failure: Failure) -> None:
         exception, traceback = failure
         recommendations = self.scheduler.transition(
             ts.key, "erred", _stimulus("fail"), cause=ts.key, exception=exception, traceback=traceback
         )
         self._move(recommendations, "fail")
+
+    def give_up(self, ts: TaskState) -> None:
+        """Fail a held task whose worker has died, without the error that Dask would log."""
+        if ts.state == "no-worker":
+            self.fail_held(ts, failure_from(RuntimeError(f"the worker of {ts.key} died")))
+
+    def is_current(self, key: Key, worker: str, run_id: int) -> bool:
+        """Whether this is the attempt that the scheduler is waiting for."""
+        ts = self.scheduler.tasks.get(key)
+        return bool(ts and ts.processing_on and (ts.processing_on.address, ts.run_id) == (worker, run_id))
+
+    def discard(self, key: Key, ws: WorkerState) -> None:
+        """Remove a wrong value that `ws` filed under `key`, and start its readers there afresh."""
+        ts = self.scheduler.tasks[key]
+        self.redo([waiter for waiter in ts.waiters or () if waiter.processing_on is ws])
+        self.send(ws.address, "free-keys", keys=[key], stimulus_id=_stimulus("discard"))
 
     def adopt(self, ts: TaskState, ws: WorkerState, stored: Mapping[str, Any]) -> None:
         """Accept the value that `ws` has filed under `ts`'s key, and cancel what was computing it."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import logging
 from collections.abc import Awaitable, Callable, Collection
 from dataclasses import dataclass
 from time import monotonic, time
@@ -12,7 +13,12 @@ from dask.typing import Key
 from dask.utils import typename
 from distributed import Worker
 from distributed.protocol import pickle
-from distributed.worker_state_machine import GatherDepNetworkFailureEvent, GatherDepSuccessEvent, TaskState
+from distributed.worker_state_machine import (
+    GatherDepNetworkFailureEvent,
+    GatherDepSuccessEvent,
+    RescheduleEvent,
+    TaskState,
+)
 
 from dask_ccam._compat.patches import Patches
 
@@ -27,6 +33,8 @@ PRIVATE_NAMES = (
     "distributed.worker_state_machine:TaskState.run_id",
     "distributed.worker_state_machine:TaskState.metadata",
 )
+
+CANCELLED = ("cancelled", "resumed")  # the latter: now wanted as an input, from another worker
 
 Execute = Callable[[], Awaitable[Any]]
 
@@ -45,19 +53,14 @@ class Fetch:
     abandoned: bool = False
 
 
-class Wrapped:
-    """Stands in for a task's `run_spec` while it runs."""
+def rescheduled(key: Key) -> RescheduleEvent:
+    """How a task ends that has not been run."""
+    return RescheduleEvent(key=key, stimulus_id=f"ccam-reschedule-{time()}")
 
-    is_coro = False
 
-    def __init__(self, spec: Any, run: Callable[[Any, dict[Key, Any]], Any]) -> None:
-        self.spec, self._run = spec, run
-
-    def __call__(self, values: dict[Key, Any]) -> Any:
-        return self._run(self.spec, values)
-
-    def __repr__(self) -> str:
-        return repr(self.spec)
+def _is_news(record: logging.LogRecord) -> bool:
+    """A receiver that hangs up has found the data elsewhere, or will say itself what went wrong."""
+    return not str(record.msg).startswith("failed during get data")
 
 
 class WorkerAdapter:
@@ -83,9 +86,15 @@ class WorkerAdapter:
 
         self._patches.set(worker, "execute", watched_execute)
         self._patches.set(worker, "gather_dep", self._fetch)
+        self._filter = lambda record: _is_news(record)
+        logging.getLogger("distributed.worker").addFilter(self._filter)
 
     def close(self) -> None:
         self._patches.undo()
+        logging.getLogger("distributed.worker").removeFilter(self._filter)
+
+    def answer(self, op: str, handler: Callable[..., Any]) -> None:
+        self._patches.put(self.worker.handlers, op, handler)
 
     async def _fetch(self, worker: str, to_gather: Collection[Key], total_nbytes: int, **kwargs: Any) -> Any:
         task = asyncio.ensure_future(self._gather_dep(worker, to_gather, total_nbytes, **kwargs))
@@ -109,6 +118,13 @@ class WorkerAdapter:
         if fetch := self.fetches.get(sender):
             fetch.abandoned = True
             fetch.task.cancel()
+
+    def hang_up(self, peer: str) -> None:
+        """Fail every request to another worker. A polite close would wait for it to read."""
+        self.abandon(peer)
+        for comm in list(self.worker.rpc.occupied.get(peer, ())):
+            comm.abort()
+        self.worker.rpc.remove(peer)
 
     def fetches_in_vain(self, sender: str) -> bool:
         """Whether the tasks that a transfer was for are gone. Dask lets it finish all the same."""

@@ -48,6 +48,7 @@ class Identity:
     name: str = ""  # of the function that decided; empty if all are libraries' pure ones
     declared: bool = False  # a marker decided
     shuffles: bool = False  # part of a peer-to-peer shuffle, whatever the verdict
+    exempt: bool = False  # annotated with ccam_rescue=False
 
 
 PURE = Identity("pure")
@@ -59,6 +60,7 @@ class _Search:
     once = writer = shuffle = repeatable = ""  # the name of the first function of each kind
     method = ""  # called on something that is a chunk only if the task belongs to a collection
     fused: tuple[Any, ...] = ({}, None, ())  # the arguments of the fused task that the search is in
+    exempt = False
     calls = steps = 0
     suspects = 0  # how often something was met whose flags matter
 
@@ -78,7 +80,8 @@ class _Search:
         shuffles = bool(self.shuffle)
         functions = frozenset((*users, *self.objects, *self.details))
         if self.once or self.writer:
-            return Identity("effects", functions, self.once or self.writer, bool(self.once), shuffles)
+            name = self.once or self.writer
+            return Identity("effects", functions, name, bool(self.once), shuffles, self.exempt)
         if shuffles:
             return Identity("shuffle", functions, self.shuffle, False, True)
         # A library's function may call the methods of a user's object. A marked one answers for them.
@@ -92,6 +95,7 @@ class _Search:
         self.shuffle = self.shuffle or other.shuffle
         self.repeatable = self.repeatable or other.repeatable
         self.method = self.method or other.method
+        self.exempt |= other.exempt
         self.users.update(other.users)
         self.objects.update(other.objects)
         self.details.update(other.details)
@@ -225,6 +229,7 @@ class _Search:
     def partial(self, func: functools.partial[Any]) -> None:
         self.each((func.func, *func.args, *func.keywords.values()))
         if is_exempt(func):
+            self.exempt = True
             self.once = self.once or next(iter(self.users.values()), "") or _name(func.func)
         elif type(func) is not functools.partial:
             self.defined(type(func).__module__, type(func).__qualname__)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TypedDict
+from typing import Literal, TypedDict
 
 from dask.typing import Key
 
@@ -11,16 +11,28 @@ NAME = "ccam"
 # Stream operations to a worker
 LISTEN = "ccam-listen"
 ABANDON = "ccam-abandon"
+HANG_UP = "ccam-hang-up"
 DISMISS = "ccam-dismiss"
 # Stream operations to the scheduler
 PULSE = "ccam-pulse"
 ADOPTED = "ccam-adopted"
 # Requests to the scheduler
 REPORT = "ccam_report"
-ALIVE = "ccam_alive"
+ALIVE = "ccam_alive"  # on a connection of its own
+PERMIT = "ccam_permit"
+STUCK = "ccam_stuck"
+# Requests to a worker
+AWAIT_END = "ccam_await_end"
+PERMIT_AGE = "ccam_permit_age"
+
+# A finished task's metadata: the first effect that it was seen to have, or None. Absent if unwatched.
+EVIDENCE = "ccam-effect"
 
 LEASE = 5.0  # seconds of pulses that one LISTEN buys
 ANY_WORK = ""  # the kind of work of a probe, or of a process that stalled as a whole
+
+Effect = tuple[str, str]  # "file" or "weak", and what happened
+AskBefore = Literal["start", "weak", "file"]  # the task itself, any effect, or only one on a file
 
 
 class Orders(TypedDict, total=False):
@@ -29,6 +41,8 @@ class Orders(TypedDict, total=False):
     adopt_as: Key  # file the result under this key too
     witness: list[Key]  # fingerprint these inputs
     witness_result: bool
+    ask_before: AskBefore
+    receipt: bool  # send the result along, if it is small
 
 
 class Findings(TypedDict, total=False):
@@ -38,7 +52,7 @@ class Findings(TypedDict, total=False):
     refused: bool  # it raised InaccurateDecode, and has no result
     inputs: list[tuple[Key, int]]
     result: int
-    receipt: bytes  # the pickled result, if it is empty
+    receipt: bytes  # the pickled result, if it is small and could not be made again
 
 
 class Pulse(TypedDict):

@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Hashable
+from collections.abc import Collection, Hashable
+from dataclasses import replace
 
 from distributed.scheduler import TaskState, WorkerState
 
 from dask_ccam._compat.scheduler import UNFINISHED, SchedulerAdapter
 from dask_ccam._protocol.marks import Mark
+from dask_ccam._scheduler.effects.hazards import Hazards
+from dask_ccam._scheduler.effects.policy import SHUFFLE, Hazard
 from dask_ccam._scheduler.health.profiles import Profiles
-from dask_ccam._scheduler.purity import repeatable
 from dask_ccam._scheduler.tasks import mark_of
 
 FIRST_GUESS_FLOPS = 20e9
@@ -18,6 +20,9 @@ TASK_OVERHEAD = 0.002
 TRANSFER_LATENCY = 0.002
 UNKNOWN_RESULT_BYTES = 8e6
 MAX_LINEAGE = 2000
+
+_ERRED = Hazard("fixed", "it has failed")
+_TOO_DEEP = Hazard("fixed", f"making it again takes over {MAX_LINEAGE} tasks")
 
 
 def _size_class(mark: Mark) -> Hashable:
@@ -27,7 +32,8 @@ def _size_class(mark: Mark) -> Hashable:
 class Costs:
     """Estimates, learned from the tasks and transfers that have finished."""
 
-    def __init__(self, adapter: SchedulerAdapter, profiles: Profiles) -> None:
+    def __init__(self, adapter: SchedulerAdapter, profiles: Profiles, hazards: Hazards) -> None:
+        self._hazards = hazards
         self._adapter = adapter
         self._profiles = profiles
         self._rates: dict[Hashable, float] = {}
@@ -74,26 +80,39 @@ class Costs:
             return 0.0
         return (mark.nbytes if mark else UNKNOWN_RESULT_BYTES) / self.link(ws)
 
-    def redo_seconds(self, ts: TaskState, limit: int = MAX_LINEAGE) -> float | None:
-        """To compute `ts` again without the sidelined workers. None if that cannot or must not be done."""
-        seconds, seen, pending = 0.0, {ts}, [ts]
+    def redo(
+        self, tasks: Collection[TaskState], started: bool = True, through_shuffles: bool = False
+    ) -> float | Hazard:
+        """The seconds to compute these again without the sidelined workers, or why that must not be done.
+
+        Tasks that have not `started` repeat no effect of their own. Going `through_shuffles` is for a caller
+        that restarts them, and has no limit.
+        """
+        seconds, first = 0.0, set(tasks)
+        seen, pending = set(first), list(first)
         while pending:
             task = pending.pop()
-            if task.state == "erred" or not repeatable(task):
+            hazard = _ERRED if task.state == "erred" else self._hazards.of(task)
+            excused = (task in first and not started) or (through_shuffles and hazard is SHUFFLE)
+            if hazard and not excused:
+                if task in first:
+                    return hazard
                 # What only a slow worker holds can still be fetched from it.
-                states = {self._profiles.state(ws.address) for ws in task.who_has or ()}
-                if task is ts or "slow" not in states:
-                    return None
+                if all(self._profiles.state(ws.address) != "slow" for ws in task.who_has or ()):
+                    return replace(hazard, reason=f"it needs {task.key} again, and {hazard.reason}")
                 seconds += self.fetch_seconds(task)
                 continue
-            if len(seen) > limit:
-                return None
+            if len(seen) > MAX_LINEAGE and not through_shuffles:
+                return _TOO_DEEP
             seconds += self.seconds(task)
             for dep in task.dependencies - seen:
                 seen.add(dep)
                 if not self._adapter.available(dep) and dep.state not in UNFINISHED:
                     pending.append(dep)
         return seconds
+
+    def redo_seconds(self, ts: TaskState) -> float | None:
+        return None if isinstance(seconds := self.redo([ts]), Hazard) else seconds
 
 
 def recomputable(ts: TaskState, limit: int = 20) -> bool:

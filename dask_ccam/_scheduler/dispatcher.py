@@ -15,6 +15,8 @@ from dask_ccam._compat.scheduler import HOLD, QUEUE, UNFINISHED, Placement, Sche
 from dask_ccam._protocol import messages
 from dask_ccam._protocol.messages import Findings, Orders
 from dask_ccam._scheduler.boundary import Defer
+from dask_ccam._scheduler.effects.hazards import Hazards
+from dask_ccam._scheduler.effects.permits import Permits
 from dask_ccam._scheduler.extension import Extension
 from dask_ccam._scheduler.health.agents import Agents
 from dask_ccam._scheduler.health.profiles import Profiles
@@ -47,6 +49,8 @@ class Dispatcher:
     rescuer: Rescuer
     routes: Routes
     versions: Versions
+    hazards: Hazards
+    permits: Permits
     extensions: Sequence[Extension]
     defer: Defer
 
@@ -62,22 +66,27 @@ class Dispatcher:
 
     @property
     def busy(self) -> bool:
-        return bool(self.tasks.active or self.routes.gathered)
+        return bool(self.tasks.active or self.routes.busy)
 
     # From inside the scheduler's transitions
 
-    def admit(self, submitted: Sequence[TaskState], submission: Submission) -> None:
-        was_busy = self.busy
+    def admit(self, submitted: Sequence[TaskState], label: str) -> None:
+        was_busy, submission = self.busy, Submission()
+        for extension in self.extensions:
+            extension.receive(submission, label)
         marked = self.tasks.admit(submitted, submission)
         for extension in self.extensions:
             extension.admit(submitted, marked)
-        if marked and not was_busy:
+        if (marked or submission.whole) and not was_busy:
             self.agents.review(busy=True)
 
     def place(self, ts: TaskState, record: TaskRecord) -> Placement:
         if ts.state == "queued":
             return self.placer.choose(ts, record) if record.queues else None
         side, mark = record.side, record.mark
+        if side and ts.suspicious:  # it gets no second worker to kill
+            self.defer(partial(self.adapter.give_up, ts))
+            return HOLD
         if (side and side.pin) or (record.race and self.races.holds(ts, record)):
             return HOLD
         for extension in self._placing:
@@ -115,6 +124,7 @@ class Dispatcher:
 
     def brief(self, ts: TaskState, record: TaskRecord) -> Orders:
         orders = Orders()
+        self.permits.brief(ts, record, orders)
         if witness := self.versions.to_witness(ts):
             orders["witness"] = witness
         if record.adopt_as:
@@ -126,6 +136,8 @@ class Dispatcher:
     def transition(self, key: Key, start: str, finish: str, details: Mapping[str, Any]) -> None:
         if start == finish == "no-worker":
             return  # held again, which Dask reports too; acting on that could retry the task for ever
+        if "no-worker" in (start, finish):
+            self.adapter.count_held_as_waiting(self._scheduler.tasks[key])
         span = None
         if start == "processing" and finish == "memory":
             span = computing(details.get("startstops", ()))
@@ -174,7 +186,11 @@ class Dispatcher:
     ) -> None:
         worker = self.placer.unbook(ts, record)
         if span:
-            findings = (details.get("metadata") or {}).get(messages.NAME, {})
+            self.hazards.finished(ts, record)
+        self.permits.left_worker(ts, record, worker, ended=ts.state in ("memory", "erred"))
+        if span:
+            # Left there, a receipt would outlive its result.
+            findings = (ts.metadata or {}).pop(messages.NAME, {})
             self.observer.finished(ts, record, details["worker"], span)
             if record.adopt_as:
                 record.findings = findings
@@ -193,14 +209,16 @@ class Dispatcher:
         if counts := findings.get("counts"):
             self.history.totals.update(counts)
         self.versions.finished(ts, record, worker, findings)
-        if record.protected:
-            record.receipt = findings.get("receipt")
+        record.receipt = findings.get("receipt", record.receipt)
 
     # From outside them
 
     def adopted(self, worker: str, source: Key, key: Key, stored: Mapping[str, Any] | None) -> None:
         ws = self._scheduler.workers.get(worker)
         task, target = self._scheduler.tasks.get(source), self._scheduler.tasks.get(key)
+        if ws and task and target and self.versions.spoils(target, self.tasks.record(task).findings or {}):
+            self.side.refuse(ws, source, key, stored)
+            return
         if ws is None or not self.side.adopted(ws, source, key, stored):
             return
         assert task and target
@@ -209,6 +227,7 @@ class Dispatcher:
                 self.versions.derived(target, record, record.race.inputs)
             else:
                 self.rescuer.credit(task, target)
+            self.hazards.inherit(target, task)
             self._accept(target, record, worker, self.tasks.record(task).findings or {})
         self._retry_postponed()
         self.routes.review()
@@ -272,5 +291,5 @@ class Dispatcher:
     def leftovers(self) -> list[object]:
         return [
             *self.tasks.records, *self.races, *self.placer.leftovers(), *self.rescuer.copies,
-            *self._postponed, *self._victims, *self.routes.gathered,
+            *self._postponed, *self._victims, *self.routes.gathered, *self.permits.earlier,
         ]  # fmt: skip

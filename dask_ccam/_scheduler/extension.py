@@ -7,16 +7,16 @@ have a result adopted, `races` for any k of n, and so on.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from types import MappingProxyType
 from typing import Any
 
-from distributed.scheduler import TaskState
+from distributed.scheduler import TaskState, WorkerState
 
 from dask_ccam._compat.scheduler import Placement
 from dask_ccam._protocol.marks import Mark
 from dask_ccam._protocol.snapshot import Snapshot
-from dask_ccam._scheduler.tasks import TaskRecord
+from dask_ccam._scheduler.tasks import Submission, TaskRecord
 
 
 class Extension:
@@ -26,6 +26,9 @@ class Extension:
     worker_modules: Sequence[str] = ()  # imported ahead; in a job the stall would look like a fault
 
     # These run inside the scheduler's transitions: record there, and change state through `defer`.
+
+    def receive(self, submission: Submission, label: str) -> None:
+        """A graph has arrived under this stimulus id. Say in `submission` how much of it is looked after."""
 
     def admit(self, submitted: Sequence[TaskState], marked: Sequence[tuple[TaskState, Mark]]) -> None:
         """A graph has arrived, and none of its new tasks has started. `marked` are its new marked tasks."""
@@ -45,6 +48,10 @@ class Extension:
         It is asked at every review for as long as that lasts, also where the task cannot be run again.
         """
         return False
+
+    def survives(self, ts: TaskState, workers: Collection[WorkerState]) -> bool | None:
+        """Whether the feature's data outlives the loss of this result with these workers; None if not its."""
+        return None
 
     def tick(self) -> None:
         """Called 25 times a second while a job runs, and otherwise five times."""

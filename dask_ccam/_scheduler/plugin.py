@@ -18,6 +18,8 @@ from dask_ccam._protocol.snapshot import Snapshot
 from dask_ccam._scheduler.boundary import ErrorBoundary
 from dask_ccam._scheduler.costs import Costs
 from dask_ccam._scheduler.dispatcher import Dispatcher
+from dask_ccam._scheduler.effects.hazards import Hazards
+from dask_ccam._scheduler.effects.permits import Permits
 from dask_ccam._scheduler.extension import Extension
 from dask_ccam._scheduler.health.agents import Agents
 from dask_ccam._scheduler.health.frequency import StragglerRate
@@ -30,8 +32,9 @@ from dask_ccam._scheduler.rescue.overdue import OverdueTasks
 from dask_ccam._scheduler.rescue.rescuer import Rescuer
 from dask_ccam._scheduler.rescue.routes import Routes
 from dask_ccam._scheduler.rescue.versions import Versions
+from dask_ccam._scheduler.rescue.waits import Waits
 from dask_ccam._scheduler.side import SideTasks
-from dask_ccam._scheduler.tasks import Submission, TrackedTasks
+from dask_ccam._scheduler.tasks import TrackedTasks
 
 BUSY_TICK = 0.04
 IDLE_TICK = 0.2
@@ -60,22 +63,36 @@ class StragglerPlugin(SchedulerPlugin):
         self.tasks = tasks = TrackedTasks()
         self.profiles = profiles = Profiles()
         self.straggler_rate = rate = StragglerRate()
-        self.costs = costs = Costs(adapter, profiles)
+        self.hazards = hazards = Hazards(tasks)
+        self.costs = costs = Costs(adapter, profiles, hazards)
         self.agents = agents = Agents(adapter, profiles, history)
+        self.permits = permits = Permits(adapter, tasks, hazards, agents, boundary)
+        self.waits = waits = Waits()
         self.side = side = SideTasks(adapter, tasks, defer)
         self.races = races = Races(adapter, tasks, side, agents, history, defer)
-        self.placer = placer = Placer(adapter, tasks, agents, profiles, costs, races)
+        self.placer = placer = Placer(adapter, tasks, agents, profiles, costs, hazards, races)
         self.observer = observer = Observer(adapter, tasks, agents, profiles, costs, history, rate)
         self.routes = routes = Routes(adapter, tasks, agents, boundary)
         overdue = OverdueTasks(adapter, tasks, agents, profiles, costs, rate)
         self.rescuer = rescuer = Rescuer(
-            adapter, tasks, side, agents, profiles, costs, history, placer, overdue, self.extensions
+            adapter,
+            tasks,
+            side,
+            agents,
+            profiles,
+            costs,
+            hazards,
+            waits,
+            history,
+            placer,
+            overdue,
+            self.extensions,
         )
-        versions = Versions(adapter, tasks, races, history, defer)
+        versions = Versions(adapter, tasks, races, costs, history, defer)
         self.extensions += [feature(self) for feature in features]
         self._dispatcher = Dispatcher(
             adapter, tasks, side, agents, profiles, history, races, placer, observer, rescuer, routes,
-            versions, self.extensions, defer,
+            versions, hazards, permits, self.extensions, defer,
         )  # fmt: skip
         agents.modules = [module for each in self.extensions for module in each.worker_modules]
 
@@ -89,6 +106,8 @@ class StragglerPlugin(SchedulerPlugin):
             "gather": self.routes.gather,
             messages.REPORT: self.snapshot,
             messages.ALIVE: self._alive,
+            messages.PERMIT: self.permits.request,
+            messages.STUCK: self.routes.stuck,
         }
         for extension in self.extensions:
             handlers |= extension.handlers
@@ -99,7 +118,7 @@ class StragglerPlugin(SchedulerPlugin):
         scheduler.add_plugin(self, name=self.name)
         for address in scheduler.workers:
             self.add_worker(scheduler, address)
-        self.boundary.call(self._dispatcher.admit, list(scheduler.tasks.values()), Submission())
+        self.boundary.call(self._dispatcher.admit, list(scheduler.tasks.values()), "")
         self._wake(0.0)
 
     def detach(self) -> None:
@@ -120,6 +139,7 @@ class StragglerPlugin(SchedulerPlugin):
         for extension in reversed(self.extensions):
             self.boundary.call(extension.close)
         self.boundary.close()
+        self.permits.close()
         self.agents.dismiss()
         self.adapter.unhook()
         while self.on_stop:
@@ -135,6 +155,7 @@ class StragglerPlugin(SchedulerPlugin):
 
     def snapshot(self) -> Snapshot:
         result = self.history.snapshot(self.profiles, self.observer.running())
+        result["waiting"] = self.waits.rows()
         self._tell("describe", result)
         return result
 
@@ -174,9 +195,11 @@ class StragglerPlugin(SchedulerPlugin):
 
     # Dask's plugin interface
 
-    def update_graph(self, scheduler: Scheduler, *, tasks: list[Key], **kwargs: Any) -> None:
+    def update_graph(
+        self, scheduler: Scheduler, *, tasks: list[Key], stimulus_id: str, **kwargs: Any
+    ) -> None:
         was_busy = self.busy
-        self.boundary.call(self._dispatcher.admit, [scheduler.tasks[key] for key in tasks], Submission())
+        self.boundary.call(self._dispatcher.admit, [scheduler.tasks[key] for key in tasks], stimulus_id)
         if not was_busy:
             self._wake(BUSY_TICK)
 

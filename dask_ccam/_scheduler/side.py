@@ -177,6 +177,13 @@ class SideTasks:
             self._defer(partial(self._report, source, side, accepted))
         return accepted
 
+    def refuse(self, ws: WorkerState, source: Key, key: Key, stored: Mapping[str, Any] | None) -> None:
+        """Turn down a value that a worker has filed under `key`. Its task counts as failed."""
+        if stored:
+            self._adapter.discard(key, ws)
+        if side := self._side(source):
+            self._defer(partial(self._report, source, side, False))
+
     def worker_removed(self, address: str) -> None:
         """Whatever needed a task that could run only there is lost."""
         pending = [

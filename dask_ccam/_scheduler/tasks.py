@@ -10,8 +10,10 @@ from dask.typing import Key
 from distributed.scheduler import TaskState, WorkerState
 
 from dask_ccam._compat.scheduler import UNFINISHED
+from dask_ccam._effects.identity import Identity
 from dask_ccam._protocol.marks import Mark, find_marked
 from dask_ccam._protocol.messages import Findings
+from dask_ccam._scheduler.effects.policy import Siblings
 
 OnDone = Callable[[Key, bool], None]
 
@@ -20,6 +22,8 @@ OnDone = Callable[[Key, bool], None]
 class Submission:
     """One graph that a client sent."""
 
+    whole: bool = False  # every task in it is protected, and not only what marked ones lead to
+    fence_after: float | None = None  # the silence after which a worker may be ended for its sake
     unfinished: int = 0  # of its tracked tasks
 
 
@@ -61,13 +65,20 @@ class TaskRecord:
     booked_on: str | None = None
     destination: WorkerState | None = None  # for when it is next placed
     race: Any = None  # the RunningRace that it works for
+    # Effects
+    identity: Identity | None = None
+    siblings: Siblings | None = None
+    awaits_permit: bool = False  # so it has surely not started
+    permitted: bool = False
+    follows_effects: bool = False  # it or an ancestor may have some
     # Rescue
     hit: bool = False  # it has met a straggler
     progress: float | None = None  # the share of it that was done by then
     moves: int = 0
+    copies: int = 0  # made while its worker was not silent
     failed_copies: int = 0
     evacuated: bool = False
-    receipt: bytes | None = None  # its pickled result, if that is empty: a write need not run again
+    receipt: bytes | None = None  # its pickled result, if that is small: a write need not run again
     findings: Findings | None = None  # of a side task that awaits adoption
     version: Version | None = None
 
@@ -119,12 +130,17 @@ class TrackedTasks:
                 found.append((ts, mark))
                 seeds.append(ts)
                 self.protect(ts, submission, mark.terms.rescue)
+            elif submission.whole and not (record and record.side):
+                self.protect(ts, submission, record.rescue if ts in self.active and record else True)
         while seeds:
             ts = seeds.pop()
             rescue = self.records[ts].rescue
             self.protect(ts, submission, rescue)
             for dependent in ts.dependents:
-                if not (self.is_protected(dependent) or dependent in self.active or self.side(dependent)):
+                known = self.is_protected(dependent) and (
+                    rescue or not self.records[dependent].rescue or self.records[dependent].mark
+                )
+                if not (known or dependent in self.active or self.side(dependent)):
                     self.protect(dependent, submission, rescue)
                     seeds.append(dependent)
         return found

@@ -5,30 +5,30 @@ from __future__ import annotations
 import asyncio
 import hashlib
 import importlib
-import pickle
 import threading
 from collections import defaultdict
+from functools import partial
 from time import monotonic, process_time
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
 from dask.typing import Key
 from dask.utils import key_split
-from distributed import Reschedule, Worker, WorkerPlugin
+from distributed import Worker, WorkerPlugin
 
 from dask_ccam import _events
-from dask_ccam._codes import InaccurateDecode
-from dask_ccam._compat.worker import Execute, Fetch, WorkerAdapter, Wrapped
+from dask_ccam._compat.client import schedulers_with_plugin, watch_direct_gathers
+from dask_ccam._compat.worker import CANCELLED, Execute, Fetch, WorkerAdapter, rescheduled
+from dask_ccam._effects import evidence
 from dask_ccam._protocol import messages
-from dask_ccam._protocol.messages import ANY_WORK, Findings, Orders, Pulse
-from dask_ccam._worker.fingerprint import fingerprint
+from dask_ccam._protocol.messages import ANY_WORK, Orders, Pulse
+from dask_ccam._worker.attempt import Attempt
+from dask_ccam._worker.permits import PermitClient
 from dask_ccam._worker.watchdog import Watchdog
 
 if TYPE_CHECKING:
     from dask_ccam._compat.worker import TaskState
 
 PROBE_SECONDS = 0.42  # three whole pulses, so that one probe can outweigh a bad record
-CANCELLED = ("cancelled", "resumed")  # the latter: now wanted as an input, from another worker
 
 
 def _ignore(**_: Any) -> None:
@@ -39,26 +39,6 @@ def _burn(seconds: float) -> None:
     data, deadline = bytes(1 << 18), monotonic() + seconds
     while monotonic() < deadline:
         hashlib.sha256(data)  # releases the GIL
-
-
-def _run_watched(spec: Any, values: dict[Key, Any], orders: Orders, findings: Findings) -> Any:
-    digests = [(key, fingerprint(values[key])) for key in orders.get("witness", ())]
-    if inputs := [(key, digest) for key, digest in digests if digest is not None]:
-        findings["inputs"] = inputs
-    try:
-        result = spec(values)
-    except InaccurateDecode:
-        if "adopt_as" not in orders:
-            raise
-        findings["refused"] = True  # the scheduler finds another way, so this is no error to log
-        return None
-    except _events.Cancelled:
-        raise Reschedule from None  # it may have been asked for again meanwhile
-    if orders.get("witness_result") and (digest := fingerprint(result)) is not None:
-        findings["result"] = digest
-    if result is None or (type(result) is np.ndarray and result.size == 0):
-        findings["receipt"] = pickle.dumps(result)
-    return result
 
 
 class Agent(WorkerPlugin):
@@ -84,8 +64,15 @@ class Agent(WorkerPlugin):
         self._interval = self._lease = self._last = self._last_cpu = 0.0
         self._probe = (0.0, 0.0)
         self._watchdog = Watchdog(worker, lambda: (self._last, self._interval) if self._timer else None)
+        self._permits = PermitClient(worker)
+        evidence.install()
+        schedulers_with_plugin.add(worker.scheduler.address)  # for the clients that tasks use
+        watch_direct_gathers()
+        self._adapter.answer(messages.AWAIT_END, self._await_end)
+        self._adapter.answer(messages.PERMIT_AGE, self._permits.age)
         worker.stream_handlers[messages.LISTEN] = self._listen
         worker.stream_handlers[messages.ABANDON] = self._abandon
+        worker.stream_handlers[messages.HANG_UP] = self._hang_up
         worker.stream_handlers[messages.DISMISS] = self._dismiss
 
     def teardown(self, worker: Worker) -> None:
@@ -94,11 +81,13 @@ class Agent(WorkerPlugin):
         self._watchdog.stop()
         self._adapter.close()
         worker.stream_handlers.update(
-            dict.fromkeys((messages.LISTEN, messages.ABANDON, messages.DISMISS), _ignore)
+            dict.fromkeys((messages.LISTEN, messages.ABANDON, messages.HANG_UP, messages.DISMISS), _ignore)
         )
 
     def _dismiss(self, employer: str) -> None:
         if employer == self._employer:
+            self._permits.dismissed = True
+            schedulers_with_plugin.discard(self._worker.scheduler.address)
             self._worker.plugins.pop(self.name, None)
             self.teardown(self._worker)
 
@@ -109,6 +98,10 @@ class Agent(WorkerPlugin):
             # There is one transfer at a time from each sender, so a useless one holds up the next.
             if sender in replaced or self._adapter.fetches_in_vain(sender):
                 self._adapter.abandon(sender)
+
+    def _hang_up(self, peer: str) -> None:
+        # A shuffle that has just been failed would connect again, until it has closed.
+        self._loop.call_later(0.05, self._adapter.hang_up, peer)
 
     def _listen(self, interval: float, lease: float, probe: bool) -> None:
         now = monotonic()
@@ -159,31 +152,41 @@ class Agent(WorkerPlugin):
         started = monotonic()
         self._running[ts.key] = (ts, started)
         try:
-            orders = (ts.annotations or {}).get(messages.NAME)
-            return await (execute() if orders is None else self._execute_watched(ts, execute, orders))
+            orders = (ts.annotations or {}).get(messages.NAME) or Orders()
+            if orders.get("ask_before") == "start" and not await self._permits.ask(ts):
+                return rescheduled(ts.key)
+            return await self._execute_watched(ts, execute, orders)
         finally:
             del self._running[ts.key]
+            self._permits.release(ts.key)
             if self._timer:
                 self._busy[key_split(ts.key)] += monotonic() - max(started, self._last)
 
+    async def _await_end(self, key: Key) -> None:
+        running = self._running.get(key)
+        while running and self._running.get(key) is running:
+            await asyncio.sleep(0.01)
+
     async def _execute_watched(self, ts: TaskState, execute: Execute, orders: Orders) -> Any:
-        spec: Any = ts.run_spec
-        findings = Findings()
+        spec = ts.run_spec
+        attempt: Any = Attempt(spec, orders, partial(self._permits.ask_from_thread, ts))
         watch = _events.Watch(cancelled=lambda: ts.state in CANCELLED)
         _events.watch.set(watch)
-        wrapped: Any = Wrapped(spec, lambda spec, values: _run_watched(spec, values, orders, findings))
-        if self._adapter.runs_in_thread(ts):
-            ts.run_spec = wrapped
+        if watched := self._adapter.runs_in_thread(ts):
+            ts.run_spec = attempt
         try:
             event = await execute()
         finally:
-            if ts.run_spec is wrapped:
+            if ts.run_spec is attempt:
                 ts.run_spec = spec
+        findings = attempt.findings
         if watch.counts:
             findings["counts"] = dict(watch.counts)
         ts.metadata.pop(messages.NAME, None)
         if findings:
             ts.metadata[messages.NAME] = findings
+        if watched:
+            ts.metadata[messages.EVIDENCE] = attempt.witnessed.get("effect")
         if "adopt_as" in orders and "refused" not in findings:
             adoption = asyncio.ensure_future(self._adopt(asyncio.current_task(), ts.key, orders["adopt_as"]))
             self._background.add(adoption)

@@ -310,8 +310,9 @@ async def test_data_that_fails_to_recompute_is_kept(c, s, *workers, monkeypatch)
 @pytest.mark.parametrize("fault", ["freeze", "die"])
 @ccam_cluster(config=UNFUSED | {"distributed.scheduler.active-memory-manager.start": False})
 async def test_an_input_that_comes_out_differently_is_not_mixed(c, s, *workers, fault, redundancy):
-    a = da.ones((8, 8), chunks=8).map_blocks(Source.changing, meta=np.empty((0, 0)))
-    b = da.ones((8, 24), chunks=8).map_blocks(np.copy)
+    # Large enough not to be kept as a receipt, from which it would come back the same.
+    a = da.ones((8, 400), chunks=(8, 400)).map_blocks(Source.changing, meta=np.empty((0, 0)))
+    b = da.ones((400, 24), chunks=(400, 8)).map_blocks(np.copy)
     x = dask_ccam.matmul(a, b, redundancy=redundancy)
     with Hold(workers, lambda key, mark: key == (b.name, 0, 2)) as hold:
         future = c.compute(x, optimize_graph=False)

@@ -74,4 +74,4 @@ def extension(plugin: StragglerPlugin) -> Extension:
         plugin.adapter, plugin.tasks, plugin.side, plugin.races, plugin.agents, plugin.profiles, plugin.costs,
         plugin.straggler_rate, rows, plugin.defer,
     )  # fmt: skip
-    return ProductExtension(groups, Streams(plugin.adapter, plugin.tasks, plugin.defer), rows)
+    return ProductExtension(groups, Streams(plugin.adapter, plugin.tasks, plugin.hazards, plugin.defer), rows)

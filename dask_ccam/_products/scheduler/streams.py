@@ -20,7 +20,7 @@ from dask_ccam._products.scheduler import streaming as policy
 from dask_ccam._products.scheduler.streaming import Sweep
 from dask_ccam._scheduler.boundary import Defer
 from dask_ccam._scheduler.costs import recomputable
-from dask_ccam._scheduler.purity import repeatable
+from dask_ccam._scheduler.effects.hazards import Hazards
 from dask_ccam._scheduler.tasks import TaskRecord, TrackedTasks
 
 _STREAM = "stream"  # a panel's note
@@ -51,6 +51,7 @@ class Streams:
 
     adapter: SchedulerAdapter
     tasks: TrackedTasks
+    hazards: Hazards
     defer: Defer
 
     def admit(self, marked: Iterable[tuple[TaskState, ProductMark]]) -> None:
@@ -102,5 +103,5 @@ class Streams:
             )
             if len(dep.who_has or ()) <= wanted or (dep.waiters and dep.key not in staying):
                 continue
-            if repeatable(dep) and recomputable(dep):
+            if self.hazards.repeatable(dep) and recomputable(dep):
                 self.adapter.drop_idle_replicas(dep, keep=_best_holders(dep, worker)[:wanted])

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import uuid
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
@@ -49,6 +50,7 @@ class Agents:
         self.states: dict[str, AgentState] = {}
         self.failed: set[str] = set()  # workers that could not take an agent
         self.alike = False  # no worker is behind the others in any way
+        self.silent_hosts: frozenset[str] = frozenset()  # with a worker that is unresponsive
         self.modules: list[str] = []  # that each agent imports as it starts
         self._adapter = adapter
         self._scheduler = adapter.scheduler
@@ -57,6 +59,7 @@ class Agents:
         self._id = uuid.uuid4().hex
         self._hiring: dict[str, asyncio.Future[None]] = {}
         self._first_hired: float | None = None
+        self._vanished: set[str] = set()
         self._listening = self._unread = False
         self._reviewed = 0.0
         self._renewed = self._last_busy = -RENEW
@@ -99,7 +102,7 @@ class Agents:
         agent = self.states[address]
         while True:
             try:
-                await self._adapter.add_worker_plugin(address, Agent(self._id, self.modules))
+                await self._adapter.add_plugin(address, Agent(self._id, self.modules))
             except OSError:  # frozen, or about to be removed
                 await asyncio.sleep(0.5)
                 continue
@@ -149,6 +152,10 @@ class Agents:
         profile, ws = self._profiles.workers[address], self._scheduler.workers[address]
         return profile.state == "slow" and profile.probe_due(monotonic(), self._adapter.holds_up_readers(ws))
 
+    def hear(self, address: str) -> None:
+        if address in self.states:
+            self._profiles.hear(monotonic(), address)
+
     def alive(self, address: str, wall: float, cpu: float) -> None:
         """The watchdog's word that a worker runs, though its event loop is late."""
         if address in self.states:
@@ -190,11 +197,16 @@ class Agents:
         heartbeat = self._adapter.heartbeat_interval()
         if busy:
             self._last_busy = now
+        # Many workers pulse seldom, and there is nothing new to judge in between.
+        if busy and self._listening and now < self._reviewed + (self.interval - PULSE_INTERVAL) / 4:
+            return
         listening = now < self._last_busy + LINGER
         for address, agent in self.states.items():
             seen = now - (time() - self._scheduler.workers[address].last_seen)
             # A worker that was not asked for pulses is only as late as its heartbeat.
-            unasked = not self._listening or not agent.hired
+            unasked = (
+                not (self._listening and agent.hired) and self._profiles.state(address) != "unresponsive"
+            )
             self._profiles.hear(now if unasked and now - seen < 2.5 * heartbeat else seen, address)
         if listening != self._listening or (listening and now > self._renewed + RENEW):
             self._listening, self._renewed = listening, now
@@ -203,13 +215,16 @@ class Agents:
                 if not listening:
                     agent.running, agent.clogs, agent.ghosts = {}, [], set()
         # After a stall of the scheduler's own, most pulses are still unread.
-        self._unread = now - self._reviewed > OWN_STALL and not self._unread
+        self._unread = (
+            now - self._reviewed > OWN_STALL + (self.interval - PULSE_INTERVAL) / 4 and not self._unread
+        )
         self._reviewed = now
         if self._unread:
             return
         for address in self._profiles.review(now, self.interval if listening else heartbeat):
             profile = self._profiles.workers[address]
             self._history.note(time(), address, f"{profile.state}: {profile.reason or 'it has recovered'}")
+        self._review_hosts()
         self.alike = not (
             self._profiles.links.slow
             or any(agent.clogs or agent.ghosts or not agent.hired for agent in self.states.values())
@@ -221,3 +236,14 @@ class Agents:
         self._adapter.sideline(
             suspects if busy and len(suspects) < len(self._scheduler.running) else frozenset()
         )
+
+    def _review_hosts(self) -> None:
+        workers = self._scheduler.workers
+        silent = Counter(workers[w].host for w in self.states if self._profiles.state(w) == "unresponsive")
+        for host, count in silent.items():
+            whole = count > 1 and count == sum(ws.host == host for ws in workers.values())
+            if whole and host not in self._vanished:
+                self._vanished.add(host)
+                self._history.note(time(), "", f"host {host} has fallen silent with its {count} workers")
+        self._vanished &= silent.keys()
+        self.silent_hosts = frozenset(silent)

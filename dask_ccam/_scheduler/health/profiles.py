@@ -18,6 +18,7 @@ LIKE_PEERS_ABOVE = 0.8  # smaller differences are noise
 MIN_SPEED = 0.02
 MISSED_PULSES = 3.5
 MAX_PATIENCE = 1.0
+CLOCK_NOISE = 0.05
 MAX_PULSE_GAP = 0.25
 LONG_STALL = 0.5  # share of an interval
 STALL_CREDIT = 1.2  # seconds of punctuality that short stalls can be set against
@@ -39,6 +40,7 @@ class Profile:
     speed: float = 1.0
     since: float = 0.0  # when it last kept up
     silence: float = 0.0
+    accused: float = 0.0  # its last word before it was found unresponsive
     efforts: deque[Effort] = field(default_factory=lambda: deque(maxlen=12))
     timings: deque[tuple[float, Hashable, float]] = field(default_factory=lambda: deque(maxlen=3))
     latencies: deque[float] = field(default_factory=lambda: deque(maxlen=200))
@@ -174,7 +176,10 @@ class Profiles:
             profile.speed = 1.0 if speed > LIKE_PEERS_ABOVE else max(speed, MIN_SPEED)
 
     def _judge(self, now: float, worker: str, profile: Profile) -> tuple[WorkerState, str]:
-        if profile.silence > self.patience:
+        # Patience grows as the cluster falls idle, but only a sign of life is a recovery.
+        still = profile.state == "unresponsive" and profile.heard < profile.accused + CLOCK_NOISE
+        if still or profile.silence > self.patience:
+            profile.accused = profile.accused if still else profile.heard
             self.links.forget(worker)
             return "unresponsive", f"silent for {profile.silence:.1f} s"
         cpu = speeds.cpu_speed(worker, profile.efforts, self._cpu, now)

@@ -6,21 +6,23 @@ import heapq
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
+from itertools import islice
 
 from distributed.metrics import monotonic
 from distributed.scheduler import TaskState, WorkerState
 
 from dask_ccam._compat.scheduler import SchedulerAdapter
 from dask_ccam._scheduler.costs import Costs
+from dask_ccam._scheduler.effects.hazards import Hazards
 from dask_ccam._scheduler.health.agents import Agents
 from dask_ccam._scheduler.health.profiles import Profiles
 from dask_ccam._scheduler.placement import policy as placement
 from dask_ccam._scheduler.placement.policy import Candidate
-from dask_ccam._scheduler.purity import repeatable
 from dask_ccam._scheduler.race.races import Races
 from dask_ccam._scheduler.tasks import TaskRecord, TrackedTasks
 
-SHORTLIST = 16  # least loaded workers that are weighed, besides those that hold an input
+SHORTLIST = 16  # workers with room that are weighed, besides those that hold an input
+MAX_THIEVES = 32  # in one review
 MAX_OVERTAKEN = 16  # a longer queue is not worth reading through
 LONG_TASK = 0.5  # seconds; Dask's guess for a task that it has never seen does not count
 
@@ -34,6 +36,7 @@ class Placer:
     agents: Agents
     profiles: Profiles
     costs: Costs
+    hazards: Hazards
     races: Races
 
     def __post_init__(self) -> None:
@@ -107,6 +110,8 @@ class Placer:
         siblings = self.races.siblings(ts)
         hosts = Counter(ws.host for ws in siblings.elements())
         rival, seconds = self._rival(record), self.costs.seconds(ts)
+        # A host fails as a whole more often than not, and its other workers may only be a pulse behind.
+        doubted_hosts = self.agents.silent_hosts | {rival.host} if rival else self.agents.silent_hosts
         return [
             Candidate(
                 address=ws.address,
@@ -117,7 +122,7 @@ class Placer:
                 transfer=self.costs.transfer_seconds(ts, record.mark, ws),
                 sidelined=ws is rival or self._unfit(ws, ts),
                 siblings=siblings[ws],
-                host_siblings=hosts[ws.host] if hosts else 0,
+                host_siblings=hosts[ws.host] + (ws.host in doubted_hosts),
             )
             for ws in workers
         ]
@@ -140,19 +145,25 @@ class Placer:
     def _shortlist(self, ts: TaskState, workers: Collection[WorkerState]) -> Iterable[WorkerState]:
         if len(workers) <= SHORTLIST:
             return workers
-        sidelined = self.adapter.sidelined
-        holders = {ws for dep in ts.dependencies for ws in dep.who_has or () if ws in workers}
-        return holders.union(
-            heapq.nsmallest(
-                SHORTLIST, workers, key=lambda ws: (ws in sidelined, len(ws.processing) / ws.nthreads)
-            )
-        )
+        holders = (ws for dep in ts.dependencies for ws in islice(dep.who_has or (), SHORTLIST))
+        nearby = {*islice(holders, 4 * SHORTLIST), *self.adapter.some_workers(SHORTLIST)}
+        able = [ws for ws in nearby if ws in workers and ws not in self.adapter.sidelined]
+        return able or workers
 
     def _dask_can_place(self, ts: TaskState, record: TaskRecord) -> bool:
         """Ordinary tasks are left to Dask for as long as all workers are alike."""
         if record.mark or record.urgent or record.side:
             return False
         return self.agents.alike or self.adapter.would_queue(ts)
+
+    @staticmethod
+    def _is_ordinary(record: TaskRecord) -> bool:
+        """Whether Dask's choice of a worker stands unless that worker is behind."""
+        return record.submission.whole and not (record.mark or record.urgent or record.side)
+
+    def _keeps_up(self, ws: WorkerState) -> bool:
+        profile = self.profiles.workers[ws.address]
+        return profile.state == "healthy" and profile.speed >= 1 and not self.agents.states[ws.address].clogs
 
     def usable(self, ts: TaskState, record: TaskRecord) -> Collection[WorkerState]:
         eligible = self.adapter.eligible(ts)
@@ -165,7 +176,16 @@ class Placer:
         record.destination = None
         if destination in self.adapter.scheduler.running:
             return destination
-        if ts.actor or self._dask_can_place(ts, record) or not (workers := self.usable(ts, record)):
+        if ts.actor or self._dask_can_place(ts, record):
+            return None
+        if (
+            self._is_ordinary(record)
+            and (ws := self.adapter.dask_choice(ts))
+            and self._keeps_up(ws)
+            and not self._unfit(ws, ts)
+        ):
+            return ws
+        if not (workers := self.usable(ts, record)):
             return None
         candidates = self._candidates(ts, record, self._shortlist(ts, workers))
         weight = placement.transfer_weight(
@@ -187,17 +207,20 @@ class Placer:
     def rebalance(self) -> None:
         """Give each idle worker a task that would otherwise wait."""
         now = monotonic()
-        for thief in self.idle_workers():
-            crowded = [
-                ws
-                for address in self._load
-                if (ws := self.adapter.scheduler.workers.get(address))
-                and ws not in self.adapter.sidelined
-                and len(ws.processing) + len(self.agents.states[address].clogs) > ws.nthreads
-            ]
-            for victim in heapq.nlargest(3, crowded, key=lambda ws: self._backlog(ws, now)):
-                if self._move_last(victim, thief, now):
-                    break
+        crowded = [
+            ws
+            for address in self._load
+            if (ws := self.adapter.scheduler.workers.get(address)) and self._is_crowded(ws)
+        ]
+        for thief in self.idle_workers()[:MAX_THIEVES] if crowded else ():
+            victims = heapq.nlargest(
+                3, filter(self._is_crowded, crowded), key=lambda ws: self._backlog(ws, now)
+            )
+            any(self._move_last(victim, thief, now) for victim in victims)
+
+    def _is_crowded(self, ws: WorkerState) -> bool:
+        waiting = len(ws.processing) + len(self.agents.states[ws.address].clogs) > ws.nthreads
+        return waiting and ws.address in self._load and ws not in self.adapter.sidelined
 
     def _jammed(self, ws: WorkerState, now: float) -> bool:
         """Whether every thread is held by a cancelled task or one of ours that is long overdue."""
@@ -211,24 +234,27 @@ class Placer:
 
     def _move_last(self, victim: WorkerState, thief: WorkerState, now: float) -> bool:
         load, running = self._load[victim.address], self.agents.states[victim.address].running
-        # Dask steals short ordinary tasks well enough, except that it cannot see a jam.
-        jammed = self._jammed(victim, now)
+        # Dask steals short ordinary tasks well enough, except that it sees neither a jam nor a slow worker.
+        jammed, behind = self._jammed(victim, now), not self._keeps_up(victim)
         waiting = [
             ts
             for ts in load
             if ts.key not in running
             and ts.processing_on is victim
-            and (jammed or load[ts] > LONG_TASK or self.tasks.active[ts].mark or self.tasks.side(ts))
+            and (
+                jammed or behind or load[ts] > LONG_TASK or self.tasks.active[ts].mark or self.tasks.side(ts)
+            )
         ]
         for ts in heapq.nlargest(3, waiting, key=lambda ts: ts.priority or ()):
             record = self.tasks.active[ts]
-            if thief not in self.usable(ts, record):
+            ordinary = self._is_ordinary(record) and not jammed
+            if (ordinary and self._keeps_up(victim)) or thief not in self.usable(ts, record):
                 continue
             here, there = self._candidates(ts, record, (victim, thief))
             here.backlog = max(0.0, here.backlog - load[ts] / victim.nthreads)
             if not placement.worth_moving(here, there, load[ts]):
                 continue
-            if not (record.mark or record.rescue) or not repeatable(ts):
+            if not (record.mark or record.rescue) or ordinary or not self.hazards.repeatable(ts):
                 return self.adapter.ask_to_move(ts, thief)
             record.destination = thief
             self.adapter.redo([ts])

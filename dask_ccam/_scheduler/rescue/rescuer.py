@@ -18,18 +18,22 @@ from distributed.scheduler import TaskState, WorkerState
 from dask_ccam._compat.scheduler import SchedulerAdapter
 from dask_ccam._compat.task_spec import Task
 from dask_ccam._scheduler.costs import Costs
+from dask_ccam._scheduler.effects.hazards import Hazards
+from dask_ccam._scheduler.effects.policy import Hazard
 from dask_ccam._scheduler.extension import Extension
 from dask_ccam._scheduler.health.agents import Agents
 from dask_ccam._scheduler.health.profiles import Profiles
 from dask_ccam._scheduler.history import History
 from dask_ccam._scheduler.placement.placer import Placer
-from dask_ccam._scheduler.purity import repeatable
 from dask_ccam._scheduler.rescue import policy
 from dask_ccam._scheduler.rescue.overdue import OverdueTasks
+from dask_ccam._scheduler.rescue.waits import Waits
 from dask_ccam._scheduler.side import SideTasks
 from dask_ccam._scheduler.tasks import TaskRecord, TrackedTasks, mark_of
 
 MAX_FAILED_COPIES = 2
+_RESTRICTED = Hazard("fixed", "no other worker may run it")
+_FAILED = Hazard("fixed", "its second copies failed, or came out differently")
 SLOW_ROUND_TRIP = 0.02  # seconds at full speed that any answer from a worker takes
 
 
@@ -52,6 +56,8 @@ class Rescuer:
     agents: Agents
     profiles: Profiles
     costs: Costs
+    hazards: Hazards
+    waits: Waits
     history: History
     placer: Placer
     overdue: OverdueTasks
@@ -65,6 +71,7 @@ class Rescuer:
         for ts in list(self.copies):
             self._cancel(ts)
         self._weighed.clear()
+        self.waits.clear()
 
     def review(self, gathered: Collection[TaskState]) -> None:
         now = monotonic()
@@ -72,6 +79,7 @@ class Rescuer:
             self.reconsider(ts)
         threads = sum(ws.nthreads for ws in self.adapter.scheduler.running - self.adapter.sidelined)
         self._weighed.clear()
+        self.waits.begin_review()
         for ws in self.adapter.sidelined:
             if ws.address in self.profiles.workers:
                 self._relieve(ws, now, gathered, max(1, threads))
@@ -93,7 +101,8 @@ class Rescuer:
         begun = task is not None and (task.state == "memory" or task.key in self.agents.running(task))
         suspect = self.adapter.scheduler.workers.get(copy.straggler) in self.adapter.sidelined
         stranded = task is not None and self.adapter.stranded(task)  # its worker stopped before filing it
-        if stranded or not self.side.wanted_by_user(ts) or not (begun or suspect or copy.overdue):
+        unsafe = not (self.tasks.record(ts).receipt or self.hazards.repeatable(ts))  # by new evidence
+        if stranded or unsafe or not self.side.wanted_by_user(ts) or not (begun or suspect or copy.overdue):
             self._cancel(ts)
 
     def _cancel(self, ts: TaskState) -> None:
@@ -104,10 +113,12 @@ class Rescuer:
         """A copy is not to wait for its inputs on the worker that it stands in for."""
         self.adapter.doubted = {copy.straggler for copy in self.copies.values() if copy.overdue}
 
-    def _redo_seconds(self, ts: TaskState) -> float | None:
-        return 0.0 if self.tasks.record(ts).receipt else self.costs.redo_seconds(ts)
+    def redo(self, ts: TaskState) -> float | Hazard:
+        """The seconds that it takes to have the task's result elsewhere, or why that must not be done."""
+        record = self.tasks.record(ts)
+        return 0.0 if record.receipt else self.costs.redo([ts], started=not record.awaits_permit)
 
-    def _has_elsewhere(self, ts: TaskState, straggler: WorkerState) -> bool:
+    def has_elsewhere(self, ts: TaskState, straggler: WorkerState) -> bool:
         sidelined = self.adapter.sidelined
         return any(
             ws is not straggler and ws not in sidelined and self.agents.can_run(ws.address, adopting=True)
@@ -141,7 +152,7 @@ class Rescuer:
     def _is_ours_to_rescue(self, ts: TaskState, ws: WorkerState, started: bool) -> bool:
         record = self.tasks.record(ts)
         side, race = record.side, record.race
-        if ts in self.copies or (side and side.home) or not self._has_elsewhere(ts, ws):
+        if ts in self.copies or (side and side.home):
             return False
         if ts.processing_on is not ws and (self.adapter.available(ts) or not ts.who_has):
             return False  # an earlier rescue in this round has changed it
@@ -167,34 +178,45 @@ class Rescuer:
         silent = profile.state == "unresponsive"
         idle = len(self.placer.idle_workers())
         held_up = sorted(self._held_up(ws, gathered), key=lambda ts: ts.priority or ())
-        replaced = {ts for ts in held_up if any(extension.rescue(ts) for extension in self.extensions)}
-        self._weighed.update(
-            ts for ts in held_up if not silent or (ts not in replaced and self._redo_seconds(ts) is None)
-        )
         # A silent worker may have begun its next tasks since its last pulse.
         unseen = [ts for ts in held_up if ts.processing_on is ws][: ws.nthreads if silent else 0]
         committed = sum(
             self.costs.seconds(ts) for ts, copy in self.copies.items() if copy.straggler == ws.address
         )
+        if not silent:
+            self._weighed.update(held_up)
         for ts in held_up:
-            started = ts.key in running or ts in unseen
-            if ts in replaced or not self._is_ours_to_rescue(ts, ws, started):
+            record = self.tasks.record(ts)
+            started = not record.awaits_permit and (ts.key in running or ts in unseen)
+            if any(e.rescue(ts) for e in self.extensions) or not self._is_ours_to_rescue(ts, ws, started):
                 continue
-            record, redo = self.tasks.record(ts), self._redo_seconds(ts)
-            side = record.side
-            hurried = not silent or bool(side and side.adopt_as)
-            movable = ts.processing_on is ws and (side or not started)
-            if movable and now - profile.since >= policy.wait_before_move(record.moves, hurried):
-                if redo is not None:
-                    self._move(ts, ws)
-            elif redo is not None and policy.worth_rescuing(
+            redo = self.redo(ts) if self.has_elsewhere(ts, ws) else _RESTRICTED
+            if isinstance(redo, Hazard):
+                self._leave(ts, ws, redo, silent)
+                continue
+            # A task that awaits its permit gets no copy, so a move is its only way out.
+            hurried = not silent or bool(record.adopt_as) or record.awaits_permit
+            movable = ts.processing_on is ws and (record.side or not started)
+            if movable and self.move_when_due(ts, ws, hurried):
+                continue
+            if record.awaits_permit and not self.hazards.repeatable(ts):
+                continue
+            if (silent or not record.copies) and policy.worth_rescuing(
                 *self._outlook(ts, ws, now), redo + committed / threads, idle > 0
             ):
-                self._copy(ts, ws)
+                record.copies += not silent and not ts.who_has
+                self.copy(ts, ws)
                 committed += self.costs.seconds(ts)
                 idle -= 1
             elif ts.who_has and not silent:
                 self._evacuate(ts)
+
+    def _leave(self, ts: TaskState, ws: WorkerState, hazard: Hazard, silent: bool) -> None:
+        self._weighed.add(ts)
+        if not self.tasks.side(ts):
+            self.waits.add(ts, ws, hazard)
+        if ts.who_has and not silent:
+            self._evacuate(ts)
 
     def _evacuate(self, ts: TaskState) -> None:
         """Start fetching a slow worker's result now, so that it is there when its readers are ready."""
@@ -205,17 +227,26 @@ class Rescuer:
                     min(self.adapter.scheduler.running - self.adapter.sidelined, key=lambda ws: ws.nbytes), ts
                 )
 
-    def _move(self, ts: TaskState, ws: WorkerState) -> None:
+    def move_when_due(self, ts: TaskState, ws: WorkerState, hurried: bool) -> bool:
+        """Have a task that may start elsewhere placed anew, unless its worker is owed more patience."""
         record = self.tasks.record(ts)
+        lost = monotonic() - self.profiles.workers[ws.address].since
+        if lost < policy.wait_before_move(record.moves, hurried):
+            return False
         record.moves += 1
         self.adapter.redo([ts])
         if not record.side or record.race:
             self.history.totals["moved_tasks"] += 1
             self._count(ws.address, f"moved {ts.key} to another worker")
+        return True
 
-    def _copy(self, ts: TaskState, ws: WorkerState, overdue: bool = False) -> None:
+    def copy(self, ts: TaskState, ws: WorkerState, overdue: bool = False) -> None:
+        """Start a second copy of a task that may be repeated, or that has left a receipt."""
         record = self.tasks.record(ts)
-        if record.failed_copies >= MAX_FAILED_COPIES or record.adopt_as:
+        if ts in self.copies or record.adopt_as:
+            return
+        if record.failed_copies >= MAX_FAILED_COPIES:
+            self._leave(ts, ws, _FAILED, silent=True)
             return
         assert ts.run_spec is not None
         key = f"ccam-rescue-{self.side.new_name()}"
@@ -228,6 +259,7 @@ class Rescuer:
             on_done=lambda _, ok: self._copy_done(ts, record, ok),
             like=ts.key,
             adopt_as=ts.key,
+            identical=bool(record.receipt),
             prepare=lambda copy: self.adapter.rank_before(
                 copy, self.tasks.active.keys() & (ts.waiters or ())
             ),
@@ -262,8 +294,10 @@ class Rescuer:
                 and ts not in self.copies
                 and not (race and (race.decoding(ts) or not stuck))
                 and any(idle is not ws for idle in self.placer.idle_workers())
-                and self._has_elsewhere(ts, ws)
-                and repeatable(ts)
+                and self.has_elsewhere(ts, ws)
+                and not self.tasks.active[ts].copies  # a task that is slow for its data is slow anywhere
+                and self.hazards.repeatable(ts)
             ):
                 self.tasks.active[ts].hit |= stuck
-                self._copy(ts, ws, overdue=True)
+                self.tasks.active[ts].copies += 1
+                self.copy(ts, ws, overdue=True)

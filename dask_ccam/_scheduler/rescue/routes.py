@@ -21,6 +21,7 @@ from dask_ccam._scheduler.tasks import TrackedTasks
 REPEAT = 0.25
 # A worker that has lost its source would ask for another only once a second.
 AFTERMATH = 0.4
+DIRECT_WATCH = 0.5  # a client that is still fetching asks again before then
 GATHER_POLL = 0.03
 
 
@@ -37,7 +38,7 @@ class Routes:
         self._gather = self.adapter.scheduler.handlers["gather"]
         self.gathered: Counter[TaskState] = Counter()
         self._sent: dict[str, tuple[float, dict[Key, set[str]]]] = {}
-        self._until = 0.0
+        self._until = self._watch_until = 0.0
 
     def disturb(self) -> None:
         self._until = monotonic() + AFTERMATH
@@ -65,6 +66,19 @@ class Routes:
             if stragglers and (agent := self.agents.states.get(ws.address)) and agent.hired:
                 keys = [ts.key for ts in needs if self.adapter.available(ts)]
                 self.adapter.send(ws.address, messages.ABANDON, senders=stragglers, keys=keys)
+
+    def stuck(self, holders: Collection[tuple[Key, Collection[str]]]) -> bool:
+        """Whether a client that fetches these results by itself may be waiting for a sidelined worker."""
+        known = self.adapter.scheduler.tasks
+        ours = [addresses for key, addresses in holders if known.get(key) in self.tasks.records]
+        if ours:
+            self._watch_until = monotonic() + DIRECT_WATCH
+        sidelined = {ws.address for ws in self.adapter.sidelined}
+        return any(sidelined.intersection(addresses) for addresses in ours)
+
+    @property
+    def busy(self) -> bool:
+        return bool(self.gathered) or monotonic() < self._watch_until
 
     async def gather(self, keys: Collection[Key], serializers: list[str] | None = None) -> dict[str, Any]:
         """The scheduler's `gather`, which for our results turns to a second holder once there is one."""

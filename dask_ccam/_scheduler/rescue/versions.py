@@ -13,8 +13,8 @@ from distributed.scheduler import TaskState
 from dask_ccam._compat.scheduler import SchedulerAdapter
 from dask_ccam._protocol.messages import Findings
 from dask_ccam._scheduler.boundary import Defer
+from dask_ccam._scheduler.costs import Costs
 from dask_ccam._scheduler.history import History
-from dask_ccam._scheduler.purity import repeatable
 from dask_ccam._scheduler.race.races import Races
 from dask_ccam._scheduler.tasks import TaskRecord, TrackedTasks, Version
 
@@ -28,6 +28,7 @@ class Versions:
     adapter: SchedulerAdapter
     tasks: TrackedTasks
     races: Races
+    costs: Costs
     history: History
     defer: Defer
 
@@ -71,7 +72,7 @@ class Versions:
                 self.defer(partial(self._read_stale, ts.key, source, worker))
         if "result" in findings and (version := self._version(ts.key)):
             if version.digest not in (None, findings["result"]):
-                self.history.note(time(), worker, f"{ts.key} came out differently; redoing what used it")
+                self.history.note(time(), worker, f"{ts.key} came out differently")
                 self.defer(partial(self._redo, ts.key, set().union(*version.readers.values())))
                 version.readers = {submission: set() for submission in version.readers}
             version.digest, version.recomputed = findings["result"], True
@@ -93,19 +94,35 @@ class Versions:
         else:
             self._redo(source, [reader])
 
-    def _redo(self, source: Key, keys: Iterable[Key]) -> None:
-        for race in self.races:
-            if source in race.inputs:
-                self.races.stop(race)
+    def spoils(self, ts: TaskState, findings: Findings) -> bool:
+        """Whether a second copy differs from a result that has gone into something which cannot be redone."""
+        version = self._version(ts.key)
+        if version is None or version.digest is None or findings.get("result") in (None, version.digest):
+            return False
+        return self._tainted(set().union(*version.readers.values())) is None
+
+    def _tainted(self, keys: Iterable[Key]) -> list[TaskState] | None:
+        """These tasks and their descendants. None if redoing them would repeat an effect."""
         tainted = [ts for key in keys if (ts := self.adapter.scheduler.tasks.get(key))]
         seen = set(tainted)
         for ts in tainted:
             fresh = ts.dependents - seen
             seen |= fresh
             tainted += [dependent for dependent in fresh if not self.tasks.side(dependent)]
-            # On the same worker a write cannot overlap with its own first attempt.
-            if ts.processing_on and not repeatable(ts):
-                self.tasks.record(ts).destination = ts.processing_on
-        for ts in tainted:
-            if ts.state == "memory" and ts.run_spec is not None and not ts.actor:
+            begun = ts.state == "memory" or (ts.processing_on and not self.tasks.record(ts).awaits_permit)
+            if begun and self.costs.redo_seconds(ts) is None:
+                return None
+        return tainted
+
+    def _redo(self, source: Key, keys: Iterable[Key]) -> None:
+        for race in self.races:
+            if source in race.inputs:
+                self.races.stop(race)
+        if (tainted := self._tainted(keys)) is None:
+            self.adapter.warn(
+                f"{source} came out differently when it was computed again. Tasks with effects have used the "
+                "first version and are not repeated, so this job mixes the two, as plain Dask would."
+            )
+        for ts in tainted or ():
+            if ts.state == "memory":
                 self.adapter.redo([ts])

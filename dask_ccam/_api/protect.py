@@ -1,0 +1,45 @@
+"""`protect`."""
+
+from __future__ import annotations
+
+from dask_ccam._api.install import ensure_installed, start_installing
+from dask_ccam._api.rewrite import enable
+from dask_ccam._compat.client import label_graphs
+from dask_ccam._config import read_seconds
+from dask_ccam._protect import client
+
+
+class protect(enable):
+    """Keep every job that this process submits from waiting for a straggler, until :func:`disable`.
+
+    It is :func:`enable`, and rescue for all other tasks too. A task without effects gets a second copy.
+    A write moves if it has not started, and otherwise is repeated once its worker, silent for
+    ``ccam.fence-after``, is known to be dead. A peer-to-peer shuffle starts again without the straggler.
+
+    As a context manager, it puts things back as they were on leaving. Jobs that were submitted meanwhile
+    stay protected.
+
+    See Also
+    --------
+    once, repeatable
+
+    Examples
+    --------
+    >>> with protect():  # doctest: +SKIP
+    ...     dataset.to_zarr("anomalies.zarr")
+    """
+
+    def __init__(self) -> None:
+        read_seconds("fence-after")  # a bad setting is reported here, not at some later job
+        super().__init__()
+        label_graphs(client.graph_label, start_installing)
+        self._was_protecting = client.switch(True)
+        if client.graph_label():
+            ensure_installed()
+
+    def __exit__(self, *exc_info: object) -> None:
+        client.switch(self._was_protecting)
+        super().__exit__(*exc_info)
+
+    def __repr__(self) -> str:
+        return "<dask_ccam: jobs are protected until disable()>"

@@ -1,0 +1,93 @@
+"""Patches of `distributed.Client`, for a whole process. Each does nothing until it is asked for."""
+
+from __future__ import annotations
+
+import asyncio
+import functools
+from collections.abc import Awaitable, Callable, Collection, Mapping
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import distributed.client
+from dask.typing import Key
+from distributed import Client
+
+from dask_ccam._protocol import messages
+
+PRIVATE_NAMES = (
+    "distributed.client:Client._instances",
+    "distributed.client:Client._send_to_scheduler",
+    "distributed.client:Client._send_to_scheduler_safe",
+    "distributed.client:gather_from_workers",
+)
+
+DIRECT_PATIENCE = 0.25  # most gathers are over by then, and cost no question to the scheduler
+
+schedulers_with_plugin: set[str] = set()  # their addresses
+
+
+@functools.cache
+def label_graphs(
+    label: Callable[[], str | None], prepare: Callable[[Client], Awaitable[None] | None]
+) -> None:
+    """Send each graph with the stimulus id that `label` gives, which any scheduler accepts.
+
+    If `prepare` returns an awaitable, that graph and all later messages of its client wait for it.
+    """
+    send, send_on_loop = Client._send_to_scheduler, Client._send_to_scheduler_safe
+    held: WeakKeyDictionary[Client, tuple[list[dict[str, Any]], asyncio.Future[None]]] = WeakKeyDictionary()
+
+    def send_labelled(client: Client, msg: dict[str, Any]) -> None:
+        if msg.get("op") == "update-graph" and (stimulus_id := label()):
+            msg["stimulus_id"] = stimulus_id
+        send(client, msg)
+
+    def flush(client: Client, _: object) -> None:
+        for msg in held.pop(client)[0]:
+            send_on_loop(client, msg)
+
+    def send_when_prepared(client: Client, msg: dict[str, Any]) -> None:
+        labelled = msg.get("op") == "update-graph" and "stimulus_id" in msg
+        if labelled and client not in held and (preparing := prepare(client)):
+            held[client] = [], asyncio.ensure_future(preparing)
+            held[client][1].add_done_callback(functools.partial(flush, client))
+        if (
+            held
+            and client in held
+            and msg.get("op") not in ("heartbeat-client", "close-client", "close-stream")
+        ):
+            held[client][0].append(msg)
+        else:
+            send_on_loop(client, msg)
+
+    Client._send_to_scheduler = send_labelled  # type: ignore[method-assign]
+    Client._send_to_scheduler_safe = send_when_prepared  # type: ignore[method-assign]
+
+
+@functools.cache
+def watch_direct_gathers() -> None:
+    """Give up a gather straight from the workers once a holder is sidelined.
+
+    The client then asks the scheduler for the results, which has them made again elsewhere.
+    """
+    gather = distributed.client.gather_from_workers
+
+    async def watched(who_has: Mapping[Key, Collection[str]], rpc: Any, **options: Any) -> Any:
+        fetch = asyncio.ensure_future(gather(who_has, rpc, **options))
+        try:
+            await asyncio.wait([fetch], timeout=DIRECT_PATIENCE)
+            client = None if fetch.done() else next((c for c in Client._instances if c.rpc is rpc), None)
+            while client and client.scheduler and client.scheduler.address in schedulers_with_plugin:
+                try:
+                    stuck = await getattr(client.scheduler, messages.STUCK)(holders=list(who_has.items()))
+                except Exception:  # the plugin has left
+                    break
+                if stuck and not fetch.done():
+                    return {}, list(who_has), [], []
+                if (await asyncio.wait([fetch], timeout=0.1))[0]:
+                    break
+            return await fetch
+        finally:
+            fetch.cancel()
+
+    distributed.client.gather_from_workers = watched

@@ -1,0 +1,134 @@
+"""Dask's peer-to-peer shuffles, as far as the plugin steers them."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+from time import time
+from typing import Any
+
+from dask.typing import Key
+from distributed import Scheduler
+from distributed.core import error_message
+from distributed.scheduler import TaskState
+from distributed.shuffle._core import P2PBarrierTask, barrier_key, id_from_key
+from distributed.shuffle._exceptions import P2PConsistencyError
+
+from dask_ccam._compat.patches import Patches
+
+_IN_PLUGIN = (
+    "active_shuffles", "_calculate_worker_for", "_clean_on_scheduler", "_fail_on_workers",
+    "_restart_recommendations", "_restart_shuffle",
+)  # fmt: skip
+PRIVATE_NAMES = (
+    *(f"distributed.shuffle._scheduler_plugin:ShuffleSchedulerPlugin.{name}" for name in _IN_PLUGIN),
+    *(f"distributed.shuffle._core:{name}" for name in ("P2PBarrierTask", "barrier_key", "id_from_key")),
+    "distributed.shuffle._core:SchedulerShuffleState.participating_workers",
+    "distributed.shuffle._core:ShuffleRunSpec.worker_for",
+    "distributed.shuffle._exceptions:P2PConsistencyError",
+)
+
+
+def is_barrier(ts: TaskState) -> bool:
+    return isinstance(ts.run_spec, P2PBarrierTask)
+
+
+@dataclass(frozen=True)
+class ActiveShuffle:
+    """A shuffle that has begun. Its barrier depends on its transfers, and its outputs on the barrier."""
+
+    barrier: TaskState
+    participants: Collection[str]
+    receivers: Collection[str]  # of its outputs
+
+
+class ShuffleAdapter:
+    """Chooses the workers that get a shuffle's outputs, and restarts a shuffle while its workers all stay."""
+
+    def __init__(
+        self,
+        scheduler: Scheduler,
+        is_ours: Callable[[TaskState], bool],
+        receivers: Callable[[TaskState], list[str] | None],
+        is_safe: Callable[[TaskState], bool],
+    ) -> None:
+        """The first two functions take a barrier. `is_safe` says whether an output can outlive a restart."""
+        self._scheduler, self._is_ours, self._receivers, self._is_safe = (
+            scheduler,
+            is_ours,
+            receivers,
+            is_safe,
+        )
+        self._plugin: Any = scheduler.plugins.get("shuffle")
+        self._patches = Patches()
+        self._barriers: dict[str, asyncio.Future[None]] = {}
+        if self._plugin:
+            self._by_dask = {name: getattr(self._plugin, name) for name in _IN_PLUGIN} | scheduler.handlers
+            self._patches.set(self._plugin, "_calculate_worker_for", self._calculate_worker_for)
+            self._patches.set(self._plugin, "_restart_recommendations", self._restart_recommendations)
+            self._patches.put(scheduler.handlers, "shuffle_barrier", self._barrier)
+            self._patches.put(scheduler.handlers, "shuffle_get_or_create", self._join)
+
+    def close(self) -> None:
+        self._patches.undo()
+
+    def _ours(self, shuffle_id: Any) -> TaskState | None:
+        barrier = self._scheduler.tasks.get(barrier_key(shuffle_id))
+        return barrier if barrier and self._is_ours(barrier) else None
+
+    def active(self) -> list[ActiveShuffle]:
+        return [
+            ActiveShuffle(barrier, state.participating_workers, set(state.run_spec.worker_for.values()))
+            for shuffle_id, state in (self._plugin.active_shuffles.items() if self._plugin else ())
+            if (barrier := self._ours(shuffle_id))
+        ]
+
+    def restart(self, barrier: TaskState, why: str) -> None:
+        """Dask's own way, when a worker has left."""
+        shuffle_id, stimulus_id = id_from_key(barrier.key), f"ccam-restart-{time()}"
+        if state := self._plugin.active_shuffles.get(shuffle_id):
+            self._plugin._fail_on_workers(state, why)
+            self._plugin._clean_on_scheduler(shuffle_id, stimulus_id)
+            self._plugin._restart_shuffle(shuffle_id, self._scheduler, stimulus_id=stimulus_id)
+        if waiting := self._barriers.get(str(shuffle_id)):
+            waiting.cancel()
+
+    def _calculate_worker_for(self, spec: Any) -> Any:
+        barrier = self._ours(spec.id)
+        if not (barrier and (receivers := self._receivers(barrier))):
+            return self._by_dask["_calculate_worker_for"](spec)
+        # Dask makes a list of the barrier's restrictions, and deals the outputs out over that.
+        restrictions, barrier.worker_restrictions = barrier.worker_restrictions, receivers  # type: ignore[assignment]
+        try:
+            return self._by_dask["_calculate_worker_for"](spec)
+        finally:
+            barrier.worker_restrictions = restrictions
+
+    def _restart_recommendations(self, shuffle_id: Any) -> dict[Key, str]:
+        """Dask would release finished outputs too, and so cancel and repeat the writes that read them."""
+        recommendations = self._by_dask["_restart_recommendations"](shuffle_id)
+        if barrier := self._ours(shuffle_id):
+            for output in filter(self._is_safe, barrier.dependents):
+                recommendations.pop(output.key, None)
+        return recommendations
+
+    async def _barrier(self, id: str, run_id: int, consistent: bool) -> None:
+        """It waits for every participant, and holds a thread of its own worker meanwhile."""
+        waiting = self._barriers[id] = asyncio.ensure_future(
+            self._by_dask["shuffle_barrier"](id=id, run_id=run_id, consistent=consistent)
+        )
+        try:
+            await asyncio.wait([waiting])
+        finally:
+            if self._barriers.get(id) is waiting:
+                del self._barriers[id]
+        if not waiting.cancelled():
+            waiting.result()
+
+    def _join(self, shuffle_id: str, key: Key, worker: str) -> Any:
+        """A worker that thaws runs the transfers that were taken from it. They must join no later run."""
+        ts = self._scheduler.tasks.get(key)
+        if self._ours(shuffle_id) and not (ts and ts.processing_on and ts.processing_on.address == worker):
+            return error_message(P2PConsistencyError(f"{key} is no longer to run on {worker}"))
+        return self._by_dask["shuffle_get_or_create"](shuffle_id=shuffle_id, key=key, worker=worker)

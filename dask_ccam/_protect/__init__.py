@@ -1,0 +1,1 @@
+"""`protect()`: rescue for whole jobs, with their writes and shuffles."""

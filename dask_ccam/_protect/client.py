@@ -1,0 +1,21 @@
+"""Whether this process protects the graphs that it submits."""
+
+from __future__ import annotations
+
+from dask_ccam._config import read_flag, read_seconds
+from dask_ccam._protect import label
+
+_on = False
+
+
+def switch(on: bool) -> bool:
+    """Returns how it was."""
+    global _on
+    was, _on = _on, on
+    return was
+
+
+def graph_label() -> str | None:
+    if _on and read_flag("enabled") and read_flag("rescue"):
+        return label.make(read_seconds("fence-after"))
+    return None

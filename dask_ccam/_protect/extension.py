@@ -1,0 +1,124 @@
+"""Protection's part on the scheduler."""
+
+from __future__ import annotations
+
+from functools import partial
+
+from distributed.metrics import monotonic
+
+from dask_ccam._compat.scheduler import SchedulerAdapter
+from dask_ccam._config import read_flag, read_seconds
+from dask_ccam._protect import label as labels
+from dask_ccam._protect import policy
+from dask_ccam._protect.fences import Fences
+from dask_ccam._protect.losses import Losses
+from dask_ccam._protect.nannies import Nannies
+from dask_ccam._protect.shuffles import Shuffles
+from dask_ccam._scheduler.extension import Extension
+from dask_ccam._scheduler.health.agents import Agents
+from dask_ccam._scheduler.health.profiles import Profiles
+from dask_ccam._scheduler.plugin import StragglerPlugin
+from dask_ccam._scheduler.tasks import Submission
+
+LATE_PULSES = 1.5
+REVIEW_SHARE = 0.05  # of the scheduler's time
+
+
+def _protects_all() -> bool:
+    return read_flag("protect") and read_flag("enabled") and read_flag("rescue")
+
+
+class ProtectExtension(Extension):
+    """Widens the core's care to whole graphs, and frees their writes and shuffles."""
+
+    def __init__(
+        self,
+        adapter: SchedulerAdapter,
+        agents: Agents,
+        profiles: Profiles,
+        nannies: Nannies,
+        fences: Fences,
+        shuffles: Shuffles,
+    ) -> None:
+        self._adapter, self._agents, self._profiles = adapter, agents, profiles
+        self._nannies, self._fences, self._shuffles = nannies, fences, shuffles
+        self._running: dict[float | None, list[Submission]] = {}  # by their `fence_after`
+        self._used = False
+        self._next_review = 0.0
+
+    def receive(self, submission: Submission, label: str) -> None:
+        if labels.is_ours(label):
+            submission.whole, submission.fence_after = True, labels.fence_after(label)
+        elif _protects_all():
+            submission.whole, submission.fence_after = True, read_seconds("fence-after")
+        else:
+            return
+        self._running.setdefault(submission.fence_after, []).append(submission)
+        if not self._used:
+            self._used = True
+            for ws in self._adapter.scheduler.workers.values():
+                self._nannies.add(ws)
+
+    def worker_added(self, address: str) -> None:
+        if self._used and (ws := self._adapter.scheduler.workers.get(address)):
+            self._nannies.add(ws)
+
+    def worker_removed(self, address: str) -> None:
+        self._nannies.remove(address)
+
+    def tick(self) -> None:
+        if not self._used or (now := monotonic()) < self._next_review:
+            return
+        self._running = {
+            fence_after: unfinished
+            for fence_after, submissions in self._running.items()
+            if (unfinished := [submission for submission in submissions if submission.unfinished])
+        }
+        self._fences.renew_leases(min(filter(None, self._running), default=None))
+        if self._running:
+            self._look_into_late_workers()
+        self._shuffles.review()
+        self._fences.review()
+        self._next_review = now + min(0.5, (monotonic() - now) / REVIEW_SHARE)
+
+    def _is_late(self, worker: str) -> bool:
+        silence = monotonic() - self._profiles.workers[worker].heard
+        return bool(self._running) and silence > LATE_PULSES * self._agents.interval
+
+    def _look_into_late_workers(self) -> None:
+        for worker, state in self._nannies.states.items():
+            if state.hired and self._agents.states[worker].hired and self._is_late(worker):
+                usual = max(map(self._adapter.usual_seconds, state.worker.processing), default=0.0)
+                self._nannies.look_into(state, partial(self._is_late, worker), policy.longest_excuse(usual))
+
+    def stand_down(self) -> None:
+        self._running.clear()
+
+    def close(self) -> None:
+        self._shuffles.close()
+        self._nannies.dismiss()
+
+
+def extension(plugin: StragglerPlugin) -> Extension:
+    if _protects_all():
+        read_seconds("fence-after")  # a bad setting is reported now, not at some later job
+    p = plugin
+    nannies = Nannies(p.adapter, p.profiles, p.boundary)
+    shuffles = Shuffles(
+        p.adapter,
+        p.tasks,
+        p.agents,
+        p.profiles,
+        p.costs,
+        p.hazards,
+        p.rescuer,
+        p.waits,
+        p.history,
+        p.boundary,
+    )
+    losses = Losses(p.tasks, p.hazards, p.costs, p.extensions)
+    fences = Fences(
+        p.adapter, p.tasks, p.profiles, p.hazards, p.permits, p.rescuer, p.waits, p.history, nannies, losses,
+        shuffles,
+    )  # fmt: skip
+    return ProtectExtension(p.adapter, p.agents, p.profiles, nannies, fences, shuffles)

@@ -1,0 +1,20 @@
+"""How a client asks for protection: in the stimulus id of a graph, which any scheduler accepts."""
+
+from __future__ import annotations
+
+from time import time
+
+PREFIX = "ccam-protect"
+
+
+def make(fence_after: float | None) -> str:
+    return f"{PREFIX} {fence_after} {time()}"
+
+
+def is_ours(label: str) -> bool:
+    return label.startswith(PREFIX)
+
+
+def fence_after(label: str) -> float | None:
+    seconds = label.split()[1]
+    return None if seconds == "None" else float(seconds)

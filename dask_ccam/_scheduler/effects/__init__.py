@@ -1,0 +1,1 @@
+"""Which tasks may run twice, and the permits that keep two attempts of the others apart."""
