@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from dask_ccam._api.persist import persist
     from dask_ccam._api.private_matmul import private_matmul
     from dask_ccam._api.protect import protect
+    from dask_ccam._api.rechunk import rechunk
     from dask_ccam._api.replicate import replicate
     from dask_ccam._api.report import report
     from dask_ccam._api.rewrite import disable, enable, optimize
@@ -44,6 +45,7 @@ __all__ = [
     "persist",
     "private_matmul",
     "protect",
+    "rechunk",
     "repeatable",
     "replicate",
     "report",

@@ -23,7 +23,7 @@ def require_client(client: Client | None, caller: str) -> Client:
             client = get_client()
         except ValueError:
             raise ValueError(
-                f"{caller} keeps data on the workers of a cluster, so it needs an open distributed.Client"
+                f"{caller} uses the workers of a cluster, so it needs an open distributed.Client"
             ) from None
     if not isinstance(client, Client):
         hint = " Connect to an address with Client(address)." * isinstance(client, str)

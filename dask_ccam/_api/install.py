@@ -13,7 +13,7 @@ from distributed import Client, Scheduler, get_client
 from dask_ccam._compat.annotations import keep_rescue_annotation
 from dask_ccam._compat.client import schedulers_with_plugin, watch_direct_gathers
 from dask_ccam._compat.scheduler import SchedulerAdapter, receiving_scheduler
-from dask_ccam._protocol.messages import NAME
+from dask_ccam._protocol.messages import NAME, STUCK
 
 AGENT_PATIENCE = 5.0
 
@@ -77,7 +77,7 @@ async def _install(client: Client) -> None:
     await client.run_on_scheduler(_start)
     _tried.add(client)
     schedulers_with_plugin.add(client.scheduler.address)
-    watch_direct_gathers()
+    watch_direct_gathers(STUCK)
     keep_rescue_annotation()
 
 

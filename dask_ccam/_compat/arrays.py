@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
+from dask.highlevelgraph import HighLevelGraph
+
 PRIVATE_NAMES = (
     "dask.array.core:Array._meta",
     "dask.array.routines:_matmul",
@@ -26,3 +28,8 @@ PARTIAL_SUMS = ("sum-partial-", "_chunk_sum-partial-")
 def meta_of(array: Any) -> Any:
     """An empty chunk of the array's type."""
     return array._meta
+
+
+def graph_over(name: str, tasks: Any, inputs: Any) -> HighLevelGraph:
+    """A new layer on the graphs of `inputs`. Dask's annotations do not take its own arrays for collections."""
+    return HighLevelGraph.from_collections(name, tasks, dependencies=inputs)

@@ -12,8 +12,6 @@ import distributed.client
 from dask.typing import Key
 from distributed import Client
 
-from dask_ccam._protocol import messages
-
 PRIVATE_NAMES = (
     "distributed.client:Client._instances",
     "distributed.client:Client._send_to_scheduler",
@@ -65,8 +63,8 @@ def label_graphs(
 
 
 @functools.cache
-def watch_direct_gathers() -> None:
-    """Give up a gather straight from the workers once a holder is sidelined.
+def watch_direct_gathers(question: str) -> None:
+    """Give up a gather straight from the workers once the scheduler answers `question` with yes.
 
     The client then asks the scheduler for the results, which has them made again elsewhere.
     """
@@ -79,7 +77,7 @@ def watch_direct_gathers() -> None:
             client = None if fetch.done() else next((c for c in Client._instances if c.rpc is rpc), None)
             while client and client.scheduler and client.scheduler.address in schedulers_with_plugin:
                 try:
-                    stuck = await getattr(client.scheduler, messages.STUCK)(holders=list(who_has.items()))
+                    stuck = await getattr(client.scheduler, question)(holders=list(who_has.items()))
                 except Exception:  # the plugin has left
                     break
                 if stuck and not fetch.done():

@@ -18,14 +18,13 @@ from time import monotonic, time
 from typing import TYPE_CHECKING, Any, Literal, Protocol
 
 from dask.typing import Key
-from distributed import NannyPlugin, WorkerPlugin
+from distributed import WorkerPlugin
 from distributed.core import clean_exception
 from distributed.protocol.pickle import dumps
 from distributed.scheduler import Scheduler, TaskState, WorkerState, heartbeat_interval
 from distributed.utils_comm import gather_from_workers
 
 from dask_ccam._compat.patches import Patches
-from dask_ccam._protocol import messages
 
 if TYPE_CHECKING:
     from dask_ccam._compat.task_spec import GraphNode
@@ -41,7 +40,7 @@ _IN_SCHEDULER = (
     "Scheduler.request_remove_replicas", "Scheduler.stimulus_queue_slots_maybe_opened",
     "Scheduler.unrunnable", "Scheduler.valid_workers", "TaskState.run_id",
     "TaskState._queueable", "TaskGroup.states", "Scheduler.decide_worker_rootish_queuing_disabled",
-    "TaskState.suspicious",
+    "TaskState.suspicious", "Scheduler._active_graph_updates",
     "WorkerState._network_occ", "WorkerState.needs_what",
 )  # fmt: skip
 PRIVATE_NAMES = (
@@ -65,13 +64,15 @@ Failure = tuple[Any, Any]  # an exception and its traceback, serialized
 class Hooks(Protocol):
     """Called from inside the scheduler's transitions. They never raise."""
 
+    name: str  # of the annotation that carries a task's orders
+
     def place(self, ts: TaskState) -> Placement:
         """A worker for a ready task, HOLD to keep it back, QUEUE to await a thread, or None for Dask's way.
 
         A task that leaves the queue cannot be kept back.
         """
 
-    def brief(self, ts: TaskState) -> messages.Orders | None: ...
+    def brief(self, ts: TaskState) -> Mapping[str, Any] | None: ...
 
 
 def receiving_scheduler() -> Scheduler | None:
@@ -177,7 +178,7 @@ class SchedulerAdapter:
         def with_orders(ts: TaskState, *args: Any, **kwargs: Any) -> dict[str, Any]:
             msg = task_to_msg(ts, *args, **kwargs)
             if (orders := hooks.brief(ts)) is not None:
-                msg["annotations"] = {**msg["annotations"], messages.NAME: orders}
+                msg["annotations"] = {**msg["annotations"], hooks.name: orders}
                 if self.sidelined or self.doubted:
                     msg["who_has"] = {dep.key: self.sources(dep) for dep in ts.dependencies}
             return msg
@@ -252,10 +253,10 @@ class SchedulerAdapter:
     def heartbeat_interval(self) -> float:
         return heartbeat_interval(len(self.scheduler.workers))
 
-    async def add_plugin(self, address: str, plugin: WorkerPlugin | NannyPlugin) -> None:
+    async def add_plugin(self, address: str, plugin: Any) -> None:
         """Not through `register_worker_plugin`, which kills a joining worker that lacks the package."""
         op = "plugin-add" if isinstance(plugin, WorkerPlugin) else "plugin_add"
-        reply = await self.ask(address, op, plugin=dumps(plugin), name=messages.NAME)
+        reply = await self.ask(address, op, plugin=dumps(plugin), name=plugin.name)
         if reply.get("status") == "error":
             raise clean_exception(**reply)[1] or RuntimeError(reply["exception_text"])
 

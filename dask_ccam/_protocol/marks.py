@@ -40,6 +40,7 @@ class Mark:
     shape: tuple[int, ...] = ()  # of the result
     flops: float = 0.0
     final: bool = False  # its result is the whole block
+    solves: bool = field(default=True, kw_only=True)  # false for a decode that only joins plain pieces
 
     @property
     def nbytes(self) -> int:
@@ -48,6 +49,11 @@ class Mark:
     @property
     def primary(self) -> bool:
         """Whether it is the bulk of the uncoded work. The rate of stragglers is learned from these."""
+        return False
+
+    @property
+    def decodable(self) -> bool:
+        """Whether its feature can deliver it while some of its inputs are out of reach."""
         return False
 
     @property

@@ -9,11 +9,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from dask_ccam._codes.storage_code import widest_k
-from dask_ccam._resident.spec import View, stripe_view
+from dask_ccam._resident.spec import EncodingView, stripe_view
 
 
 @dataclass(frozen=True)
-class Scheme:
+class MatrixScheme:
     """What was settled when a matrix was encoded."""
 
     shape: tuple[int, int]
@@ -27,7 +27,7 @@ class Scheme:
     @classmethod
     def dense(
         cls, shape: tuple[int, int], code: str, redundancy: int, workers: Collection[str], stripe_bytes: int
-    ) -> Scheme:
+    ) -> MatrixScheme:
         k = min(len(workers) - redundancy, widest_k(code, redundancy))
         return cls(shape, code, redundancy, k, -(-len(workers) // (k + redundancy)), stripe_bytes)
 
@@ -35,7 +35,7 @@ class Scheme:
     def n(self) -> int:
         return self.k + self.redundancy
 
-    def view(self, transposed: bool, dtype: np.dtype) -> View:
+    def view(self, transposed: bool, dtype: np.dtype) -> EncodingView:
         limit = sys.maxsize if self.sparse else self.stripe_bytes
         return stripe_view(self.shape, dtype, transposed, self.k, self.fewest_stripes, limit)
 

@@ -109,10 +109,6 @@ class ReduceRequest:
     dtype: np.dtype
 
 
-Product, Read, Reduce, View, Grid = ProductRequest, ReadRequest, ReduceRequest, EncodingView, ChunkGrid
-ResidentDataLost = DataLost
-
-
 @lru_cache(maxsize=2**16)
 def host_of(address: str) -> str:
     return get_address_host(address)

@@ -13,7 +13,7 @@ from dask_ccam._codes.storage import Block, encode_stripe
 from dask_ccam._codes.storage_code import StripeCode
 from dask_ccam._codes.storage_product import Partial, decode_product, multiply_block
 from dask_ccam._events import checkpoint
-from dask_ccam._resident.spec import Product, Reduce
+from dask_ccam._resident.spec import ProductRequest, ReduceRequest
 
 _DENSE = (np.ndarray, np.memmap)
 
@@ -96,7 +96,7 @@ def multiply(stripes: list[int], blocks: list[Block], x: np.ndarray, dtype: np.d
 
 def decode(
     messages: list[Message],
-    request: Product,
+    request: ProductRequest,
     bases: dict[int, tuple[StripeCode, list[int]]],
     shape: tuple[int, ...],
 ) -> np.ndarray:
@@ -110,7 +110,9 @@ def decode(
     return (out.T if request.flip else out).reshape(shape)
 
 
-def map_partitions(request: Reduce, partitions: list[tuple[np.ndarray, ...]], *args: Any) -> np.ndarray:
+def map_partitions(
+    request: ReduceRequest, partitions: list[tuple[np.ndarray, ...]], *args: Any
+) -> np.ndarray:
     def results() -> Iterator[np.ndarray]:
         for partition in partitions:
             checkpoint()

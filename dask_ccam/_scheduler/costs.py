@@ -105,6 +105,8 @@ class Costs:
             if len(seen) > MAX_LINEAGE and not through_shuffles:
                 return _TOO_DEEP
             seconds += self.seconds(task)
+            if (mark := mark_of(task)) and mark.decodable:
+                continue
             for dep in task.dependencies - seen:
                 seen.add(dep)
                 if not self._adapter.available(dep) and dep.state not in UNFINISHED:

@@ -2,30 +2,12 @@
 
 from __future__ import annotations
 
-import statistics
 from collections import Counter, deque
 
 from dask_ccam._protocol import snapshot
-from dask_ccam._protocol.snapshot import (
-    Event,
-    GroupRow,
-    Latency,
-    Snapshot,
-    Span,
-    SpanKind,
-    WorkerRow,
-)
-from dask_ccam._scheduler.health.profiles import Profile, Profiles
+from dask_ccam._protocol.snapshot import Event, GroupRow, Snapshot, Span, SpanKind, WorkerRow
 
 MAX_DEPARTED = 200
-
-
-def _latency(profile: Profile) -> Latency:
-    times = sorted(profile.latencies)
-    if not times:
-        return Latency(count=profile.tasks, median=None, p95=None, max=None)
-    p95 = times[int(0.95 * len(times))]
-    return Latency(count=profile.tasks, median=statistics.median(times), p95=p95, max=times[-1])
 
 
 class History:
@@ -56,8 +38,7 @@ class History:
         if len(self._departed) > MAX_DEPARTED:
             del self._departed[next(iter(self._departed))]
 
-    def snapshot(self, profiles: Profiles, running: list[Span]) -> Snapshot:
-        bandwidths = profiles.links.bandwidths()
+    def snapshot(self, workers: dict[str, WorkerRow], running: list[Span]) -> Snapshot:
         result = snapshot.empty()
         result.update(self.totals)  # type: ignore[typeddict-item]
         result["useful_seconds"] = self._useful
@@ -66,17 +47,5 @@ class History:
         result["groups"] = [row.copy() for row in self.groups]
         result["timeline"] = [*self._timeline, *running]
         result["events"] = list(self._events)
-        result["workers"] = {
-            address: WorkerRow(
-                name=profile.name,
-                state=profile.state,
-                reason=profile.reason,
-                speed=0.0 if profile.state == "unresponsive" else profile.speed,
-                silence=profile.silence,
-                bandwidth=bandwidths.get(address),
-                latency=_latency(profile),
-                rescued_tasks=profile.rescued_tasks,
-            )
-            for address, profile in profiles.workers.items()
-        }
+        result["workers"] = workers
         return result

@@ -24,6 +24,7 @@ from dask_ccam._scheduler.extension import Extension
 from dask_ccam._scheduler.health.agents import Agents
 from dask_ccam._scheduler.health.frequency import StragglerRate
 from dask_ccam._scheduler.health.profiles import Profiles
+from dask_ccam._scheduler.health.rows import worker_rows
 from dask_ccam._scheduler.history import History
 from dask_ccam._scheduler.observer import Observer
 from dask_ccam._scheduler.placement.placer import Placer
@@ -154,7 +155,7 @@ class StragglerPlugin(SchedulerPlugin):
             self.boundary.call(getattr(extension, event), *args)
 
     def snapshot(self) -> Snapshot:
-        result = self.history.snapshot(self.profiles, self.observer.running())
+        result = self.history.snapshot(worker_rows(self.profiles), self.observer.running())
         result["waiting"] = self.waits.rows()
         self._tell("describe", result)
         return result

@@ -12,8 +12,7 @@ from distributed.scheduler import TaskState, WorkerState
 from dask_ccam._compat.scheduler import UNFINISHED
 from dask_ccam._effects.identity import Identity
 from dask_ccam._protocol.marks import Mark, find_marked
-from dask_ccam._protocol.messages import Findings
-from dask_ccam._scheduler.effects.policy import Siblings
+from dask_ccam._protocol.messages import Effect, Findings
 
 OnDone = Callable[[Key, bool], None]
 
@@ -37,6 +36,18 @@ class SideTask:
     adopt_as: Key | None = None  # then it is done only once adopted
     identical: bool = False  # its value is the target's, bit for bit, so other holders may keep theirs
     pin: bool = False
+
+
+@dataclass(eq=False, slots=True, weakref_slot=True)
+class Siblings:
+    """What the finished tasks of one kind did: those of one layer, that call the same functions."""
+
+    finished: int = 0  # under watch
+    effect: Effect | None = None
+
+    def saw(self, effect: Effect | None) -> None:
+        if effect and (self.effect is None or self.effect[0] == "weak"):
+            self.effect = effect
 
 
 @dataclass(slots=True)

@@ -6,6 +6,7 @@ import statistics
 from dataclasses import dataclass
 
 from dask_ccam._scheduler.health import profiles
+from dask_ccam._scheduler.race import policy as race
 from dask_ccam._scheduler.rescue import policy as rescue
 from dask_ccam._simulation.cluster import SimulatedGroup, SimulatedRun, SimulatedTask
 from dask_ccam._simulation.detection import pulse_seconds
@@ -153,4 +154,4 @@ def _covered(job: SimulatedJob, group: SimulatedGroup) -> bool:
         )
 
     coming = sum(map(dependable, group.plain + group.parities))
-    return rescue.parity_covers(group.k, len(job.available(group)) + coming)
+    return race.parity_covers(group.k, len(job.available(group)) + coming)

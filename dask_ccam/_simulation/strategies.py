@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from dask_ccam._products.client.plan import BlockGroup, Settings, plan
+from dask_ccam._products.client.plan import PlannedGroup, Settings, plan
 from dask_ccam._products.client.product import Operand, Product
 from dask_ccam._products.scheduler.redundancy import Situation, choose_redundancy
 from dask_ccam._protocol.marks import Redundancy
@@ -45,7 +45,7 @@ def standard_strategies(parities: int = 2, rescue: bool = True) -> dict[str, Str
     }
 
 
-def planned_groups(s: Scenario) -> list[BlockGroup]:
+def planned_groups(s: Scenario) -> list[PlannedGroup]:
     """The groups that the planner gives a float64 product with chunks and blocks of these sizes."""
     dtype = np.dtype(float)
     side = max(1, math.isqrt(int(s.block_bytes) // dtype.itemsize))
@@ -56,7 +56,7 @@ def planned_groups(s: Scenario) -> list[BlockGroup]:
 
 
 def layouts(
-    s: Scenario, groups: list[BlockGroup], redundancy: Redundancy, estimate: StragglerEstimate
+    s: Scenario, groups: list[PlannedGroup], redundancy: Redundancy, estimate: StragglerEstimate
 ) -> list[Layout]:
     if redundancy != "auto":
         return [(group.rows, group.columns, redundancy) for group in groups]

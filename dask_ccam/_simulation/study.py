@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from dask_ccam._products.client.plan import BlockGroup
+from dask_ccam._products.client.plan import PlannedGroup
 from dask_ccam._scheduler.health.frequency import StragglerRate
 from dask_ccam._scheduler.rescue.policy import STORMY_CHANCE
 from dask_ccam._simulation.detection import MAX_CATCH_UP, pulse_seconds
@@ -91,7 +91,7 @@ def max_jobs(s: Scenario, parities: int) -> int:
 
 
 def run_job(
-    s: Scenario, groups: list[BlockGroup], strategy: Strategy, estimate: StragglerEstimate, seed: str
+    s: Scenario, groups: list[PlannedGroup], strategy: Strategy, estimate: StragglerEstimate, seed: str
 ) -> SimulatedJob:
     faults = FaultSchedule(s, f"faults {seed}")
     job = SimulatedJob(
@@ -111,7 +111,7 @@ def run_job(
 
 
 def _outcome(
-    s: Scenario, groups: list[BlockGroup], strategy: Strategy, jobs: int, seed: int
+    s: Scenario, groups: list[PlannedGroup], strategy: Strategy, jobs: int, seed: int
 ) -> StrategyOutcome:
     rate, clock, seconds, totals = StragglerRate(), 0.0, [], np.zeros(4)
     learns = strategy.redundancy == "auto"

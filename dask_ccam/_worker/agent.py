@@ -67,7 +67,7 @@ class Agent(WorkerPlugin):
         self._permits = PermitClient(worker)
         evidence.install()
         schedulers_with_plugin.add(worker.scheduler.address)  # for the clients that tasks use
-        watch_direct_gathers()
+        watch_direct_gathers(messages.STUCK)
         self._adapter.answer(messages.AWAIT_END, self._await_end)
         self._adapter.answer(messages.PERMIT_AGE, self._permits.age)
         worker.stream_handlers[messages.LISTEN] = self._listen

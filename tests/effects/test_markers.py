@@ -72,6 +72,7 @@ def is_once(func):
         functools.partial(once(np.multiply), 2),
         toolz.curry(once(lambda a, b: a * b))(2),
     ],
+    ids=lambda func: type(func).__name__,
 )
 def test_a_marked_function_works_and_travels(func):
     for each in (func, cloudpickle.loads(cloudpickle.dumps(func))):

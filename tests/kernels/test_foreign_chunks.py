@@ -224,7 +224,7 @@ def test_a_lost_block_of_a_sparse_product_is_decoded(form, sparse_side, dtype, n
         _events.watch.reset(token)
     np.testing.assert_allclose(result, expected, atol=1e-8)
     assert watch.counts["decoded_blocks"] == 3
-    assert not watch.counts["recomputed_blocks"]
+    assert "recomputed_blocks" not in watch.counts
 
 
 @pytest.mark.parametrize("form", ["csr_array", "COO"])

@@ -47,7 +47,7 @@ def steps_in(messages):
 
 def products_in_progress():
     gc.collect()
-    return sum(isinstance(thing, ModularProduct) for thing in gc.get_objects())
+    return sum(type(thing) is ModularProduct for thing in gc.get_objects())
 
 
 @contextlib.contextmanager
@@ -165,7 +165,7 @@ async def test_an_encoded_array_is_refused(c, s, *workers):
 
 
 def test_it_needs_a_client():
-    with pytest.raises(ValueError, match=r"needs a distributed\.Client"):
+    with pytest.raises(ValueError, match=r"needs an open distributed\.Client"):
         private_matmul(A, B)
 
 

@@ -84,7 +84,7 @@ def test_a_late_fault_is_noticed_as_soon_as_an_early_one():
 def test_what_parity_covers_gets_no_second_copy(monkeypatch):
     covered = run("fixed", onset=5)
     assert covered.decoded_blocks == 1
-    monkeypatch.setattr(rescue, "parity_covers", lambda *args, **kwargs: False)
+    monkeypatch.setattr("dask_ccam._scheduler.race.policy.parity_covers", lambda *args, **kwargs: False)
     assert run("fixed", onset=5).worker_seconds > covered.worker_seconds + 1
 
 

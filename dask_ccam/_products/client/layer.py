@@ -16,7 +16,7 @@ from dask_ccam._compat.task_spec import GraphNode, List, Task, TaskRef
 from dask_ccam._products import worker as chunk_functions
 from dask_ccam._products.client.describe import describe_plan
 from dask_ccam._products.client.lazy_layer import LazyLayer, Tasks, needed
-from dask_ccam._products.client.plan import SUM_FAN_IN, PlannedGroup, Plan
+from dask_ccam._products.client.plan import SUM_FAN_IN, Plan, PlannedGroup
 from dask_ccam._products.client.product import Block
 from dask_ccam._products.coding.group import Group, group_from_tasks
 from dask_ccam._products.coding.race import CodedRace

@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING
 from dask.utils import format_bytes
 
 if TYPE_CHECKING:
-    from dask_ccam._resident.scheduler.dataset import Status
+    from dask_ccam._resident.scheduler.condition import DatasetStatus
 
 
-def as_text(title: str, facts: dict[str, object], status: Status | str) -> str:
+def as_text(title: str, facts: dict[str, object], status: DatasetStatus | str) -> str:
     if isinstance(status, str):
         facts = facts | {"state": status}
     else:
@@ -19,7 +19,7 @@ def as_text(title: str, facts: dict[str, object], status: Status | str) -> str:
     return f"{title}<{', '.join(f'{name}={value}' for name, value in facts.items())}>"
 
 
-def as_html(title: str, facts: dict[str, object], unit: str, status: Status | str) -> str:
+def as_html(title: str, facts: dict[str, object], unit: str, status: DatasetStatus | str) -> str:
     rows = {name.capitalize(): value for name, value in facts.items()}
     bars = ""
     if isinstance(status, str):

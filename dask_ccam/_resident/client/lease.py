@@ -13,10 +13,10 @@ from distributed import Client, futures_of
 from distributed.core import clean_exception
 
 from dask_ccam._resident.client.progress import Progress
-from dask_ccam._resident.spec import CodedSpec, ReplicatedSpec, ResidentDataLost
+from dask_ccam._resident.spec import CodedSpec, DataLost, ReplicatedSpec
 
 if TYPE_CHECKING:
-    from dask_ccam._resident.scheduler.dataset import Status
+    from dask_ccam._resident.scheduler.condition import DatasetStatus
 
 _LONGEST_POLL = 0.1
 
@@ -34,7 +34,7 @@ class Lease:
         self.client = client
         self.may_rescue = may_rescue  # asked as each lazy array is built
         self.name = f"{kind}-{uuid4().hex[:16]}"
-        self.last_status: Status | None = None
+        self.last_status: DatasetStatus | None = None
         self._patience = patience
         self._claim = client.submit(int, key=self.name)
 
@@ -69,26 +69,26 @@ class Lease:
         while True:
             status = await self.fetch_status()
             if status is None:
-                raise ResidentDataLost(f"the cluster was restarted before {self.name} was in place")
+                raise DataLost(f"the cluster was restarted before {self.name} was in place")
             if status["error"]:
                 _, error, traceback = clean_exception(**status["error"])
                 raise cast(BaseException, error).with_traceback(traceback)
             if status["loss"]:
-                raise ResidentDataLost(status["loss"])
+                raise DataLost(status["loss"])
             progress.show(status["placed"], status["total"])
             if status["attached"]:
                 sources.clear()
                 if status["placed"] == status["total"]:
                     return
             elif cancelled := [future.key for future in futures_of(sources) if future.cancelled()]:
-                raise ResidentDataLost(f"the input {cancelled[0]} was cancelled or lost")
+                raise DataLost(f"the input {cancelled[0]} was cancelled or lost")
             await asyncio.sleep(pause := min(_LONGEST_POLL, 1.5 * pause))
 
-    async def fetch_status(self) -> Status | None:
+    async def fetch_status(self) -> DatasetStatus | None:
         self.last_status = await self.client.scheduler.ccam_resident_status(name=self.name)
         return self.last_status
 
-    def status(self) -> Status | None:
+    def status(self) -> DatasetStatus | None:
         """None if the data is gone. An asynchronous client cannot wait, so it gets the last one known."""
         if self.client.status != "running":
             return None

@@ -18,11 +18,11 @@ from dask_ccam._compat.task_spec import TaskRef
 from dask_ccam._resident.client.lease import Lease
 from dask_ccam._resident.client.operands import is_sparse
 from dask_ccam._resident.client.placeholders import PlaceholderLayer
-from dask_ccam._resident.scheme import Scheme, stored_dtype
-from dask_ccam._resident.spec import CodedSpec, Grid, Product, Read
+from dask_ccam._resident.scheme import MatrixScheme, stored_dtype
+from dask_ccam._resident.spec import ChunkGrid, CodedSpec, ProductRequest, ReadRequest
 
 if TYPE_CHECKING:
-    from dask_ccam._resident.scheduler.dataset import Status
+    from dask_ccam._resident.scheduler.condition import DatasetStatus
 
 # An operand up to this size travels inside the tasks, which saves a hop and depends on no worker.
 EMBEDDED_BYTES = 4 * 2**20
@@ -44,14 +44,14 @@ class CodedMatrix:
     """A matrix that the workers hold in coded blocks."""
 
     lease: Lease
-    scheme: Scheme
+    scheme: MatrixScheme
     dtype: np.dtype
 
     async def place(self, a: Any) -> None:
         """Encode `a`, and wait until the blocks are on the workers."""
         scheme, view = self.scheme, self.scheme.view(False, self.dtype)
         sources = [self.client.persist(in_row_chunks(a, view.stripe_height))]
-        grid = Grid(sources[0].__dask_keys__(), sources[0].chunks)
+        grid = ChunkGrid(sources[0].__dask_keys__(), sources[0].chunks)
         spec = CodedSpec(scheme.code, scheme.redundancy, scheme.n, view, grid)
         await self.lease.place(spec, sources, "Encoding")
 
@@ -71,14 +71,14 @@ class CodedMatrix:
     def code(self) -> str:
         return "exact" if self.dtype.kind in "biu" and not self.scheme.sparse else self.scheme.code
 
-    def status(self) -> Status | str:
+    def status(self) -> DatasetStatus | str:
         return self.lease.status() or "released"
 
     def read(self) -> Array:
         layer = ReadLayer(self)
         heights = [len(rows) for rows in self.scheme.view(False, self.dtype).stripes]
         for i, height in enumerate(heights):
-            layer.add((i, 0), (height, self.shape[1]), 0.0, Read(i))
+            layer.add((i, 0), (height, self.shape[1]), 0.0, ReadRequest(i))
         meta = scipy.sparse.csr_array((0, 0), dtype=self.dtype) if self.scheme.sparse else None
         return layer.array((heights, self.shape[1:]), meta=meta)
 
@@ -111,7 +111,7 @@ class CodedMatrix:
         # How many entries a sparse row has is not known here, and time is learned for each operation.
         depth = 1 if scheme.sparse else inner
         for i, height in enumerate(heights):
-            request = Product(view, runs[i], dtype, flip)
+            request = ProductRequest(view, runs[i], dtype, flip)
             for j, operand in enumerate(operands):
                 block, shape = ((i, j), (height, widths[j])) if widths else ((i,), (height,))
                 layer.add(block[::step], shape[::step], 2.0 * depth * math.prod(shape), request, operand)
@@ -153,12 +153,16 @@ class UncodedMatrix:
         return product.T if flip else product
 
 
-def scheme_for(a: Any, code: str, redundancy: int, workers: Collection[str], stripe_bytes: int) -> Scheme:
+def scheme_for(
+    a: Any, code: str, redundancy: int, workers: Collection[str], stripe_bytes: int
+) -> MatrixScheme:
     if not is_sparse(a):
-        return Scheme.dense(a.shape, code, redundancy, workers, stripe_bytes)
+        return MatrixScheme.dense(a.shape, code, redundancy, workers, stripe_bytes)
     # A mix of k sparse pieces has the entries of them all, so it is no smaller than a copy.
     pieces = a.npartitions if isinstance(a, Array) else a.nnz * (a.dtype.itemsize + 8) // stripe_bytes
-    return Scheme(a.shape, "replication", redundancy, 1, max(len(workers), pieces), stripe_bytes, sparse=True)
+    return MatrixScheme(
+        a.shape, "replication", redundancy, 1, max(len(workers), pieces), stripe_bytes, sparse=True
+    )
 
 
 def in_row_chunks(a: Any, height: int) -> Array:

@@ -14,7 +14,7 @@ from dask_ccam._resident.client import display
 from dask_ccam._resident.client.lease import Lease
 
 if TYPE_CHECKING:
-    from dask_ccam._resident.scheduler.dataset import Status
+    from dask_ccam._resident.scheduler.condition import DatasetStatus
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -36,7 +36,7 @@ class Partitions:
     def _facts(self) -> dict[str, object]:
         return {"shapes": [(sum(self._heights), *empty.shape[1:]) for empty in self._empties]}
 
-    def _status(self) -> Status | str:
+    def _status(self) -> DatasetStatus | str:
         if isinstance(self._data, Lease):
             return self._data.status() or "released"
         return "not replicated (ccam.enabled was false)"

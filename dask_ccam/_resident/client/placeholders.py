@@ -53,8 +53,9 @@ class PlaceholderLayer(MaterializedLayer):
             rescue=self._terms.rescue,
             redundancy=n - k,
             losses_tolerated=n - k,
-            **{"extra_work": (n - k) / k} | facts,
+            extra_work=(n - k) / k,
         )
+        self._summary = replace(self._summary, **facts)
 
     def ccam_summary(self) -> Summary | None:
         return self._summary

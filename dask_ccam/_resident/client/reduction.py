@@ -14,8 +14,8 @@ from dask.array.core import Array
 from dask.base import tokenize
 from dask.core import flatten
 from dask.delayed import Delayed
-from dask.highlevelgraph import HighLevelGraph
 
+from dask_ccam._compat.arrays import graph_over
 from dask_ccam._compat.task_spec import List, Task, TaskRef
 from dask_ccam._resident.client.array import CodedArray
 from dask_ccam._resident.client.lease import Lease
@@ -23,7 +23,7 @@ from dask_ccam._resident.client.partitions import Partitions
 from dask_ccam._resident.client.placeholders import PlaceholderLayer
 from dask_ccam._resident.client.sums import sum_tree
 from dask_ccam._resident.records import RecordFormat, is_nested, map_leaves
-from dask_ccam._resident.spec import Reduce
+from dask_ccam._resident.spec import ReduceRequest
 from dask_ccam._resident.worker import add_up, map_partitions
 
 _TRIAL_ROWS = 2
@@ -70,18 +70,18 @@ def map_reduce(
     args = [_prepare(arg) for arg in args]
     example = meta if is_nested(meta) else _example(func, partitions, args, meta)
     if not is_nested(example):
-        return _reduce(Reduce(func, example.shape, example.dtype), example.ndim, partitions, args)
+        return _reduce(ReduceRequest(func, example.shape, example.dtype), example.ndim, partitions, args)
     record = RecordFormat.of(example, _sum_dtype)
     if not record.dtype.names:
         raise ValueError(f"func must return something to add, not {example!r}")
-    total = _reduce(Reduce(partial(record.call, func), (), record.dtype), 0, partitions, args)
+    total = _reduce(ReduceRequest(partial(record.call, func), (), record.dtype), 0, partitions, args)
     name = f"unpack-{tokenize(total, record)}"
     layer = {name: Task(name, record.unpack, TaskRef((total.name,)))}
-    graph = HighLevelGraph.from_collections(name, layer, dependencies=[total])
+    graph = graph_over(name, layer, [total])
     return Delayed(name, graph, length=len(example) if isinstance(example, tuple) else None)
 
 
-def _reduce(request: Reduce, ndim: int, partitions: Partitions, args: list[Any]) -> Array:
+def _reduce(request: ReduceRequest, ndim: int, partitions: Partitions, args: list[Any]) -> Array:
     data, block = partitions._data, (0,) * ndim
     shape = (math.nan,) * ndim if request.shape is None else request.shape
     identity = request.func, args, shape, request.dtype
@@ -106,7 +106,7 @@ def _reduce(request: Reduce, ndim: int, partitions: Partitions, args: list[Any])
         (f"sum-{token}",),
         lambda key, terms: Task(key, add_up, terms, request.dtype),
     )
-    graph = HighLevelGraph.from_collections(name, tasks, dependencies=[*data, *lazy_args])
+    graph = graph_over(name, tasks, [*data, *lazy_args])
     return Array(graph, name, tuple((size,) for size in shape), meta=np.empty(block, request.dtype))
 
 

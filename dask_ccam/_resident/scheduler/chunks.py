@@ -180,7 +180,7 @@ class PersistedChunks:
     def drop_surplus(self, chunk: PersistedChunk) -> None:
         """Drop the replicas that are neither being read nor keep the stripe spread."""
         home = self.store.scheduler.workers.get(chunk.home or "")
-        if home in (chunk.ts.who_has or ()) and self.is_current(chunk):
+        if home and home in (chunk.ts.who_has or ()) and self.is_current(chunk):
             self.adapter.drop_idle_replicas(chunk.ts, keep=[home])
 
     def _resume(self, chunk: PersistedChunk) -> None:

@@ -24,8 +24,6 @@ from dask_ccam._resident.spec import (
     ReplicatedSpec,
 )
 
-Status = DatasetStatus
-
 
 class RowDataset:
     """What one call of `encode` or `replicate` keeps on the workers."""

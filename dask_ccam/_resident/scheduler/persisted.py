@@ -235,7 +235,9 @@ class PersistedDataset(BlockSet[ChunkStripe]):
         assert stripe.code
         k, n, holders = stripe.code.k, stripe.code.n, self.holders(stripe)
         # A chunk keeps its home, so that a reader's passing replica never takes its place.
-        at_home = {i: [c.home] for i, c in enumerate(stripe.chunks) if c.home in holders.get(i, ())}
+        at_home = {
+            i: [c.home] for i, c in enumerate(stripe.chunks) if c.home and c.home in holders.get(i, ())
+        }
         homes = distinct_homes(holders | at_home, workers)
         homes = max(homes, distinct_homes(holders, workers), key=len) if len(homes) < n else homes
         for i, chunk in enumerate(stripe.chunks):

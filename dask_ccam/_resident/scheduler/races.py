@@ -59,7 +59,7 @@ class ResidentRace(ABC):
         chosen = self._choose([i for i in arrived if self.homes[self.blocks[i]] in healthy]) or chosen
         solves, func, args = self._decoder(chosen)
         mark = replace(
-            self._mark, role="decode", final=solves, flops=2.0 * len(chosen) * prod(self._mark.shape)
+            self._mark, role="decode", solves=solves, flops=2.0 * len(chosen) * prod(self._mark.shape)
         )
         return MarkedTask.of(key, mark, func, List(*(TaskRef(self.blocks[i]) for i in chosen)), *args)
 

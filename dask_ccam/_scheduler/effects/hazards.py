@@ -11,8 +11,8 @@ from dask_ccam._compat.annotations import ANNOTATION
 from dask_ccam._effects.identity import Identity, classify
 from dask_ccam._protocol.messages import EVIDENCE, AskBefore, Effect
 from dask_ccam._scheduler.effects import policy
-from dask_ccam._scheduler.effects.policy import Hazard, Siblings
-from dask_ccam._scheduler.tasks import TaskRecord, TrackedTasks
+from dask_ccam._scheduler.effects.policy import Hazard
+from dask_ccam._scheduler.tasks import Siblings, TaskRecord, TrackedTasks
 
 _NO_RECIPE = Hazard(
     "fixed", "it was scattered, so nothing can compute it again", "keep it with dask_ccam.persist"

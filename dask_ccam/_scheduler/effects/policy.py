@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from typing import Literal
 
 from dask_ccam._effects.identity import Identity
-from dask_ccam._protocol.messages import AskBefore, Effect
+from dask_ccam._protocol.messages import AskBefore
+from dask_ccam._scheduler.tasks import Siblings
 
 
 @dataclass(frozen=True, slots=True)
@@ -16,18 +17,6 @@ class Hazard:
     kind: Literal["effects", "shuffle", "fixed"]  # a fixed task is left to Dask altogether
     reason: str
     remedy: str = ""
-
-
-@dataclass(eq=False, slots=True, weakref_slot=True)
-class Siblings:
-    """What the finished tasks of one kind did: those of one layer, that call the same functions."""
-
-    finished: int = 0  # under watch
-    effect: Effect | None = None
-
-    def saw(self, effect: Effect | None) -> None:
-        if effect and (self.effect is None or self.effect[0] == "weak"):
-            self.effect = effect
 
 
 EXEMPT = Hazard("fixed", "it is annotated with ccam_rescue=False")

@@ -13,7 +13,7 @@ from dask_ccam._protocol.race import Race
 from dask_ccam._protocol.snapshot import GroupRow
 from dask_ccam._scheduler.health.agents import Agents
 from dask_ccam._scheduler.history import History
-from dask_ccam._scheduler.rescue.policy import parity_covers
+from dask_ccam._scheduler.race.policy import parity_covers
 from dask_ccam._scheduler.side import SideTasks
 from dask_ccam._scheduler.tasks import mark_of
 
@@ -214,7 +214,7 @@ class RunningRace:
             return False
         self._decoded.add(target)
         mark = mark_of(source)
-        if mark is None or mark.final or target in self.members.values():
+        if mark is None or mark.solves:
             self.row["decoded"] += 1
             self.history.totals["decoded_blocks"] += 1
         return True

@@ -57,8 +57,3 @@ def late(elapsed: float, usual: float | None, silent_pulses: float) -> bool:
     """Whether, in stormy weather, a block that takes its peers `usual` seconds is worth an idle thread."""
     behind = usual is not None and elapsed > LATE_FLOOR + LATE_FACTOR * usual
     return behind or silent_pulses > LATE_SILENCE
-
-
-def parity_covers(k: int, dependable_blocks: int) -> bool:
-    """Whether a group will reach k without the straggler, so that a second copy would only compete."""
-    return dependable_blocks >= k
