@@ -5,6 +5,7 @@ ccam:
   rescue: true      # run a second copy of work that a straggler holds up
   protect: false    # on a scheduler: protect every client's jobs
   fence-after: 5s   # under protect, a worker that is silent for so long in a write is ended; null for never
+  promote: true     # under enable, encode a persisted matrix that is multiplied again and again
   strict: false     # raise when a product cannot be rewritten
   panel-size: 64 MiB  # of input chunks that one task multiplies, unless a single pair is larger
   task-memory: null   # the most that one task may hold; plans shrink to fit, or are refused

@@ -9,13 +9,17 @@ from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from dask.array.core import Array
+from dask.utils import format_bytes
 
 from dask_ccam._api.containers import arrays_in
-from dask_ccam._api.options import read_settings
+from dask_ccam._api.options import read_code, read_settings
+from dask_ccam._api.planning import current_client
+from dask_ccam._api.report import report
 from dask_ccam._api.rewrite import EXPRESSION_ARRAYS
 from dask_ccam._products.client.describe import describe_plan
 from dask_ccam._products.client.rewrite import Verdict, is_marked, judge_all
 from dask_ccam._protocol.summary import SelfDescribing, Summary, json_shape
+from dask_ccam._resident.spec import PROMOTED
 
 
 @dataclass(frozen=True, repr=False)
@@ -83,9 +87,36 @@ def _summaries(array: Any) -> Iterator[Summary]:
     for layer in graph.layers.values():
         if isinstance(layer, SelfDescribing) and (summary := layer.ccam_summary()):
             yield summary
+    yield from _promotions(array)
     for verdict in judge_all(graph, settings):
         if not is_marked(graph, verdict):
             yield _of_verdict(verdict, settings.rescue)
+
+
+def _promotions(array: Array) -> Iterator[Summary]:
+    """Only the scheduler knows of these, and an asynchronous client cannot ask it here."""
+    client = current_client()
+    if client is None or client.asynchronous or client.status != "running":
+        return
+    persisted = {future.key[0] for future in client.futures_of(array) if isinstance(future.key, tuple)}
+    for row in report(client).to_dict()["residents"] if persisted else ():
+        if row["kind"] == PROMOTED and (source := row["name"].split("-", 2)[2]) in persisted:
+            k, n = row["k"], row["n"]
+            yield Summary(
+                row["name"],
+                row["shape"],
+                "",
+                f"{source} is promoted: {row['note']}",
+                code=read_code(),
+                redundancy=n - k,
+                k=k,
+                n=n,
+                losses_tolerated=row["spare"],
+                kind="promotion",
+                details={"state": row["state"], "extra storage": format_bytes(row["nbytes"])},
+                coded=True,
+                rescue=True,
+            )
 
 
 def _of_verdict(verdict: Verdict, would_rescue: bool) -> Summary:

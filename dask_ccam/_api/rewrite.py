@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from typing import Any, TypeVar
 
 import dask
@@ -101,6 +102,7 @@ class enable:
 
     def __init__(self) -> None:
         read_settings(lose=False)  # a bad setting is reported here, not at some later product
+        read_flag("promote")
         self._was_enabled = _enabled
         keep_rescue_annotation()
         if read_flag("enabled") and expression_arrays_are_on():
@@ -134,6 +136,8 @@ def _rewrite_new_array(array: Any) -> Array | None:
         if found is None or not _layout_is_known():
             return None
         settings = read_settings()
+        if settings.rescue and settings.redundancy == "auto" and read_flag("promote"):
+            settings = replace(settings, promotes=True)
         verdict = judge(found, array.dask, settings)
         if not _accept([verdict]):
             graph = mark_for_rescue(array.dask, [verdict], settings)

@@ -31,5 +31,5 @@ def meta_of(array: Any) -> Any:
 
 
 def graph_over(name: str, tasks: Any, inputs: Any) -> HighLevelGraph:
-    """A new layer on the graphs of `inputs`. Dask's annotations do not take its own arrays for collections."""
+    """A new layer on the graphs of `inputs`. By Dask's type hints, an array is no collection."""
     return HighLevelGraph.from_collections(name, tasks, dependencies=inputs)

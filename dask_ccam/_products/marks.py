@@ -19,6 +19,7 @@ class ProductTerms(Terms):
     redundancy: Redundancy  # 0 where the product cannot be coded
     reason: str  # why it cannot be coded, or ""
     group_shape: tuple[int, int]  # block (..., i, j) is in group (..., i // rows, j // columns)
+    promotes: bool = False  # an operand that is persisted, and used again and again, may be encoded
 
 
 @dataclass(frozen=True)

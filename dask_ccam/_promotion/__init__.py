@@ -1,1 +1,1 @@
-"""Promotion of persisted matrices."""
+"""Code a persisted matrix that a loop multiplies again and again, and use that when its holders lag."""

@@ -39,7 +39,7 @@ class Summary:
 
     def rows(self) -> Iterator[tuple[str, str]]:
         """A cost that is 0 has no row."""
-        yield "result", f"{tuple(self.shape)} {self.dtype}"
+        yield "result", f"{tuple(self.shape)} {self.dtype}".strip()
         yield "coded", f"{'yes' if self.coded else 'no'}: {self.reason}"
         yield "rescued", "yes" if self.rescue else "no"
         auto = self.redundancy == "auto"

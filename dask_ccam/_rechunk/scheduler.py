@@ -6,7 +6,7 @@ import heapq
 import itertools
 from collections import defaultdict
 from dataclasses import dataclass, field
-from functools import cached_property, partial
+from functools import partial
 from time import monotonic
 
 from dask.typing import Key
@@ -20,7 +20,6 @@ from dask_ccam._rechunk.sources import Sources
 from dask_ccam._rechunk.spec import RechunkMark
 from dask_ccam._resident.scheduler.chunks import PersistedChunk
 from dask_ccam._resident.scheduler.extension import ResidentExtension
-from dask_ccam._resident.scheduler.registry import ResidentRegistry
 from dask_ccam._scheduler.extension import Extension
 from dask_ccam._scheduler.plugin import StragglerPlugin
 from dask_ccam._scheduler.race.running import RunningRace
@@ -72,6 +71,8 @@ class RechunkExtension(Extension):
     def __init__(self, plugin: StragglerPlugin) -> None:
         self._plugin = plugin
         self._adapter, self._side, self._races = plugin.adapter, plugin.side, plugin.races
+        self._residents = plugin.extension(ResidentExtension).residents
+        self._residents.rebuilder.can_wait = self._repair_can_wait
         self._serial = itertools.count()
         self._due = False
         self._reset()
@@ -86,12 +87,6 @@ class RechunkExtension(Extension):
         self._repair_at: dict[Key, float] = {}
         self._plugin_errors = 0
         self._epoch = self._side.new_name()
-
-    @cached_property
-    def _residents(self) -> ResidentRegistry:
-        residents = next(e for e in self._plugin.extensions if isinstance(e, ResidentExtension)).residents
-        residents.rebuilder.can_wait = self._repair_can_wait
-        return residents
 
     # What the core tells and asks
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import sys
 from collections.abc import Collection
 from dataclasses import dataclass
@@ -9,7 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from dask_ccam._codes.storage_code import widest_k
-from dask_ccam._resident.spec import EncodingView, stripe_view
+from dask_ccam._resident.spec import MIN_BLOCK_BYTES, EncodingView, stripe_view
 
 
 @dataclass(frozen=True)
@@ -37,10 +38,16 @@ class MatrixScheme:
 
     def view(self, transposed: bool, dtype: np.dtype) -> EncodingView:
         limit = sys.maxsize if self.sparse else self.stripe_bytes
-        return stripe_view(self.shape, dtype, transposed, self.k, self.fewest_stripes, limit)
+        # With n stripes, a step can give each worker a share of its blocks that fits its speed.
+        large = (
+            not self.sparse
+            and math.prod(self.shape) * dtype.itemsize >= self.n * self.k * 2 * MIN_BLOCK_BYTES
+        )
+        fewest = self.fewest_stripes * (self.n if large and self.redundancy else 1)
+        return stripe_view(self.shape, dtype, transposed, self.k, fewest, limit)
 
 
-def auto_redundancy(workers: Collection[str]) -> int:
+def auto_redundancy(workers: Collection[object]) -> int:
     count = len(workers)
     return 0 if count < 2 else 1 if count < 6 else 2
 

@@ -14,6 +14,8 @@ from dask.typing import Key
 from distributed.comm import get_address_host
 
 PLACEHOLDER = "gate"  # the role of a task that never runs, and whose value a race delivers
+PROMOTED = "promoted"  # the kind of a data set that nobody asked for, and the start of its name
+MIN_BLOCK_BYTES = 2**20  # a smaller block costs less to multiply than to leave out of a step
 
 
 class DataLost(RuntimeError):
@@ -91,6 +93,7 @@ class ProductRequest:
     stripes: range
     dtype: np.dtype
     flip: bool  # the result is to be transposed
+    rows: range | None = None  # those of the matrix that are wanted, if not all of the stripes'
 
 
 @dataclass(frozen=True)

@@ -84,6 +84,13 @@ class Message:
         return sum(partial.values.nbytes for _, partial in self.partials)
 
 
+def join_operand(chunks: list[np.ndarray], transposed: bool) -> np.ndarray:
+    """The other operand of a product, from its chunks along the inner axis."""
+    for chunk in chunks:
+        _require_dense(chunk, "the other operand")
+    return np.concatenate([chunk.T if transposed else chunk for chunk in chunks])
+
+
 def multiply(stripes: list[int], blocks: list[Block], x: np.ndarray, dtype: np.dtype) -> Message:
     _require_dense(x, "the other operand")
     x = np.require(np.asarray(x), requirements="A").reshape(len(x), -1)
@@ -107,6 +114,8 @@ def decode(
     for stripe, span in zip(request.stripes, spans):
         code, basis = bases[stripe]
         decode_product([partials[stripe, i] for i in basis], code, out[span.start - top : span.stop - top])
+    if request.rows:
+        out = out[request.rows.start - top : request.rows.stop - top]
     return (out.T if request.flip else out).reshape(shape)
 
 

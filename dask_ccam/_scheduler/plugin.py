@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 from collections.abc import Callable, Iterable
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 from dask.typing import Key
 from distributed import Scheduler, SchedulerPlugin
@@ -39,6 +39,8 @@ from dask_ccam._scheduler.tasks import TrackedTasks
 
 BUSY_TICK = 0.04
 IDLE_TICK = 0.2
+
+E = TypeVar("E", bound=Extension)
 
 
 class StragglerPlugin(SchedulerPlugin):
@@ -90,12 +92,17 @@ class StragglerPlugin(SchedulerPlugin):
             self.extensions,
         )
         versions = Versions(adapter, tasks, races, costs, history, defer)
-        self.extensions += [feature(self) for feature in features]
+        for feature in features:
+            self.extensions.append(feature(self))
         self._dispatcher = Dispatcher(
             adapter, tasks, side, agents, profiles, history, races, placer, observer, rescuer, routes,
             versions, hazards, permits, self.extensions, defer,
         )  # fmt: skip
         agents.modules = [module for each in self.extensions for module in each.worker_modules]
+
+    def extension(self, kind: type[E]) -> E:
+        """That of an earlier feature, for one that builds on it."""
+        return next(each for each in self.extensions if isinstance(each, kind))
 
     @property
     def busy(self) -> bool:

@@ -7,6 +7,7 @@ from collections import defaultdict
 from pathlib import Path
 
 import psutil
+from cluster_tools import wait_until
 
 import dask_ccam
 
@@ -52,6 +53,7 @@ def is_stopped(pid):
 @contextlib.contextmanager
 def victim_of(client):
     """The address and process id of a worker for `stop_once`. It is thawed at the end."""
+    settle(client)
     client.run(lambda: os.environ.pop("FROZE", None))
     address, pid = min(client.run(os.getpid).items())
     process = psutil.Process(pid)
@@ -60,3 +62,10 @@ def victim_of(client):
     finally:
         with contextlib.suppress(psutil.NoSuchProcess):
             process.resume()
+
+
+def settle(client):
+    """Wait until every worker has dealt with all that it was sent."""
+    busy = lambda dask_worker: dask_worker.state.executing_count + len(dask_worker.state.ready)  # noqa: E731
+    wait_until(lambda: not any(client.run(busy).values()))
+    wait_until(lambda: all(row["state"] == "healthy" for row in report(client)["workers"].values()))

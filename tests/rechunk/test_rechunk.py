@@ -91,9 +91,10 @@ CASES = [
 
 @pytest.mark.parametrize("lost", [0, 2])
 @ccam_cluster(workers=5, config=PATIENT)
-async def test_it_gives_the_chunks_and_the_bits_of_dasks_own(c, s, *workers, lost):
+async def test_it_gives_the_chunks_and_the_bits_of_dasks_own(c, s, *workers, lost, monkeypatch):
     arrays = [await rows_of(c, noise(shape, dtype), old, redundancy=2) for shape, dtype, old, _ in CASES]
-    with Hold(workers, lambda key, mark: "rebuild" in str(key)):
+    with monkeypatch.context() as patch:
+        patch.setattr("dask_ccam._resident.scheduler.rebuilds.has_room", lambda *load: False)
         await kill(s, *workers[:lost])
         for x, (shape, dtype, old, new) in zip(arrays, CASES):
             found, plain = rechunk(x, new), da.from_array(noise(shape, dtype), old).rechunk(new)
@@ -222,17 +223,18 @@ async def test_chunks_that_are_not_what_the_array_declares_are_rebuilt_whole(c, 
 @ccam_cluster(workers=3)
 async def test_any_other_array_gets_dasks_own_with_a_warning(c, s, *workers, monkeypatch):
     lazy = da.arange(48, chunks=12).reshape(8, 6)
-    coded, plain = await dask_ccam.persist(lazy, redundancy=1), c.persist(lazy + 1)
+    coded = await dask_ccam.persist(lazy, redundancy=1)
+    plain = c.persist(coded + 3)
     others = [
         ("dask_ccam.persist", lazy * 2),
         ("dask_ccam.persist", plain),
         ("dask_ccam.persist", coded + 1),
         ("dask_ccam.persist", coded[:4]),
-        ("redundancy of at least 1", await dask_ccam.persist(lazy + 2, redundancy=0)),
-        ("plain NumPy", await dask_ccam.persist(lazy.astype(object), redundancy=1)),
-        ("plain NumPy", await dask_ccam.persist(lazy.map_blocks(sparse.COO), redundancy=1)),
-        ("plain NumPy", await dask_ccam.persist(da.ma.masked_less(lazy, 5), redundancy=1)),
-        ("unknown", await dask_ccam.persist(lazy[lazy[:, 0] > 9], redundancy=1)),
+        ("redundancy of at least 1", await dask_ccam.persist(coded + 2, redundancy=0)),
+        ("plain NumPy", await dask_ccam.persist(coded.astype(object), redundancy=1)),
+        ("plain NumPy", await dask_ccam.persist(coded.map_blocks(sparse.COO), redundancy=1)),
+        ("plain NumPy", await dask_ccam.persist(da.ma.masked_less(coded, 5), redundancy=1)),
+        ("unknown", await dask_ccam.persist(coded[coded[:, 0] > 9], redundancy=1)),
         ("12 pieces, and the limit is 11", coded),
     ]
     monkeypatch.setattr("dask_ccam._api.rechunk.MAX_PIECES", 11)

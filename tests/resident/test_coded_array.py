@@ -73,7 +73,8 @@ async def test_types_follow_numpy_with_two_workers_held_up(c, s, *workers, left,
     A = await dask_ccam.encode(a, redundancy=2)
     await c.compute(dask_ccam.matmul(A, x, dtype=dtype))
     before = totals(s)["decoded_blocks"]
-    async with blocked(*workers[:2]):
+    # The first addresses get the plain pieces.
+    async with blocked(*sorted(workers, key=lambda worker: worker.address)[:2]):
         result = await c.compute(dask_ccam.matmul(A, x, dtype=dtype))
         np.testing.assert_array_equal(await c.compute(A.to_dask()), a)
     assert_guarantee(result, a.astype(result.dtype), x.astype(result.dtype))

@@ -17,7 +17,7 @@ from dask_ccam._products import worker as chunk_functions
 from dask_ccam._products.client.describe import describe_plan
 from dask_ccam._products.client.lazy_layer import LazyLayer, Tasks, needed
 from dask_ccam._products.client.plan import SUM_FAN_IN, Plan, PlannedGroup
-from dask_ccam._products.client.product import Block
+from dask_ccam._products.client.product import Block, Product
 from dask_ccam._products.coding.group import Group, group_from_tasks
 from dask_ccam._products.coding.race import CodedRace
 from dask_ccam._products.coding.static import static_tasks
@@ -99,6 +99,12 @@ class ProductLayer(LazyLayer):
         return f"{self.token[:_SHARED_DIGITS]}{corner:08x}"
 
 
+def _is_promotable(product: Product) -> bool:
+    operands = product.left, product.right
+    plain = all(x.kind == "numpy" and x.dtype.kind in "biufc" and not x.has_unknown_chunks for x in operands)
+    return plain and not product.symmetric and product.dtype.char not in "gG"
+
+
 def _terms(plan: Plan, token: str) -> ProductTerms:
     # Under lose_blocks the graph holds the parities, and the plugin is not to add its own.
     redundancy, reason = (0, "its parities are in the graph") if plan.lost else (plan.redundancy, plan.reason)
@@ -111,6 +117,7 @@ def _terms(plan: Plan, token: str) -> ProductTerms:
         redundancy,
         reason,
         plan.group_shape,
+        settings.promotes and _is_promotable(plan.product),
         arrival=settings.arrival,
     )
 

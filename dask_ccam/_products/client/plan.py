@@ -35,6 +35,7 @@ class Settings:
     panel_bytes: int = 64 * 2**20
     task_bytes: int | None = None
     lost: tuple[int, ...] = ()  # by testing.lose_blocks
+    promotes: bool = field(default=False, compare=False, repr=False)  # see `ProductTerms`
     arrival: object = field(default=None, compare=False, repr=False)  # see `Terms`
 
     @property

@@ -93,6 +93,11 @@ class Groups:
             if not group:
                 del self.undecided[group_id]
 
+    def exempt(self, ts: TaskState, mark: ProductMark) -> None:
+        """Another feature stands in for this block, so it gets no parity."""
+        self.finished(ts, mark)
+        self.tasks.record(ts).notes[_DECIDED] = True
+
     def panel_ready(self, ts: TaskState) -> bool:
         """Start the panel's group if it is the first. Returns whether it must wait for that."""
         mark = _mark_of(ts)

@@ -102,7 +102,8 @@ class CodedMatrix:
         # A placeholder has each worker read about one stripe's worth of bytes, and its result is no larger.
         stripes = view.stripes
         fitting = scheme.stripe_bytes // (view.stripe_height * max(widths or [1]) * dtype.itemsize)
-        run = max(1, min(scheme.k, fitting))
+        readable = scheme.stripe_bytes * scheme.k // (view.stripe_height * inner * view.dtype.itemsize)
+        run = max(1, min(scheme.k if scheme.sparse else max(scheme.k, readable), fitting))
         runs = [range(first, min(len(stripes), first + run)) for first in range(0, len(stripes), run)]
         heights = [stripes[run[-1]].stop - stripes[run[0]].start for run in runs]
 

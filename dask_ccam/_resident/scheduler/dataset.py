@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
+from time import monotonic
 
 from dask.typing import Key
 
@@ -62,7 +63,7 @@ class RowDataset:
             blocks.close()
         self.context.store.release_all(self.context.owner)
 
-    def race(self, key: Key, task: MarkedTask, name: str, workers: WorkerSets) -> ResidentRace:
+    def race(self, key: Key, task: MarkedTask, name: str, workers: WorkerSets, plain: bool) -> ResidentRace:
         request, original = task.arguments[1], self.original
         race: ResidentRace
         if isinstance(original, Replicas):
@@ -73,7 +74,14 @@ class RowDataset:
         else:
             assert isinstance(request, ProductRequest)
             needed = request.stripes
-            race = ProductRace(self._encoding(original, request.view), key, task, name, workers)
+            encoding, x = self._encoding(original, request.view), task.arguments[2]
+            # A refused decode needs the plain pieces, wherever they are.
+            speeds = (
+                None if plain or encoding.refusals.is_paused(monotonic()) else self.context.store.speeds()
+            )
+            race = ProductRace(encoding, key, task.mark, name, request, x, workers, speeds)
+            if speeds is None:
+                race.insist_on_plain()
         if any(race.stored.groups[i].lost for i in needed):
             if isinstance(race.stored, DerivedEncoding):
                 self._derived.pop(race.stored.view).close()  # a later product may try again

@@ -109,7 +109,10 @@ class Encoding(RowBlocks):
             urgent = len(holders) < code.n and spare_domains(holders, code.k, workers) <= 0
             change = plan_stripe(holders, code.n, full_width, workers, loads, settled or urgent)
         if change:
-            return stripe_code(spec.code, change.width, spec.redundancy, self.view.dtype), change.homes
+            # Workers take turns at holding the mixes, so that the plain pieces alone give each an even share.
+            turn = 0 if code and change.width == code.n else index * spec.redundancy
+            turned = {(i - turn) % change.width: home for i, home in change.homes.items()}
+            return stripe_code(spec.code, change.width, spec.redundancy, self.view.dtype), turned
         homes = self._plan_stand_ins(index, group, workers, loads) if code else None
         return (code, homes) if code and homes else None
 

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from distributed.scheduler import TaskState
+from collections.abc import Collection
+
+from distributed.scheduler import TaskState, WorkerState
 
 from dask_ccam._compat.scheduler import HOLD, Placement
 from dask_ccam._protocol.snapshot import Snapshot
@@ -50,6 +52,9 @@ class ResidentExtension(Extension):
             self.placeholders.request(ts)
         return found
 
+    def survives(self, ts: TaskState, workers: Collection[WorkerState]) -> bool | None:
+        return self.residents.survives(ts.key, {ws.address for ws in workers})
+
     def tick(self) -> None:
         self.residents.tick()
         self.placeholders.tick()
@@ -87,5 +92,7 @@ class ResidentExtension(Extension):
 
 def extension(plugin: StragglerPlugin) -> Extension:
     residents = ResidentRegistry(plugin)
-    placeholders = Placeholders(plugin.adapter, plugin.side, plugin.races, residents, plugin.defer)
+    placeholders = Placeholders(
+        plugin.adapter, plugin.side, plugin.races, plugin.costs, residents, plugin.defer
+    )
     return ResidentExtension(plugin.tasks, residents, placeholders)

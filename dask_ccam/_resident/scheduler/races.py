@@ -14,13 +14,14 @@ from dask.typing import Key
 from dask_ccam._codes.storage import restore_stripe
 from dask_ccam._codes.storage_code import StripeCode
 from dask_ccam._compat.task_spec import GraphNode, List, TaskRef
-from dask_ccam._protocol.marks import MarkedTask
+from dask_ccam._protocol.marks import Mark, MarkedTask
 from dask_ccam._resident import worker as resident_tasks
 from dask_ccam._resident.scheduler.encoding import Encoding
 from dask_ccam._resident.scheduler.layout import WorkerSets
 from dask_ccam._resident.scheduler.replicas import Replicas
 from dask_ccam._resident.scheduler.rows import RowBlocks
-from dask_ccam._resident.spec import ProductRequest, ReadRequest, ReduceRequest
+from dask_ccam._resident.scheduler.shares import Holding, share_blocks
+from dask_ccam._resident.spec import MIN_BLOCK_BYTES, ProductRequest, ReadRequest, ReduceRequest
 
 Share = list[tuple[int, int]]  # (group, block index) of the resident blocks that one task reads
 
@@ -30,11 +31,11 @@ class ResidentRace(ABC):
 
     k: int  # the fewest blocks that may suffice
 
-    def __init__(self, stored: RowBlocks, key: Key, task: MarkedTask, name: str) -> None:
+    def __init__(self, stored: RowBlocks, key: Key, mark: Mark, name: str) -> None:
         self.stored, self.targets = stored, [key]
         self.blocks: list[Key] = []
         self.homes: dict[Key, str] = {}
-        self._mark, self._name = task.mark, name
+        self._mark, self._name = mark, name
         self._tasks: dict[Key, GraphNode] = {}
         self._shares: list[Share] = []
 
@@ -98,8 +99,8 @@ class ResidentRace(ABC):
 class StripeRace(ResidentRace):
     """A race that needs k blocks of each of some stripes."""
 
-    def __init__(self, encoding: Encoding, key: Key, task: MarkedTask, name: str, stripes: range) -> None:
-        super().__init__(encoding, key, task, name)
+    def __init__(self, encoding: Encoding, key: Key, mark: Mark, name: str, stripes: range) -> None:
+        super().__init__(encoding, key, mark, name)
         self.stripes = stripes
         self.encoding = encoding
         self._plain_only = False
@@ -141,25 +142,62 @@ class StripeRace(ResidentRace):
 
 
 class ProductRace(StripeRace):
-    """Multiplies every block of some stripes, and decodes their product."""
+    """Multiplies blocks of some stripes by `x`, and decodes their product.
+
+    Given the workers' `speeds`, it starts with k blocks of each large stripe, and keeps the others as spares.
+    """
 
     def __init__(
-        self, encoding: Encoding, key: Key, task: MarkedTask, name: str, workers: WorkerSets
+        self,
+        encoding: Encoding,
+        key: Key,
+        mark: Mark,
+        name: str,
+        request: ProductRequest,
+        x: Any,
+        workers: WorkerSets,
+        speeds: Mapping[str, float] | None = None,
     ) -> None:
-        _, request, x = task.arguments
-        self._request: ProductRequest = request
-        super().__init__(encoding, key, task, name, request.stripes)
+        super().__init__(encoding, key, mark, name, request.stripes)
+        self._request, self._x = request, x
+        held = [
+            Holding(worker, stripe, block, self._codes[stripe].piece_of(block))
+            for worker, stripe, block in self._locate(self.stripes, workers)
+        ]
+        # Stand-ins, and blocks saved from a retiring worker, share a worker with another of their stripe.
+        doubled = len(held) - len({(holding.worker, holding.stripe) for holding in held})
+        self.k = self._fewest = max(1, self.k - doubled)
+        first = self._first_shares(held, speeds) if speeds else None
+        self._multiply(first or held)
+        self.spares = sorted(set(held).difference(first or held), key=lambda holding: holding[:3])
+        if self.spares:
+            self.k = len(self.blocks)
+
+    def _first_shares(self, held: list[Holding], speeds: Mapping[str, float]) -> list[Holding] | None:
+        view = self._request.view
+        stripe_bytes = view.stripe_height * view.shape[1] * view.dtype.itemsize
+        if len(self._codes) < max(2, len(self.stripes)) or stripe_bytes < self.k * MIN_BLOCK_BYTES:
+            return None
+        by_stripe = defaultdict(list)
+        for holding in held:
+            by_stripe[holding.stripe].append(holding)
+        return share_blocks([(code.k, by_stripe[stripe]) for stripe, code in self._codes.items()], speeds)
+
+    def call_spares(self, arrived: Collection[int]) -> None:
+        """Add the spares of every stripe that still waits for a block."""
+        awaited = {stripe for i, share in enumerate(self._shares) if i not in arrived for stripe, _ in share}
+        self._multiply([holding for holding in self.spares if holding.stripe in awaited])
+        self.spares, self.k = [], min(self.k, self._fewest)
+
+    def _multiply(self, held: list[Holding]) -> None:
         shares: defaultdict[str, Share] = defaultdict(list)
-        for worker, stripe, index in self._locate(self.stripes, workers):
-            shares[worker].append((stripe, index))
+        for holding in held:
+            shares[holding.worker].append((holding.stripe, holding.block))
         for worker, share in sorted(shares.items(), key=lambda item: item[1]):
             stripes = [stripe for stripe, _ in share]
             part = sum(1 / self._codes[stripe].k for stripe in stripes) / len(self.stripes)
-            call = resident_tasks.multiply, stripes, self._refs(share), x, request.dtype
+            call = resident_tasks.multiply, stripes, self._refs(share), self._x, self._request.dtype
             self._add("multiply", worker, share, part, *call)
-        # Stand-ins, and blocks saved from a retiring worker, share a worker with another of their stripe.
-        doubled = sum(len(share) - len({stripe for stripe, _ in share}) for share in shares.values())
-        self.k = max(1, self.k - doubled)
 
     def _call(self, bases: dict[int, tuple[StripeCode, list[int]]]) -> tuple[Callable[..., Any], tuple]:
         return resident_tasks.decode, (self._request, bases, self._mark.shape)
@@ -172,7 +210,7 @@ class ReadRace(StripeRace):
         self, encoding: Encoding, key: Key, task: MarkedTask, name: str, workers: WorkerSets
     ) -> None:
         request: ReadRequest = task.arguments[1]
-        super().__init__(encoding, key, task, name, range(request.stripe, request.stripe + 1))
+        super().__init__(encoding, key, task.mark, name, range(request.stripe, request.stripe + 1))
         for worker, stripe, index in sorted(self._locate(self.stripes, workers), key=lambda found: found[2]):
             if index < self._codes[stripe].n:
                 block = TaskRef(encoding.groups[stripe].blocks[index])
@@ -188,7 +226,7 @@ class ReduceRace(ResidentRace):
     def __init__(
         self, replicas: Replicas, key: Key, task: MarkedTask, name: str, workers: WorkerSets
     ) -> None:
-        super().__init__(replicas, key, task, name)
+        super().__init__(replicas, key, task.mark, name)
         _, request, *args = task.arguments
         self._request: ReduceRequest = request
         count = len(replicas.groups)

@@ -17,7 +17,8 @@ from dask_ccam._compat.resident import Move
 from dask_ccam._compat.scheduler import UNFINISHED
 from dask_ccam._protocol.marks import find_marked
 from dask_ccam._protocol.snapshot import ResidentRow
-from dask_ccam._resident.scheduler.chunks import PersistedChunks
+from dask_ccam._resident.scheduler.blocks import BlockGroup, BlockSet
+from dask_ccam._resident.scheduler.chunks import ChunkStripe, PersistedChunks
 from dask_ccam._resident.scheduler.condition import DatasetStatus
 from dask_ccam._resident.scheduler.dataset import RowDataset
 from dask_ccam._resident.scheduler.jobs import DatasetContext
@@ -56,6 +57,8 @@ class ResidentRegistry:
         self._silent: dict[str, float] = {}  # since when
         self._wakeup: asyncio.Handle | None = None
         self._hooked = False
+        self._groups: dict[Key, tuple[BlockSet, BlockGroup]] = {}  # by block, as of one survey
+        self._groups_at = 0.0
         handlers: dict[str, Callable[..., Any]] = {
             "ccam_resident_create": self._create_pickled,
             "ccam_resident_status": self.status,
@@ -95,6 +98,7 @@ class ResidentRegistry:
 
     def drop(self, name: str) -> None:
         self._states.pop(name, None)
+        self._groups, self._groups_at = {}, 0.0
         if dataset := self.datasets.pop(name, None):
             dataset.close()
 
@@ -149,6 +153,24 @@ class ResidentRegistry:
             self.rebuilder.advance(self.store.workers())
         if self.datasets and monotonic() - self._surveyed >= _SURVEY_SECONDS:
             self._survey()
+
+    def survives(self, key: Key, gone: set[str]) -> bool | None:
+        """Whether the stripe of this block outlives those workers; None if it is no block of ours."""
+        if self._groups_at != self._surveyed:
+            self._groups_at = self._surveyed
+            self._groups = {
+                key: (blocks, group)
+                for dataset in self.datasets.values()
+                for blocks in dataset.block_sets
+                for group in blocks.groups
+                if not isinstance(group, ChunkStripe) or group.coded
+                for key in group.blocks.values()
+            }
+        if key not in self._groups:
+            return None
+        blocks, group = self._groups[key]
+        left = [held for held in blocks.holders(group).values() if not gone.issuperset(held)]
+        return group.code is not None and len(left) >= group.code.k
 
     def workers_changed(self) -> None:
         self._workers_changed = self._judge_at = monotonic()

@@ -28,3 +28,7 @@ class KeyStore(KeyAdapter):
             healthy=frozenset(w for w in running if states[w] == "healthy"),
             silent=silent,
         )
+
+    def speeds(self) -> dict[str, float]:
+        """Of the healthy workers, against their peers'."""
+        return {worker: p.speed for worker, p in self._profiles.workers.items() if p.state == "healthy"}

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 
 from dask.typing import Key
 from distributed.metrics import time
 from distributed.scheduler import TaskState, WorkerState
 
 from dask_ccam._compat.scheduler import UNFINISHED, Failure, SchedulerAdapter, failure_of
+from dask_ccam._compat.task_spec import GraphNode
 from dask_ccam._protocol.race import Race
 from dask_ccam._protocol.snapshot import GroupRow
 from dask_ccam._scheduler.health.agents import Agents
@@ -61,10 +62,22 @@ class RunningRace:
         self._basis: dict[Key, frozenset[Key]] = {}
 
     def start(self, prepare: Callable[[TaskState], None]) -> None:
-        tasks = self.race.tasks()
-        self.inputs = {dep for spec in tasks.values() for dep in spec.dependencies if dep not in tasks}
+        self._prepare = prepare
+        self._submit(self.race.tasks(), self.coded)
+
+    def widen(self) -> None:
+        """Start the blocks that the race has added to itself, each of which is one task."""
+        added, tasks = self.race.blocks[len(self.blocks) :], self.race.tasks()
+        self.originals |= {key: self.race.original(len(self.blocks) + i) for i, key in enumerate(added)}
+        self.blocks += added
+        self.coded += added
+        self.row.update({"k": self.race.k, "n": len(self.blocks)})
+        self._submit({key: tasks[key] for key in added}, added)
+
+    def _submit(self, tasks: Mapping[Key, GraphNode], blocks: Sequence[Key]) -> None:
+        self.inputs |= {dep for spec in tasks.values() for dep in spec.dependencies if dep not in tasks}
         owners = {}
-        for block in self.coded:
+        for block in blocks:
             pending = [block]
             while pending:
                 if (key := pending.pop()) in tasks and key not in owners:
@@ -74,14 +87,14 @@ class RunningRace:
         def enrol(ts: TaskState) -> None:
             if ts.key in owners:
                 self.members[ts] = owners[ts.key]
-                prepare(ts)
+                self._prepare(ts)
 
         self.side.submit(
             tasks,
-            self.coded,
+            blocks,
             on_done=self._block_done,
             like=self.targets[0],
-            homes=self.race.homes,
+            homes={key: home for key, home in self.race.homes.items() if key in tasks},
             prepare=enrol,
         )
 

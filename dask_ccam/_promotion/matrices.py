@@ -1,0 +1,142 @@
+"""The promoted matrices: encode one once it has been used enough, and drop it when it is a burden."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from dataclasses import dataclass, replace
+
+import dask.config
+from dask.utils import format_bytes, parse_bytes
+from distributed.metrics import monotonic, time
+from distributed.scheduler import TaskState
+
+from dask_ccam._promotion import policy
+from dask_ccam._promotion.operands import ChunkedMatrix
+from dask_ccam._protocol.snapshot import ResidentRow
+from dask_ccam._resident.scheduler.dataset import RowDataset
+from dask_ccam._resident.scheduler.encoding import Encoding
+from dask_ccam._resident.scheduler.registry import ResidentRegistry
+from dask_ccam._resident.scheme import MatrixScheme, auto_redundancy
+from dask_ccam._resident.spec import PROMOTED, CodedSpec, count_domains
+from dask_ccam._scheduler.history import History
+from dask_ccam._scheduler.side import SideTasks
+
+MAX_COUNTED = 200  # matrices whose uses are remembered
+PAUSE = 60.0  # seconds without promotions, after one had to be given up
+REPAIR_DELAY = 10.0
+REVIEW_SECONDS = 0.2
+
+
+@dataclass(frozen=True)
+class Promotion:
+    """The encoding of one matrix."""
+
+    name: str
+    encoding: Encoding
+    reason: str
+
+    @property
+    def is_ready(self) -> bool:
+        return all(group.code for group in self.encoding.groups)
+
+
+def _is_persisted(ts: TaskState | None) -> bool:
+    """Whether a client holds it. The plugin's own claims have names of their own."""
+    holders = (client.client_key for client in ts.who_wants or ()) if ts else ()
+    return any(not name.startswith(("ccam-", "dask-ccam")) for name in holders)
+
+
+@dataclass(eq=False)
+class Promotions:
+    """Counts the products with each persisted matrix, and keeps the encodings of those that had many."""
+
+    residents: ResidentRegistry
+    side: SideTasks
+    history: History
+
+    def __post_init__(self) -> None:
+        self.by_matrix: dict[ChunkedMatrix, Promotion] = {}
+        self._scheduler = self.residents.store.scheduler
+        self._uses = Counter[int]()
+        self._paused_until = self._next_review = 0.0
+
+    def used(self, matrix: ChunkedMatrix, code: str) -> None:
+        chunks = [self._scheduler.tasks.get(key) for key in matrix.all_keys()]
+        # Dask does not know the type of what was scattered.
+        dense = all(ts and ts.who_has and (ts.type or "numpy.ndarray") == "numpy.ndarray" for ts in chunks)
+        if matrix in self.by_matrix or not (dense and all(map(_is_persisted, chunks))):
+            return
+        uses = self._uses[hash(matrix)] = self._uses.pop(hash(matrix), 0) + 1
+        if len(self._uses) > MAX_COUNTED:
+            del self._uses[next(iter(self._uses))]
+        if (
+            uses >= policy.MIN_USES
+            and monotonic() >= self._paused_until
+            and (spec := self._plan(matrix, code))
+        ):
+            self._promote(matrix, spec, uses)
+
+    def _memory(self) -> list[policy.Memory]:
+        workers = self._scheduler.workers.values()
+        return [policy.Memory(ws.memory_limit, ws.nbytes, ws.metrics.get("memory", 0)) for ws in workers]
+
+    def _plan(self, matrix: ChunkedMatrix, code: str) -> CodedSpec | None:
+        workers = self.residents.store.workers().responsive
+        if len(workers) < policy.MIN_WORKERS:
+            return None
+        redundancy = auto_redundancy(range(count_domains(workers, 1)))
+        limit = parse_bytes(dask.config.get("array.chunk-size"))
+        stored = matrix.shape[::-1] if matrix.transposed else matrix.shape
+        scheme = MatrixScheme.dense(stored, code, redundancy, workers, limit)
+        view, row_bytes = scheme.view(matrix.transposed, matrix.dtype), matrix.inner * matrix.dtype.itemsize
+        # Where a stripe is a row of chunks, standing in for one chunk takes one stripe.
+        height, rows = matrix.heights[0], len(matrix.heights)
+        if rows > 1 and set(matrix.heights[:-1]) == {height} and height >= scheme.k:
+            parts = next((p for p in range(-(-height * row_bytes // limit), 9) if height % p == 0), None)
+            view = replace(view, stripe_height=height // parts) if parts else view
+        n = min(scheme.n, count_domains(workers, redundancy))
+        sizes = matrix.shape[0] * row_bytes, view.stripe_height * row_bytes
+        if not policy.has_room(self._memory(), *sizes, max(1, n - redundancy), n):
+            return None
+        return CodedSpec(code, redundancy, scheme.n, view, matrix.grid())
+
+    def _promote(self, matrix: ChunkedMatrix, spec: CodedSpec, uses: int) -> None:
+        first = matrix.keys[0][0]
+        source = first[0] if isinstance(first, tuple) else first
+        name = f"{PROMOTED}-{self.side.new_name()[:8]}-{source}"
+        self.residents.create(name, spec, client="", patience=REPAIR_DELAY)
+        dataset = self.residents.datasets[name]
+        assert isinstance(dataset, RowDataset) and isinstance(dataset.original, Encoding)
+        size = format_bytes(math.prod(matrix.shape) * matrix.dtype.itemsize)
+        reason = f"its {size} were multiplied {uses} times, and the workers have room for coded blocks"
+        self.by_matrix[matrix] = Promotion(name, dataset.original, reason)
+        self.history.note(time(), "", f"{source} is promoted: {reason}")
+
+    def review(self) -> None:
+        if not self.by_matrix or (now := monotonic()) < self._next_review:
+            return
+        pressed = policy.is_pressed(self._memory())
+        for matrix, promotion in list(self.by_matrix.items()):
+            if not all(_is_persisted(self._scheduler.tasks.get(key)) for key in matrix.all_keys()):
+                self._drop(matrix)
+            elif pressed or any(group.lost for group in promotion.encoding.groups):
+                why = "a worker is short of memory" if pressed else "its blocks are lost"
+                self.history.note(time(), "", f"{promotion.name} is given up: {why}")
+                self._paused_until = now + PAUSE
+                self._drop(matrix)
+        self._next_review = now + max(REVIEW_SECONDS, 50 * (monotonic() - now))
+
+    def _drop(self, matrix: ChunkedMatrix) -> None:
+        self._uses.pop(hash(matrix), None)
+        self.residents.drop(self.by_matrix.pop(matrix).name)
+
+    def describe(self, rows: list[ResidentRow]) -> None:
+        reasons = {promotion.name: promotion.reason for promotion in self.by_matrix.values()}
+        for row in rows:
+            if row["name"] in reasons:
+                row["kind"], row["note"] = PROMOTED, reasons[row["name"]]
+
+    def clear(self) -> None:
+        self.by_matrix.clear()
+        self._uses.clear()

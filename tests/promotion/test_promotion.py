@@ -1,0 +1,144 @@
+"""A persisted matrix in a loop gets coded, and its products then wait for no holder."""
+
+import dask
+import dask.array as da
+import numpy as np
+import pytest
+from cluster_tools import ccam_cluster, plugin_of, totals, until, wait_until
+from distributed import Client, wait
+from holding import Hold, frozen, role
+from numpy.testing import assert_allclose
+
+import dask_ccam
+from dask_ccam._promotion import policy
+from dask_ccam._promotion.policy import Memory
+
+RNG = np.random.default_rng(0)
+VALUES = RNG.random((1200, 600))
+FORMS = {
+    "a @ x": (lambda a, x: a @ x, (600, 8)),
+    "x @ a": (lambda a, x: x @ a, (8, 1200)),
+    "a.T @ x": (lambda a, x: a.T @ x, (1200, 8)),
+    "x @ a.T": (lambda a, x: x @ a.T, (8, 600)),
+}
+
+
+async def scattered(c, workers, values=VALUES, chunks=(300, 600)):
+    layout = da.empty(values.shape, chunks=chunks)
+    places, graph = da.core.slices_from_chunks(layout.chunks), {}
+    for i, (index, place) in enumerate(zip(np.ndindex(layout.numblocks), places)):
+        home = workers[i % len(workers)].address
+        graph |= await c.scatter({("kept", *index): values[place].copy()}, workers=[home])
+    return da.Array(graph, "kept", layout.chunks, values.dtype)
+
+
+async def step(c, a, form="a @ x", values=VALUES):
+    multiply, shape = FORMS[form]
+    x = (RNG.random(shape) * 9).astype(values.dtype)
+    with dask_ccam.enable():
+        product = multiply(a, da.from_array(x))
+    assert product.chunks == multiply(a, da.from_array(x)).chunks
+    assert_allclose(await c.compute(product), multiply(values, x), rtol=1e-12)
+
+
+def promoted(s):
+    return [row for row in totals(s)["residents"] if row["kind"] == "promoted"]
+
+
+async def promote(c, s, a, *args):
+    for _ in range(3):
+        assert not promoted(s)
+        await step(c, a, *args)
+    await until(lambda: [row["state"] for row in promoted(s)] == ["healthy"])
+
+
+@pytest.mark.parametrize("chunks", [(300, 600), ((500, 100, 600), (250, 350))])
+@pytest.mark.parametrize("form", FORMS)
+@ccam_cluster()
+async def test_a_frozen_holder_of_scattered_chunks_is_done_without(c, s, *workers, form, chunks):
+    a = await scattered(c, workers, chunks=chunks)
+    await promote(c, s, a, form)
+    assert "multiplied 3 times" in promoted(s)[0]["note"]
+    with frozen(workers[1]):
+        for _ in range(2):
+            await step(c, a, form)
+    assert totals(s)["groups"]
+
+
+@ccam_cluster()
+async def test_a_late_block_is_decoded_without_a_verdict_and_integers_are_exact(c, s, *workers):
+    values = RNG.integers(-(2**40), 2**40, VALUES.shape)
+    workers = sorted(workers, key=lambda worker: worker.address)  # so each has a plain piece of its chunk
+    a = await scattered(c, workers, values)
+    await promote(c, s, a, "a @ x", values)
+    for worker in workers[:2]:
+        with Hold([worker], role("panel", "parity")):
+            await step(c, a, "a @ x", values)
+    assert totals(s)["decoded_blocks"] > 0
+
+
+@ccam_cluster()
+async def test_a_refused_decode_leaves_the_block_to_its_own_task(c, s, *workers):
+    values = np.where(np.arange(1200)[:, None] % 50, VALUES, np.nan)
+    a = c.persist(da.from_array(values, (300, 600)).map_blocks(np.copy))
+    await wait(a)
+    await promote(c, s, a, "a @ x", values)
+    for worker in workers[:2]:
+        with frozen(worker):
+            await step(c, a, "a @ x", values)
+        await until(lambda: plugin_of(s).profiles.state(worker.address) == "healthy")  # noqa: B023
+
+
+@ccam_cluster()
+async def test_the_blocks_go_with_the_array_and_under_memory_pressure(c, s, *workers):
+    a = await scattered(c, workers)
+    await promote(c, s, a)
+    del a
+    await until(lambda: not any(worker.data for worker in workers))
+    a = await scattered(c, workers)
+    await promote(c, s, a)
+    ws = s.workers[workers[0].address]
+    ws.memory_limit = ws.nbytes
+    await until(lambda: not promoted(s))
+    assert "short of memory" in totals(s)["events"][-1]["message"]
+    await step(c, a)
+
+
+@pytest.mark.parametrize(
+    "config", [{"ccam.promote": "False"}, {"ccam.rescue": False}, {"ccam.redundancy": 0}]
+)
+@ccam_cluster()
+async def test_it_can_be_turned_off(c, s, *workers, config):
+    a = await scattered(c, workers)
+    with dask.config.set(config):
+        for _ in range(4):
+            await step(c, a)
+    for _ in range(4):
+        await c.compute(dask_ccam.matmul(a, RNG.random((600, 8))))
+    assert not totals(s)["residents"]
+
+
+def test_explain_says_what_was_promoted_and_why():
+    with Client(processes=False, n_workers=3, dashboard_address=None) as client, dask_ccam.enable():
+        a = da.from_array(VALUES, (300, 600)).map_blocks(np.copy).persist()
+        wait(a)
+        for _ in range(3):
+            (a @ RNG.random((600, 8))).compute()
+        wait_until(lambda: promoted(client.cluster.scheduler))
+        assert f"{a.name} is promoted: its 5.49 MiB" in repr(dask_ccam.explain(a @ np.ones((600, 8))))
+        assert "promoted" not in repr(dask_ccam.explain(da.ones((9, 9)) @ np.ones(9)))
+
+
+def test_only_blocks_that_would_hold_the_product_up_are_decoded():
+    work, calm = {i: [(f"w{i}", 0.1)] for i in range(8)}, {f"w{i}": 1.0 for i in range(8)}
+    assert policy.blocks_to_decode(work, calm) == []
+    assert policy.blocks_to_decode(work, calm | {"w1": 0.5, "w2": 0.85}) == [1]
+    assert policy.blocks_to_decode(work | {3: [("", 0.1)], 7: [("w0", 0.1)]}, calm) == [3, 7]
+    assert policy.blocks_to_decode({0: [("w0", 0.001)], 1: [("w0", 0.001)]}, calm) == []
+
+
+def test_memory_rules_leave_a_gap_between_promoting_and_giving_up():
+    assert policy.has_room([Memory(1000, 100, 200)] * 4, 400, 20, 3, 4)
+    assert not policy.has_room([Memory(1000, 300, 400)] * 4, 400, 20, 3, 4)
+    assert not policy.is_pressed([Memory(1000, 450, 550), Memory(0, 10**9, 10**9)])
+    assert policy.is_pressed([Memory(1000, 100, 700)])

@@ -1,0 +1,68 @@
+"""Partial work: a step multiplies k blocks of each stripe, shared out by speed."""
+
+from collections import Counter
+
+import numpy as np
+import pytest
+from cluster_tools import ccam_cluster, totals
+from holding import Hold, frozen, role
+from resident_tools import assert_guarantee, kill
+
+import dask_ccam
+from dask_ccam._resident import worker as resident_tasks
+from dask_ccam._resident.scheduler.shares import Holding, is_late, share_blocks
+
+STRIPES = [
+    (6, [Holding(f"w{(i + 2 * stripe) % 8}", stripe, i, i if i < 6 else None) for i in range(8)])
+    for stripe in range(8)
+]
+CALM = {f"w{i}": 1.0 for i in range(8)}
+
+
+def loads(speeds):
+    dealt = share_blocks(STRIPES, speeds)
+    assert Counter(holding.stripe for holding in set(dealt)) == dict.fromkeys(range(8), 6)
+    return Counter(holding.worker for holding in dealt)
+
+
+def test_shares_follow_the_speeds():
+    assert loads(CALM) == dict.fromkeys(CALM, 6)
+    assert all(holding.piece is not None for holding in share_blocks(STRIPES, CALM))
+    uneven = CALM | {f"w{i}": 0.5 for i in range(4)}
+    assert loads(uneven) == {worker: 8 * speed for worker, speed in uneven.items()}
+    without_one = loads(CALM | {"w0": 0.0})
+    assert "w0" not in without_one and max(without_one.values()) == 7
+    assert share_blocks(STRIPES, {f"w{i}": 1.0 for i in range(5)}) is None
+
+
+def test_two_copies_of_a_piece_count_once():
+    held = [Holding("a", 0, 0, 0), Holding("b", 0, 3, 0), Holding("c", 0, 2, None)]
+    assert [h.worker for h in share_blocks([(2, held)], {"a": 1, "b": 1, "c": 0.1})] == ["a", "c"]
+
+
+def test_lateness_is_judged_by_the_first_half():
+    assert not is_late(1.2, 1.0, 0.0) and is_late(1.4, 1.0, 99.0)
+    assert not is_late(1.4, None, 1.0) and is_late(3.1, None, 1.0)
+
+
+@pytest.mark.parametrize("fault", ["none", "held", "frozen", "killed"])
+@ccam_cluster(config={"ccam.repair-delay": "1h"})
+async def test_spares_are_multiplied_only_for_a_late_share(c, s, *workers, fault, monkeypatch):
+    monkeypatch.setattr("dask_ccam._resident.scheme.MIN_BLOCK_BYTES", 1)
+    monkeypatch.setattr("dask_ccam._resident.scheduler.races.MIN_BLOCK_BYTES", 1)
+    rng, blocks, multiply = np.random.default_rng(0), [], resident_tasks.multiply_block
+    monkeypatch.setattr(resident_tasks, "multiply_block", lambda *args: blocks.append(1) or multiply(*args))
+    a, x = rng.random((120, 10)), rng.random((10, 3))
+    coded = await dask_ccam.encode(a, redundancy=1)
+    if fault == "none":
+        monkeypatch.setattr("dask_ccam._resident.scheduler.placeholders.is_late", lambda *times: False)
+        assert_guarantee(await c.compute(coded @ x), a, x)
+        assert len(blocks) == 4 * 3 and totals(s)["decoded_blocks"] == 0
+        return
+    with frozen(workers[0]) if fault == "frozen" else Hold(workers[:1], role("parity")) as hold:
+        future = c.compute(coded @ x)
+        if fault == "killed":
+            hold.free.set()
+            await kill(s, workers[0])
+        assert_guarantee(await future, a, x)
+    assert fault == "killed" or totals(s)["decoded_blocks"] == 1
