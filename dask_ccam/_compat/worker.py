@@ -137,12 +137,11 @@ class WorkerAdapter:
     def in_flight(self, key: Key) -> bool:
         return self.worker.state.tasks.get(key) in self.worker.state.in_flight_tasks
 
-    def store_copy(self, source: Key, key: Key) -> dict[str, Any] | None:
-        """File `source`'s value under `key`. Returns what the scheduler needs to know of it, if done."""
+    def store(self, key: Key, value: Any) -> dict[str, Any] | None:
+        """File a value under `key`. Returns what the scheduler needs to know of it, if done."""
         tasks = self.worker.state.tasks
-        if source not in self.worker.data or (key in tasks and tasks[key].state not in _CAN_TAKE_A_VALUE):
+        if key in tasks and tasks[key].state not in _CAN_TAKE_A_VALUE:
             return None
-        value = self.worker.data[source]
         nbytes = self.worker.update_data({key: value})["nbytes"][key]
         if tasks[key].state != "memory":
             return None

@@ -1,1 +1,1 @@
-"""Code a persisted matrix that a loop multiplies again and again, and use that when its holders lag."""
+"""Code a persisted matrix that a loop multiplies again and again, so that any k of n workers answer."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import dask.config
 from dask.utils import format_bytes, parse_bytes
@@ -90,11 +90,6 @@ class Promotions:
         stored = matrix.shape[::-1] if matrix.transposed else matrix.shape
         scheme = MatrixScheme.dense(stored, code, redundancy, workers, limit)
         view, row_bytes = scheme.view(matrix.transposed, matrix.dtype), matrix.inner * matrix.dtype.itemsize
-        # Where a stripe is a row of chunks, standing in for one chunk takes one stripe.
-        height, rows = matrix.heights[0], len(matrix.heights)
-        if rows > 1 and set(matrix.heights[:-1]) == {height} and height >= scheme.k:
-            parts = next((p for p in range(-(-height * row_bytes // limit), 9) if height % p == 0), None)
-            view = replace(view, stripe_height=height // parts) if parts else view
         n = min(scheme.n, count_domains(workers, redundancy))
         sizes = matrix.shape[0] * row_bytes, view.stripe_height * row_bytes
         if not policy.has_room(self._memory(), *sizes, max(1, n - redundancy), n):

@@ -55,12 +55,6 @@ class OutputBlock:
     def target(self) -> TaskState:
         return self.tree[-1][0]
 
-    def panels(self) -> Iterator[tuple[TaskState, ProductMark, list[Key]]]:
-        """Each with the chunks of the matrix that it reads."""
-        for ts, mark in self.tree:
-            if mark.primary and (task := find_product_task(ts.run_spec)):
-                yield ts, mark, task.operand_keys()[self.flip]
-
 
 def read_product(
     finals: Sequence[tuple[TaskState, ProductMark]],

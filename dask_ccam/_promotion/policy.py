@@ -1,15 +1,14 @@
-"""When to code a persisted matrix, when to give its blocks up, and which of a product's to decode."""
+"""When to code a persisted matrix, and when to give its blocks up."""
 
 from __future__ import annotations
 
-from collections import defaultdict
-from collections.abc import Hashable, Mapping, Sequence
-from typing import NamedTuple, TypeVar
+from collections.abc import Sequence
+from typing import NamedTuple
 
 MIN_USES = 3
 MIN_WORKERS = 3  # on two, a code is a copy
-# Every worker gets the whole other operand, which must therefore be small beside its part of the matrix.
-THINNESS = 8
+# Every worker gets the whole other operand, and the result moves once more, so both must be small.
+THINNESS = 32
 MAX_OPERAND_BYTES = 64 * 2**20
 
 # Shares of a worker's memory limit. Dask starts to spill at 0.6 of data, or 0.7 of process memory.
@@ -18,11 +17,6 @@ PRESSURE = 0.55
 PROCESS_PRESSURE = 0.65
 RESIDUES = 1.1  # what exact storage adds to the blocks
 ENCODING_STRIPES = 4  # that a worker holds while it encodes one
-
-OVERLOAD = 1.4
-MIN_GAIN = 0.01  # seconds; a race has its own tasks to pay for
-
-B = TypeVar("B", bound=Hashable)
 
 
 class Memory(NamedTuple):
@@ -35,7 +29,7 @@ class Memory(NamedTuple):
 
 def is_thin(rows: int, inner: int, width: int, itemsize: int) -> bool:
     """Whether the other operand, of `inner` x `width`, suits a matrix of `rows` x `inner`."""
-    return THINNESS * width <= rows and inner * width * itemsize <= MAX_OPERAND_BYTES
+    return THINNESS * width <= min(rows, inner) and inner * width * itemsize <= MAX_OPERAND_BYTES
 
 
 def has_room(workers: Sequence[Memory], nbytes: int, stripe_bytes: int, k: int, n: int) -> bool:
@@ -50,22 +44,3 @@ def is_pressed(workers: Sequence[Memory]) -> bool:
         for worker in workers
         if worker.limit
     )
-
-
-def blocks_to_decode(work: Mapping[B, Sequence[tuple[str, float]]], speeds: Mapping[str, float]) -> list[B]:
-    """Those whose plain tasks would hold the product up.
-
-    Each block comes with the worker and the seconds of its plain tasks. A worker with no speed is unfit.
-    """
-    tasks = [seconds for parts in work.values() for _, seconds in parts]
-    even = max(sum(tasks) / (sum(speeds.values()) or 1), *tasks)
-    deadline = max(OVERLOAD * even, even + MIN_GAIN)
-    loads, late = defaultdict[str, float](float), []
-    for block, parts in work.items():
-        for worker, seconds in parts:
-            loads[worker] += seconds
-        if any(loads[worker] > deadline * speeds.get(worker, 0.0) for worker, _ in parts):
-            late.append(block)
-            for worker, seconds in parts:
-                loads[worker] -= seconds
-    return late

@@ -1,62 +1,74 @@
 """Products with a promoted matrix, on the scheduler.
 
-The user's graph stays the plain product, which is the least work while its chunks' holders keep up. A block
-whose holder does not is raced for: any k of n workers give it from their coded blocks.
+The user's graph stays the plain product. Its tasks are held back while any k of n workers give its blocks
+from the coded matrix, and run after all if that fails.
 """
 
 from __future__ import annotations
 
+import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
+from typing import Any
 
+import numpy as np
 from dask.typing import Key
 from distributed.metrics import monotonic
 from distributed.scheduler import TaskState
 
 from dask_ccam._compat.scheduler import HOLD, UNFINISHED, Placement
-from dask_ccam._compat.task_spec import List, Task, TaskRef
+from dask_ccam._compat.task_spec import DataNode, List, Task, TaskRef
 from dask_ccam._products.marks import ProductMark
 from dask_ccam._products.scheduler.extension import ProductExtension
 from dask_ccam._products.scheduler.groups import Groups
 from dask_ccam._products.scheduler.rows import label
-from dask_ccam._promotion import policy
 from dask_ccam._promotion.matrices import Promotion, Promotions
 from dask_ccam._promotion.operands import OutputBlock, read_product
 from dask_ccam._protocol.marks import Mark
 from dask_ccam._protocol.snapshot import Snapshot
 from dask_ccam._resident.scheduler.extension import ResidentExtension
 from dask_ccam._resident.scheduler.races import ProductRace
-from dask_ccam._resident.scheduler.shares import is_late
-from dask_ccam._resident.spec import ProductRequest
+from dask_ccam._resident.spec import EMBEDDED_BYTES, ProductRequest
 from dask_ccam._resident.worker import join_operand
 from dask_ccam._scheduler.boundary import Defer
 from dask_ccam._scheduler.costs import Costs
 from dask_ccam._scheduler.extension import Extension
 from dask_ccam._scheduler.plugin import StragglerPlugin
 from dask_ccam._scheduler.race.races import Races
+from dask_ccam._scheduler.race.running import RunningRace
 from dask_ccam._scheduler.side import SideTasks
 from dask_ccam._scheduler.tasks import TaskRecord, TrackedTasks
 
-_STEP = "promoted-step"  # a record's note: its step and its block
+RUN_BYTES = 32 * 2**20  # of the result that one worker decodes at a time
+MAX_RACES = 3  # for one run; then rescue has to do
+_RUN = "promoted-run"  # a record's note
 
 
 @dataclass(eq=False)
-class Step:
-    """One product with a promoted matrix."""
+class BlockRun:
+    """Output blocks, one below the other, that are decoded together."""
 
     promotion: Promotion
     blocks: list[OutputBlock]
-    started: float | None = None  # its first plain task
-    half_done: float | None = None  # the seconds that half of those took
-    starting: set[OutputBlock] = field(default_factory=set)
-    races: dict[OutputBlock, ProductRace] = field(default_factory=dict)  # each block gets one at most
+    starting: bool = True
+    races: int = 0
+    running: RunningRace | None = field(default=None, repr=False)
+
+
+def _runs(blocks: Sequence[OutputBlock]) -> Iterator[list[OutputBlock]]:
+    columns = defaultdict(list)
+    for block in sorted(blocks, key=lambda block: block.rows.start):
+        columns[tuple(block.operand)].append(block)
+    for column in columns.values():
+        count = max(1, RUN_BYTES // max(block.tree[-1][1].nbytes for block in column))
+        yield from (column[first : first + count] for first in range(0, len(column), count))
 
 
 @dataclass(eq=False)
 class PromotionExtension(Extension):
-    """Has matrices promoted, and races for the blocks of their products that are or will be late."""
+    """Has matrices promoted, and races for the blocks of their later products."""
 
     promotions: Promotions
     groups: Groups
@@ -68,7 +80,7 @@ class PromotionExtension(Extension):
 
     def __post_init__(self) -> None:
         self._store = self.promotions.residents.store
-        self._steps: set[Step] = set()
+        self._racing: dict[BlockRun, ProductRace] = {}
 
     def admit(self, submitted: Sequence[TaskState], marked: Sequence[tuple[TaskState, Mark]]) -> None:
         products = defaultdict(list)
@@ -76,135 +88,121 @@ class PromotionExtension(Extension):
             if isinstance(mark, ProductMark) and mark.terms.promotes and mark.final:
                 products[mark.terms.token].append((ts, mark))
         for finals in products.values():
-            if found := read_product(finals):
-                matrix, blocks = found
+            if not (found := read_product(finals)):
+                continue
+            matrix, blocks = found
+            if (promotion := self.promotions.by_matrix.get(matrix)) is None:
                 self.defer(partial(self.promotions.used, matrix, finals[0][1].terms.code))
-                if (promotion := self.promotions.by_matrix.get(matrix)) and promotion.is_ready:
-                    self._begin(Step(promotion, blocks))
+            elif promotion.is_ready:
+                for run in _runs(blocks):
+                    self._take_over(BlockRun(promotion, run))
 
-    def _begin(self, step: Step) -> None:
-        self._steps.add(step)
-        speeds, work = self._store.speeds(), {}
-        for block in step.blocks:
+    def _take_over(self, run: BlockRun) -> None:
+        for block in run.blocks:
             self.groups.exempt(*block.tree[-1])
             for ts, _ in block.tree:
-                self.tasks.record(ts).notes[_STEP] = step, block
-            work[block] = [
-                (self._holder(key, speeds), self.costs.mark_seconds(mark) / len(keys))
-                for _, mark, keys in block.panels()
-                for key in keys
-            ]
-        step.starting.update(policy.blocks_to_decode(work, speeds))
-        if step.starting:
-            self.defer(partial(self._start_chosen, step))
+                self.tasks.record(ts).notes[_RUN] = run
+        self.defer(partial(self._start, run))
 
-    def _holder(self, key: Key, speeds: dict[str, float]) -> str:
-        return max(self._store.holders(key), key=lambda worker: speeds.get(worker, 0.0), default="")
-
-    def _start_chosen(self, step: Step) -> None:
-        chosen, step.starting = step.starting, set()
-        for block in chosen:
-            self._race_for(step, block)
-        self.races.adapter.retry_held(ts for block in chosen for ts, _ in block.tree)
+    def _start(self, run: BlockRun) -> None:
+        run.starting = False
+        if not self._race_for(run):
+            self.races.adapter.retry_held(ts for block in run.blocks for ts, _ in block.tree)
 
     def place(self, ts: TaskState, record: TaskRecord) -> Placement:
-        if (found := record.notes.get(_STEP)) is None:
-            return None
-        step, block = found
-        step.started = step.started or monotonic()
-        return HOLD if block in step.starting else None
+        return HOLD if (run := record.notes.get(_RUN)) and run.starting else None
 
-    def _race_for(self, step: Step, block: OutputBlock) -> bool:
-        """Start the block's race, unless it has had one or none can succeed. True if it is running."""
-        target, mark = block.tree[-1]
-        if block in step.races or self.races.of(target):
-            return bool(self.races.of(target))
-        encoding, workers = step.promotion.encoding, self._store.workers()
-        operand = [self._store.scheduler.tasks.get(key) for key in block.operand]
-        if (
-            not self.side.wanted_by_user(target)
-            or encoding.refusals.is_paused(monotonic())
-            or not all(ts and self._can_be_had(ts) for ts in operand)
-        ):
+    def _race_for(self, run: BlockRun) -> bool:
+        """Start a race for the blocks that are still owed, if one can succeed. True if one is running."""
+        if run.running and run.running.row["running"]:
+            return True
+        owed = [block for block in run.blocks if self.side.wanted_by_user(block.target)]
+        encoding, workers = run.promotion.encoding, self._store.workers()
+        if not owed or run.races >= MAX_RACES or encoding.refusals.is_paused(monotonic()):
             return False
-        height = encoding.view.stripe_height
-        stripes = range(block.rows.start // height, -(-block.rows.stop // height))
-        request = ProductRequest(encoding.view, stripes, mark.terms.dtype, block.flip, block.rows)
-        x = Task(None, join_operand, List(*map(TaskRef, block.operand)), block.operand_transposed)
-        whole = Mark(
-            mark.terms, mark.role, mark.block, mark.shape, sum(m.flops for _, m, _ in block.panels())
+        if (x := self._operand(owed[0])) is None:
+            return False
+        first, (top, bottom), view = (
+            owed[0].tree[-1][1],
+            (owed[0].rows.start, owed[-1].rows.stop),
+            encoding.view,
         )
-        race = ProductRace(encoding, target.key, whole, self.side.new_name(), request, x, workers)
+        stripes = range(top // view.stripe_height, -(-bottom // view.stripe_height))
+        request = ProductRequest(
+            view, stripes, first.terms.dtype, owed[0].flip, [block.rows for block in owed]
+        )
+        shape = bottom - top, first.shape[not owed[0].flip]
+        mark = Mark(first.terms, first.role, first.block, shape, 2.0 * view.shape[1] * math.prod(shape))
+        name, speeds = self.side.new_name(), self._store.speeds()
+        race = ProductRace(encoding, owed[0].target.key, mark, name, request, x, workers, speeds)
         if not race.can_finish(workers.responsive):
             return False
-        step.races[block] = race
-        self._steps.add(step)
-        members = {ts: target.key for ts, _ in block.tree}
-        refused = partial(self._refused, step, block)
-        self.races.start(race, f"{label(mark.terms)} {list(mark.block)}", members, self.races.stop, refused)
+        race.targets = [block.target.key for block in owed]
+        members = {ts: block.target.key for block in owed for ts, _ in block.tree}
+        refused = partial(self._refused, run)
+        self.races.start(race, label(first.terms), members, partial(self._retry, run), refused, joint=True)
+        run.races, run.running, self._racing[run] = run.races + 1, self.races.of(owed[0].target), race
         return True
 
-    def _can_be_had(self, ts: TaskState) -> bool:
-        """A chunk of the operand is released once its plain readers are done."""
-        return bool(ts.who_has) or ts.state in UNFINISHED or self.costs.redo_seconds(ts) is not None
+    def _operand(self, block: OutputBlock) -> Any:
+        """The other operand, or a task that gives it. None if it cannot be had."""
+        chunks = [ts for key in block.operand if (ts := self._store.scheduler.tasks.get(key))]
+        values = [ts.run_spec.value for ts in chunks if isinstance(ts.run_spec, DataNode)]
+        literal = len(values) == len(block.operand) and all(type(value) is np.ndarray for value in values)
+        if literal and sum(value.nbytes for value in values) <= EMBEDDED_BYTES:
+            return join_operand(values, block.operand_transposed)
+        at_hand = (
+            ts.who_has or ts.state in UNFINISHED or self.costs.redo_seconds(ts) is not None for ts in chunks
+        )
+        if len(chunks) < len(block.operand) or not all(at_hand):
+            return None
+        return Task(None, join_operand, List(*map(TaskRef, block.operand)), block.operand_transposed)
 
-    def _refused(self, step: Step, block: OutputBlock, key: Key) -> None:
-        step.promotion.encoding.refusals.note(monotonic())
-        if running := self.races.of(block.target):
-            self.races.stop(running)
+    def _refused(self, run: BlockRun, key: Key) -> None:
+        run.promotion.encoding.refusals.note(monotonic())
+        run.races = MAX_RACES
+        if run.running:
+            self.races.stop(run.running)
+
+    def _retry(self, run: BlockRun, running: RunningRace) -> None:
+        """The blocks' own tasks start, and a new race runs beside them."""
+        self.races.stop(running)
+        if not running.failure:
+            self._race_for(run)
 
     def rescue(self, ts: TaskState) -> bool:
         """A stranded chunk need not be made again for readers that have a race."""
         record = self.tasks.records.get(ts)
-        if record and _STEP in record.notes:
-            return self._race_for(*record.notes[_STEP])
-        if not self._steps or not ts.who_has:
+        if record and _RUN in record.notes:
+            return self._race_for(record.notes[_RUN])
+        if not (self._racing and ts.who_has and ts.waiters):
             return False
-        readers = [self.tasks.record(waiter).notes.get(_STEP) for waiter in ts.waiters or ()]
-        return bool(readers) and all(
-            found and ts.key not in found[1].operand and self._race_for(*found) for found in readers
-        )
+        return all(self.tasks.record(waiter).notes.get(_RUN) in self._racing for waiter in ts.waiters)
 
     def tick(self) -> None:
         self.promotions.review()
-        for step in list(self._steps):
-            if owed := [block for block in step.blocks if self.side.wanted_by_user(block.target)]:
-                self._review(step, owed)
-            else:
-                self._steps.discard(step)
-
-    def _review(self, step: Step, owed: list[OutputBlock]) -> None:
-        responsive, late = self._store.workers().responsive, self._is_late(step)
-        for block in owed:
-            if block not in step.races:
-                if late or any(not self._store.holders(key) for *_, keys in block.panels() for key in keys):
-                    self._race_for(step, block)
-            elif (running := self.races.of(block.target)) and not step.races[block].can_finish(responsive):
-                self.races.stop(running)  # rescue has to do it
-
-    def _is_late(self, step: Step) -> bool:
-        if step.started is None:
-            return False
-        plain = [ts for block in step.blocks if block not in step.races for ts, _, _ in block.panels()]
-        elapsed = monotonic() - step.started
-        if step.half_done is None and 2 * sum(ts.state not in UNFINISHED for ts in plain) >= len(plain):
-            step.half_done = elapsed
-        # With several tasks for each thread, the second half takes as long as the first.
-        waves = 2 if len(plain) > self._store.scheduler.total_nthreads else 1
-        return step.half_done is not None and is_late(elapsed, waves * step.half_done, 0.0)
+        for run, race in list(self._racing.items()):
+            workers, running = self._store.workers(), run.running
+            if not (running and running.row["running"]):
+                del self._racing[run]
+                continue
+            if race.call_spares_if_late(workers, self.costs):
+                running.widen()
+            if not race.can_finish(workers.responsive):
+                self._retry(run, running)
 
     def describe(self, snapshot: Snapshot) -> None:
         self.promotions.describe(snapshot["residents"])
 
     def stand_down(self) -> None:
-        self._steps.clear()
+        self._racing.clear()
 
     def clear(self) -> None:
-        self._steps.clear()
+        self._racing.clear()
         self.promotions.clear()
 
     def leftovers(self) -> list[object]:
-        return [*self._steps, *self.promotions.by_matrix]
+        return [*self._racing, *self.promotions.by_matrix]
 
 
 def extension(plugin: StragglerPlugin) -> Extension:

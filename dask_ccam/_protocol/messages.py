@@ -39,6 +39,7 @@ class Orders(TypedDict, total=False):
     """Sent with a task, as the annotation NAME."""
 
     adopt_as: Key  # file the result under this key too
+    parts: list[Key]  # the result is a list, whose items are filed under these keys instead
     witness: list[Key]  # fingerprint these inputs
     witness_result: bool
     ask_before: AskBefore

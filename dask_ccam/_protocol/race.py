@@ -41,5 +41,6 @@ class Race(Protocol):
         """The task `key` that gives `targets[target]`, or None if these blocks do not determine it.
 
         `arrived` indexes `blocks`, those cheapest to fetch first. The task depends on some of them and
-        on nothing else. It raises `InaccurateDecode` if its result would not be accurate.
+        on nothing else. It raises `InaccurateDecode` if its result would not be accurate. In a joint race
+        `target` is 0, and the task gives a list of all the targets.
         """

@@ -15,6 +15,8 @@ from distributed.comm import get_address_host
 
 PLACEHOLDER = "gate"  # the role of a task that never runs, and whose value a race delivers
 PROMOTED = "promoted"  # the kind of a data set that nobody asked for, and the start of its name
+# An operand up to this size travels inside the tasks, which saves a hop and depends on no worker.
+EMBEDDED_BYTES = 4 * 2**20
 MIN_BLOCK_BYTES = 2**20  # a smaller block costs less to multiply than to leave out of a step
 
 
@@ -93,7 +95,7 @@ class ProductRequest:
     stripes: range
     dtype: np.dtype
     flip: bool  # the result is to be transposed
-    rows: range | None = None  # those of the matrix that are wanted, if not all of the stripes'
+    parts: Sequence[range] = ()  # if any, the result is a list of the products of these rows
 
 
 @dataclass(frozen=True)

@@ -106,7 +106,7 @@ def decode(
     request: ProductRequest,
     bases: dict[int, tuple[StripeCode, list[int]]],
     shape: tuple[int, ...],
-) -> np.ndarray:
+) -> np.ndarray | list[np.ndarray]:
     partials = {(s, partial.index): partial for message in messages for s, partial in message.partials}
     spans = request.view.stripes[request.stripes.start : request.stripes.stop]
     top, columns = spans[0].start, messages[0].partials[0][1].values.shape[1]
@@ -114,8 +114,9 @@ def decode(
     for stripe, span in zip(request.stripes, spans):
         code, basis = bases[stripe]
         decode_product([partials[stripe, i] for i in basis], code, out[span.start - top : span.stop - top])
-    if request.rows:
-        out = out[request.rows.start - top : request.rows.stop - top]
+    if request.parts:
+        parts = (out[rows.start - top : rows.stop - top] for rows in request.parts)
+        return [(part.T if request.flip else part).copy() for part in parts]
     return (out.T if request.flip else out).reshape(shape)
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -131,6 +131,8 @@ class Dispatcher:
             orders["adopt_as"] = record.adopt_as
         if self.versions.is_witnessed(record.adopt_as or ts.key):
             orders["witness_result"] = True
+        if record.side and record.side.parts:
+            orders["parts"], orders["receipt"] = list(record.side.parts), False
         return orders
 
     def transition(self, key: Key, start: str, finish: str, details: Mapping[str, Any]) -> None:
@@ -213,7 +215,15 @@ class Dispatcher:
 
     # From outside them
 
-    def adopted(self, worker: str, source: Key, key: Key, stored: Mapping[str, Any] | None) -> None:
+    def adopted(
+        self, worker: str, source: Key, filed: Iterable[tuple[Key, Mapping[str, Any] | None]]
+    ) -> None:
+        for key, stored in filed:
+            self._adopt(worker, source, key, stored)
+        self._retry_postponed()
+        self.routes.review()
+
+    def _adopt(self, worker: str, source: Key, key: Key, stored: Mapping[str, Any] | None) -> None:
         ws = self._scheduler.workers.get(worker)
         task, target = self._scheduler.tasks.get(source), self._scheduler.tasks.get(key)
         if ws and task and target and self.versions.spoils(target, self.tasks.record(task).findings or {}):
@@ -229,8 +239,6 @@ class Dispatcher:
                 self.rescuer.credit(task, target)
             self.hazards.inherit(target, task)
             self._accept(target, record, worker, self.tasks.record(task).findings or {})
-        self._retry_postponed()
-        self.routes.review()
 
     def _retry_postponed(self) -> None:
         postponed, self._postponed = self._postponed, set()

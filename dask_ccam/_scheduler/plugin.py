@@ -197,9 +197,9 @@ class StragglerPlugin(SchedulerPlugin):
     def _alive(self, worker: str, wall: float, cpu: float) -> None:
         self.boundary.call(self.agents.alive, worker, wall, cpu)
 
-    def _adopted(self, worker: str, source: Key, key: Key, stored: dict[str, Any] | None) -> None:
+    def _adopted(self, worker: str, source: Key, filed: list[tuple[Key, dict[str, Any] | None]]) -> None:
         self.boundary.flush()  # what came before this message may have made the value unwanted
-        self.boundary.call(self._dispatcher.adopted, worker, source, key, stored)
+        self.boundary.call(self._dispatcher.adopted, worker, source, filed)
 
     # Dask's plugin interface
 

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import itertools
 import uuid
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from types import MappingProxyType
 from typing import Any
@@ -53,6 +53,7 @@ class SideTasks:
         like: Key | None = None,
         homes: Mapping[Key, str] = MappingProxyType({}),
         adopt_as: Key | None = None,
+        parts: Sequence[Key] = (),
         identical: bool = False,
         pin: bool = False,
         prepare: Callable[[TaskState], None] | None = None,
@@ -80,7 +81,7 @@ class SideTasks:
         for key in wanted:
             side = self._side(key)
             assert side
-            side.wanted, side.on_done, side.adopt_as = True, on_done, adopt_as
+            side.wanted, side.on_done, side.adopt_as, side.parts = True, on_done, adopt_as, parts
         self._adapter.want(wanted)
         self._adapter.forget(tasks)
 

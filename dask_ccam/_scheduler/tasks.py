@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -34,6 +34,7 @@ class SideTask:
     wanted: bool = False
     on_done: OnDone | None = None
     adopt_as: Key | None = None  # then it is done only once adopted
+    parts: Sequence[Key] = ()  # its value is a list, with an item for each of these to adopt
     identical: bool = False  # its value is the target's, bit for bit, so other holders may keep theirs
     pin: bool = False
 

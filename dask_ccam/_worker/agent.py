@@ -188,20 +188,21 @@ class Agent(WorkerPlugin):
         if watched:
             ts.metadata[messages.EVIDENCE] = attempt.witnessed.get("effect")
         if "adopt_as" in orders and "refused" not in findings:
-            adoption = asyncio.ensure_future(self._adopt(asyncio.current_task(), ts.key, orders["adopt_as"]))
+            adoption = asyncio.ensure_future(self._adopt(asyncio.current_task(), ts.key, orders))
             self._background.add(adoption)
             adoption.add_done_callback(self._background.discard)
         return event
 
-    async def _adopt(self, execution: asyncio.Task[Any] | None, source: Key, key: Key) -> None:
+    async def _adopt(self, execution: asyncio.Task[Any] | None, source: Key, orders: Orders) -> None:
         assert execution
         await asyncio.wait([execution])  # by then the worker has stored the result, if there is one
-        while source in self._worker.data and self._adapter.in_flight(key):
-            if sender := self._adapter.sender_of(key):
+        keys = orders.get("parts") or [orders["adopt_as"]]
+        while source in self._worker.data and (busy := list(filter(self._adapter.in_flight, keys))):
+            for sender in filter(None, map(self._adapter.sender_of, busy)):
                 self._adapter.abandon(sender)
             await asyncio.sleep(0.001)
         if source in self._worker.data:
-            stored = self._adapter.store_copy(source, key)
-            self._worker.batched_send(
-                {"op": messages.ADOPTED, "source": source, "key": key, "stored": stored}
-            )
+            result: Any = self._worker.data[source]
+            values = result if "parts" in orders else [result]
+            filed = [(key, self._adapter.store(key, value)) for key, value in zip(keys, values)]
+            self._worker.batched_send({"op": messages.ADOPTED, "source": source, "filed": filed})

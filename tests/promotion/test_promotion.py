@@ -68,7 +68,6 @@ async def test_a_frozen_holder_of_scattered_chunks_is_done_without(c, s, *worker
 @ccam_cluster()
 async def test_a_late_block_is_decoded_without_a_verdict_and_integers_are_exact(c, s, *workers):
     values = RNG.integers(-(2**40), 2**40, VALUES.shape)
-    workers = sorted(workers, key=lambda worker: worker.address)  # so each has a plain piece of its chunk
     a = await scattered(c, workers, values)
     await promote(c, s, a, "a @ x", values)
     for worker in workers[:2]:
@@ -127,14 +126,6 @@ def test_explain_says_what_was_promoted_and_why():
         wait_until(lambda: promoted(client.cluster.scheduler))
         assert f"{a.name} is promoted: its 5.49 MiB" in repr(dask_ccam.explain(a @ np.ones((600, 8))))
         assert "promoted" not in repr(dask_ccam.explain(da.ones((9, 9)) @ np.ones(9)))
-
-
-def test_only_blocks_that_would_hold_the_product_up_are_decoded():
-    work, calm = {i: [(f"w{i}", 0.1)] for i in range(8)}, {f"w{i}": 1.0 for i in range(8)}
-    assert policy.blocks_to_decode(work, calm) == []
-    assert policy.blocks_to_decode(work, calm | {"w1": 0.5, "w2": 0.85}) == [1]
-    assert policy.blocks_to_decode(work | {3: [("", 0.1)], 7: [("w0", 0.1)]}, calm) == [3, 7]
-    assert policy.blocks_to_decode({0: [("w0", 0.001)], 1: [("w0", 0.001)]}, calm) == []
 
 
 def test_memory_rules_leave_a_gap_between_promoting_and_giving_up():

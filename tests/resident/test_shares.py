@@ -55,7 +55,7 @@ async def test_spares_are_multiplied_only_for_a_late_share(c, s, *workers, fault
     a, x = rng.random((120, 10)), rng.random((10, 3))
     coded = await dask_ccam.encode(a, redundancy=1)
     if fault == "none":
-        monkeypatch.setattr("dask_ccam._resident.scheduler.placeholders.is_late", lambda *times: False)
+        monkeypatch.setattr("dask_ccam._resident.scheduler.races.is_late", lambda *times: False)
         assert_guarantee(await c.compute(coded @ x), a, x)
         assert len(blocks) == 4 * 3 and totals(s)["decoded_blocks"] == 0
         return

@@ -19,13 +19,10 @@ from dask_ccam._resident.client.lease import Lease
 from dask_ccam._resident.client.operands import is_sparse
 from dask_ccam._resident.client.placeholders import PlaceholderLayer
 from dask_ccam._resident.scheme import MatrixScheme, stored_dtype
-from dask_ccam._resident.spec import ChunkGrid, CodedSpec, ProductRequest, ReadRequest
+from dask_ccam._resident.spec import EMBEDDED_BYTES, ChunkGrid, CodedSpec, ProductRequest, ReadRequest
 
 if TYPE_CHECKING:
     from dask_ccam._resident.scheduler.condition import DatasetStatus
-
-# An operand up to this size travels inside the tasks, which saves a hop and depends on no worker.
-EMBEDDED_BYTES = 4 * 2**20
 
 
 class ReadLayer(PlaceholderLayer):

@@ -15,7 +15,6 @@ from dask_ccam._resident.scheduler.dataset import RowDataset
 from dask_ccam._resident.scheduler.layout import WorkerSets
 from dask_ccam._resident.scheduler.races import ProductRace, ResidentRace
 from dask_ccam._resident.scheduler.registry import ResidentRegistry
-from dask_ccam._resident.scheduler.shares import is_late
 from dask_ccam._resident.spec import DataLost
 from dask_ccam._scheduler.boundary import Defer
 from dask_ccam._scheduler.costs import Costs
@@ -37,8 +36,6 @@ class OpenPlaceholder:
     rounds: list[Failure | None] = field(default_factory=list)  # how each earlier race ended
     refused: bool = False  # by the guard, so it needs plain blocks
     check_at: float = 0.0
-    started: float = 0.0  # its race
-    half_done: float | None = None  # the seconds that half of the race's first blocks took
 
 
 @dataclass(eq=False)
@@ -73,7 +70,8 @@ class Placeholders:
             return
         workers = workers or self.residents.store.workers()
         if running := self.races.of(ts):
-            self._call_spares_if_late(owed, running, workers)
+            if isinstance(owed.race, ProductRace) and owed.race.call_spares_if_late(workers, self.costs):
+                running.widen()
             if not self._is_stale(ts, owed, workers):
                 return
             # Releasing its blocks would not do: a decode that waits for a frozen one keeps them all.
@@ -87,8 +85,7 @@ class Placeholders:
             self._fail(ts, failure_from(error))
             return
         if race.can_finish(workers.responsive):
-            owed.started, owed.half_done = monotonic(), None
-            owed.check_at = owed.started + _STALE_SECONDS
+            owed.check_at = monotonic() + _STALE_SECONDS
             label = f"{key_split(ts.key)}-{owed.task.mark.terms.token[:8]}"
             refused = partial(self._refused, owed)
             self.races.start(race, label, {ts: ts.key}, partial(self._exhausted, ts, owed), refused)
@@ -101,20 +98,6 @@ class Placeholders:
                 "or the cluster was restarted"
             )
         return dataset.race(ts.key, owed.task, name, workers, plain=owed.refused)
-
-    def _call_spares_if_late(self, owed: OpenPlaceholder, running: RunningRace, workers: WorkerSets) -> None:
-        if not (isinstance(race := owed.race, ProductRace) and race.spares):
-            return
-        store, elapsed = self.residents.store, monotonic() - owed.started
-        arrived = {i for i, key in enumerate(race.blocks) if workers.healthy.intersection(store.holders(key))}
-        out = [key for i, key in enumerate(race.blocks) if i not in arrived]
-        if owed.half_done is None and len(arrived) >= len(out):
-            owed.half_done = elapsed
-        troubled = any(race.homes[key] not in workers.healthy or not store.has(key) for key in out)
-        if out and (troubled or is_late(elapsed, owed.half_done, self.costs.mark_seconds(owed.task.mark))):
-            race.spares = [spare for spare in race.spares if spare.worker in workers.responsive]
-            race.call_spares(arrived)
-            running.widen()
 
     def _is_stale(self, ts: TaskState, owed: OpenPlaceholder, workers: WorkerSets) -> bool:
         """Whether the race waits for a straggler that a new one, after some repair, could do without."""

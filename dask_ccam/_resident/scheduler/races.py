@@ -7,6 +7,7 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 from math import prod
+from time import monotonic
 from typing import Any
 
 from dask.typing import Key
@@ -20,8 +21,9 @@ from dask_ccam._resident.scheduler.encoding import Encoding
 from dask_ccam._resident.scheduler.layout import WorkerSets
 from dask_ccam._resident.scheduler.replicas import Replicas
 from dask_ccam._resident.scheduler.rows import RowBlocks
-from dask_ccam._resident.scheduler.shares import Holding, share_blocks
+from dask_ccam._resident.scheduler.shares import Holding, is_late, share_blocks
 from dask_ccam._resident.spec import MIN_BLOCK_BYTES, ProductRequest, ReadRequest, ReduceRequest
+from dask_ccam._scheduler.costs import Costs
 
 Share = list[tuple[int, int]]  # (group, block index) of the resident blocks that one task reads
 
@@ -160,6 +162,8 @@ class ProductRace(StripeRace):
     ) -> None:
         super().__init__(encoding, key, mark, name, request.stripes)
         self._request, self._x = request, x
+        self._started = monotonic()
+        self._half_done: float | None = None  # the seconds that half of the first shares took
         held = [
             Holding(worker, stripe, block, self._codes[stripe].piece_of(block))
             for worker, stripe, block in self._locate(self.stripes, workers)
@@ -183,11 +187,22 @@ class ProductRace(StripeRace):
             by_stripe[holding.stripe].append(holding)
         return share_blocks([(code.k, by_stripe[stripe]) for stripe, code in self._codes.items()], speeds)
 
-    def call_spares(self, arrived: Collection[int]) -> None:
-        """Add the spares of every stripe that still waits for a block."""
-        awaited = {stripe for i, share in enumerate(self._shares) if i not in arrived for stripe, _ in share}
-        self._multiply([holding for holding in self.spares if holding.stripe in awaited])
+    def call_spares_if_late(self, workers: WorkerSets, costs: Costs) -> bool:
+        """Once a share is late, add the spares of every stripe that still waits for a block."""
+        if not self.spares:
+            return False
+        store, elapsed = self.stored.context.store, monotonic() - self._started
+        out = [i for i, key in enumerate(self.blocks) if workers.healthy.isdisjoint(store.holders(key))]
+        if self._half_done is None and 2 * len(out) <= len(self.blocks):
+            self._half_done = elapsed
+        keys = [self.blocks[i] for i in out]
+        troubled = any(self.homes[key] not in workers.healthy or not store.has(key) for key in keys)
+        if not out or not (troubled or is_late(elapsed, self._half_done, costs.mark_seconds(self._mark))):
+            return False
+        awaited = {stripe for i in out for stripe, _ in self._shares[i]}
+        self._multiply([h for h in self.spares if h.stripe in awaited and h.worker in workers.responsive])
         self.spares, self.k = [], min(self.k, self._fewest)
+        return True
 
     def _multiply(self, held: list[Holding]) -> None:
         shares: defaultdict[str, Share] = defaultdict(list)

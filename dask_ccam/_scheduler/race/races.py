@@ -48,15 +48,17 @@ class Races:
         on_exhausted: Callable[[RunningRace], None] | None = None,
         on_refused: Callable[[Key], None] = lambda target: None,
         prepare: Callable[[TaskState], None] = lambda ts: None,
+        joint: bool = False,
     ) -> None:
         """Start a race. `members` are the user's tasks behind each target.
 
         `on_exhausted` is told when no decode is left to try; by default the targets' own tasks then run.
         `on_refused` hears of each `InaccurateDecode`, and `prepare` sees each side task before it starts.
+        A `joint` race has one decode for all of its targets.
         """
         running: RunningRace = RunningRace(
             self.adapter, self.side, self.agents, self.history, race, label,
-            lambda: self.touch(running), on_refused,
+            lambda: self.touch(running), on_refused, joint,
         )  # fmt: skip
         running.members.update(members)
         self._running[running] = on_exhausted or (lambda over: self.adapter.retry_held(over.members))

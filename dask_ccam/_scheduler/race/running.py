@@ -34,9 +34,10 @@ class RunningRace:
         label: str,
         changed: Callable[[], None],
         on_refused: Callable[[Key], None],
+        joint: bool,
     ) -> None:
         self.adapter, self.side, self.agents, self.history = adapter, side, agents, history
-        self._on_refused = on_refused
+        self._on_refused, self._joint = on_refused, joint
         self.race = race
         self._changed = changed
         self.blocks, self.targets = list(race.blocks), list(race.targets)
@@ -154,7 +155,7 @@ class RunningRace:
 
     def decoding(self, ts: TaskState) -> bool:
         """Whether the block that `ts` works on is being decoded."""
-        return self.members[ts] in self._attempts
+        return bool(self._attempts) if self._joint else self.members[ts] in self._attempts
 
     def review(self) -> bool:
         """Bring the race up to date. Returns whether it still owes a target."""
@@ -164,6 +165,8 @@ class RunningRace:
             for key in self.targets
             if (ts := self.adapter.scheduler.tasks.get(key)) and self.side.wanted_by_user(ts)
         ]
+        if self._joint and owed:
+            owed = self.targets[:1]  # which stands for all
         for key in self._rejected.difference(owed, self._decoded):
             self._rejected.discard(key)
             self.history.totals["recomputed_blocks"] += 1
@@ -218,12 +221,12 @@ class RunningRace:
             self._attempts[target], self._basis[target] = key, basis
             self.side.submit(
                 {key: task}, [key], on_done=lambda key, ok: self._decode_done(target, key, ok),
-                like=target, adopt_as=target,
+                like=target, adopt_as=target, parts=self.targets if self._joint else (),
             )  # fmt: skip
 
     def credit(self, source: TaskState, target: Key) -> bool:
         """Count an adoption, if it was of one of this race's decodes."""
-        if self._attempts.get(target) != source.key:
+        if self._attempts.get(self.targets[0] if self._joint else target) != source.key:
             return False
         self._decoded.add(target)
         mark = mark_of(source)
