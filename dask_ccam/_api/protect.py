@@ -37,6 +37,9 @@ class protect(enable):
         if client.graph_label():
             ensure_installed()
 
+    def _warn_of_expression_arrays(self) -> None:
+        """They are rescued like any other graph."""
+
     def __exit__(self, *exc_info: object) -> None:
         client.switch(self._was_protecting)
         super().__exit__(*exc_info)

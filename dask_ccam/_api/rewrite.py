@@ -107,8 +107,11 @@ class enable:
         keep_rescue_annotation()
         if read_flag("enabled") and expression_arrays_are_on():
             _refuse_if_strict("Every array", EXPRESSION_ARRAYS)
-            _warn_once("dask_ccam.enable() has no effect on expression arrays (array.query-planning)")
+            self._warn_of_expression_arrays()
         _switch(True)
+
+    def _warn_of_expression_arrays(self) -> None:
+        _warn_once("dask_ccam.enable() has no effect on expression arrays (array.query-planning)")
 
     def __enter__(self) -> None:
         pass

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable
+from types import TracebackType
 from typing import Any
 
 import numpy as np
@@ -23,6 +24,13 @@ MAX_RECEIPT = 16_000  # bytes; the scheduler keeps it for as long as the result 
 
 class PermitRefused(BaseException):
     """This attempt may have no effect. No `except Exception` of the user's is to swallow that."""
+
+
+def _past_our_frames(traceback: TracebackType | None) -> TracebackType | None:
+    """Dask trims its own frames from the top of a traceback, and would stop at ours."""
+    while traceback and traceback.tb_frame.f_globals.get("__name__") in (__name__, evidence.__name__):
+        traceback = traceback.tb_next
+    return traceback
 
 
 class Attempt:
@@ -53,6 +61,9 @@ class Attempt:
             return None
         except (_events.Cancelled, PermitRefused):
             raise Reschedule from None  # it may have been asked for again meanwhile
+        except BaseException as error:
+            error.__traceback__ = _past_our_frames(error.__traceback__)
+            raise
         if orders:
             self._describe(result)
         return result
