@@ -42,6 +42,7 @@ class Method:
     seed: int
     workers: int
     scale: float
+    quick: bool
 
 
 @dataclass(frozen=True)
@@ -102,21 +103,33 @@ def measure(workload: Workload, method: Method) -> Iterator[tuple[str, Cell]]:
                 raise RuntimeError("plain Dask failed on a calm cluster, so there is nothing to compare with")
             return seconds
 
+        def warm_up(cluster: PacedWorkers, build: Callable[[Draw], Job], times: int) -> None:
+            """Imports and compilation."""
+            for _ in range(times):
+                if method.quick:
+                    with cluster.unpaced():
+                        build(Draw(int(rng.integers(1 << 32)), method.scale)).run()
+                else:
+                    run(cluster, build, [])
+
         # These go first, while the cluster has never seen dask_ccam.
-        calm = statistics.median([run_plain() for _ in range(WARM_UPS + 3)][WARM_UPS:])
+        warm_up(dask, partial(workload.build, None, dask.client), 1 if method.quick else WARM_UPS)
+        plain = [run_plain() for _ in range(1 if method.quick else 3)]
+        calm = statistics.median(plain)
         if method.engine == "spark":
             cluster = stack.enter_context(PacedSpark(method.workers))
             build = partial(workload.spark, cluster.context)
         else:
             library = dask_ccam if method.engine == "dask_ccam" else None
             cluster, build = dask, partial(workload.build, library, dask.client)
-        for _ in range(WARM_UPS if method.engine == "spark" else 1):  # imports and compilation
-            run(cluster, build, [])
+        warm_up(cluster, build, WARM_UPS if method.engine == "spark" else 2 if method.quick else 1)
         for weather in method.weathers:
-            plain, times, give_up = [run_plain()], [], GIVE_UP * calm
-            for _ in range(3 * method.runs if weather == "calm" else method.runs):
+            plain, times, give_up = plain[-1:] if method.quick else [run_plain()], [], GIVE_UP * calm
+            count = 3 * method.runs if weather == "calm" and not method.quick else method.runs
+            for done in range(1, count + 1):
                 times.append(run(cluster, build, faults(cluster, weather, calm, give_up, rng)))
-                plain.append(run_plain())
+                if done == count or not method.quick:
+                    plain.append(run_plain())
             calm = statistics.median(plain)
             ended = [math.inf if t > give_up else t for t in times if not math.isnan(t)]
             yield weather, Cell(calm, ended, len(times) - len(ended))
