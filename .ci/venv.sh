@@ -8,7 +8,9 @@ fresh_venv() {
     venv=$(mktemp -d -p "$scratch")
     python3 -m venv "$venv"
     source "$venv/bin/activate"
-    pip install --quiet "$@"
+    pip install --quiet --no-compile "$@"
+    # On every core, where pip uses one. Some packages ship files that are not meant to compile.
+    python -m compileall -qq -j0 "$venv/lib" dask_ccam || true
 }
 
 # The dashboard's browser test skips without Chromium.

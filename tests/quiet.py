@@ -11,6 +11,7 @@ EXCUSED = re.compile(
     r"|full garbage collections took"
     r"|Failed to communicate with scheduler during heartbeat"
     r"|Worker process still alive after"
+    r"|Async instruction for <Task cancelled"
 )
 PYTHON_WARNING = re.compile(r"^(?=\S.*:\d+: \w*Warning: )", re.MULTILINE)
 

@@ -8,6 +8,8 @@ from pathlib import Path
 
 import pytest
 
+pytestmark = pytest.mark.slow
+
 
 def run_dask_tests(directory, modules, selection, ways):
     """For each way, how many products each test built and how many blocks it decoded."""
@@ -36,7 +38,7 @@ def test_matmul_swapped_in(tmp_path):
     assert totals["matmul-lossy"]["test_matmul"]["decoded_blocks"] > 30
 
 
-@pytest.mark.parametrize("way", ["rewrite", pytest.param("rewrite-lossy", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("way", ["rewrite", "rewrite-lossy"])
 def test_rewrite_forced_on(tmp_path, way):
     families = [
         "test_dot",

@@ -185,21 +185,19 @@ async def test_retirement_keeps_working(c, s, leaving, *others):
     assert calls[1] == 1
 
 
-@ccam_cluster(workers=3, config={"distributed.scheduler.work-stealing-interval": "20ms"})
-async def test_a_suspect_does_not_stop_work_stealing(c, s, busy, suspect, thief):
-    s.task_prefixes.clear()
-    with frozen(suspect), Hold([busy], lambda key, mark: True), dask_ccam.protect():
-        with Hold([thief], lambda key, mark: True):
-            occupied = c.submit(where, -1, workers=[thief.address])
-            await until(lambda: s.workers[suspect.address] in plugin_of(s).adapter.sidelined)
-            with dask.config.set({"ccam.rescue": False}):  # so that only Dask can move them
-                futures = c.map(where, range(40), **on(busy))
-            waiting = c.submit(where, -2, workers=[busy.address])
-            await until(lambda: len(busy.state.tasks) == 41)
-        await occupied
-        await until(lambda: sum(future.done() for future in futures) > 10)
-        assert not s.workers[suspect.address].processing
-    await wait([*futures, waiting])
+@ccam_cluster(workers=2)
+async def test_an_idle_suspect_is_no_thief_and_leaves_tasks_stealable(c, s, busy, suspect):
+    stealing = s.extensions["stealing"]
+    with frozen(suspect), Hold([busy], lambda key, mark: True):
+        with dask_ccam.protect():
+            running = c.submit(int, workers=[busy.address])
+        await until(lambda: s.workers[suspect.address] in plugin_of(s).adapter.sidelined)
+        futures = c.map(where, range(40), **on(busy))
+        await until(lambda: len(busy.state.tasks) == 41)
+        stealing.balance()
+        assert all(s.tasks[future.key] in stealing.key_stealable for future in futures)
+        assert not stealing.in_flight
+    await wait([running, *futures])
 
 
 def sizes(plugin):

@@ -88,7 +88,7 @@ def cases():
                 yield pytest.param(writer, moment, first, marks=() if quick else pytest.mark.slow)
 
 
-@pytest.mark.parametrize(("writer", "moment", "first"), cases())
+@pytest.mark.parametrize(("writer", "moment", "first"), list(cases()))
 def test_without_protect_a_write_is_waited_for_and_happens_once(client, tmp_path, writer, moment, first):
     a = da.random.default_rng().random((BLOCKS * 10, 10), chunks=10)
     with victim_of(client) as (address, pid):

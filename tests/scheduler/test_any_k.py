@@ -143,7 +143,7 @@ async def test_a_failing_parity_is_only_lost(c, s, *workers, fault):
     sabotage(workers, role("parity", "encode"), fault)
     with Hold(workers, role("panel")):
         future = c.compute(dask_ccam.matmul(a, b, redundancy=1))
-        await until(lambda: any(heat._lost for heat in plugin_of(s).races))
+        await until(lambda: any(running._lost for running in plugin_of(s).races))
     assert_allclose(await future, expected)
     assert len(s.workers) == (5 if fault is die else 6)  # it gets no second worker to kill
 
@@ -205,7 +205,7 @@ async def test_a_rejected_decode_waits_for_the_plain_block(c, s, *workers):
     sabotage(workers, role("decode"), raising(InaccurateDecode("too inexact")))
     with Hold(workers, plain_block((0, 0))):
         future = c.compute(dask_ccam.matmul(a, b, redundancy=1))
-        await until(lambda: any(heat._rejected for heat in plugin_of(s).races))
+        await until(lambda: any(running._rejected for running in plugin_of(s).races))
         assert not future.done()
     assert_allclose(await future, expected)
     await until(lambda: totals(s)["recomputed_blocks"] >= 1)

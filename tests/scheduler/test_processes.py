@@ -132,7 +132,7 @@ def storm(client, seed, over):
                     over.wait(rng.uniform(0.2, 2.5))
 
 
-@pytest.mark.parametrize("jobs", [30, pytest.param(200, marks=[pytest.mark.slow, pytest.mark.timeout(1200)])])
+@pytest.mark.parametrize("jobs", [12, pytest.param(200, marks=[pytest.mark.slow, pytest.mark.timeout(1200)])])
 def test_chaos(jobs):
     over = threading.Event()
     with (

@@ -245,9 +245,9 @@ async def test_an_idle_worker_takes_a_long_ancestor_that_dask_leaves_waiting(c, 
 async def test_holding_a_block_of_a_lost_race_does_not_spin(c, s, *workers, monkeypatch):
     review, reviews = RunningRace.review, []
 
-    def lost(heat):
-        owed, heat.exhausted = review(heat), True
-        reviews.append(heat)
+    def lost(running):
+        owed, running.exhausted = review(running), True
+        reviews.append(running)
         return owed
 
     a, b, expected = operands()
