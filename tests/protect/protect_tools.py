@@ -43,7 +43,7 @@ def stop_once(victim):
     """Freeze this process, if it is the victim and has not been frozen yet."""
     if os.getpid() == victim and not os.environ.get("FROZE"):
         os.environ["FROZE"] = "1"
-        os.kill(victim, signal.SIGSTOP)
+        signal.raise_signal(signal.SIGSTOP)  # after os.kill, this thread could run on for a moment
 
 
 def is_stopped(pid):

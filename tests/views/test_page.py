@@ -26,7 +26,8 @@ def test_a_frozen_worker_is_marked_during_a_job():
     matrix, vector = np.random.default_rng(0).random((300, 40)), np.arange(40.0)
     with chromium_page() as (page, errors), process_cluster(3) as client:
         # In a list, because Playwright's stack traces keep this frame's variables alive.
-        encoded = [dask_ccam.encode(matrix, redundancy=1)]
+        # This code decodes whichever block the frozen worker has.
+        encoded = [dask_ccam.encode(matrix, code="rkrp-nonsystematic", redundancy=1)]
         page.goto(client.dashboard_link.replace("/status", "/system"))
         page.get_by_role("link", name="Ccam", exact=True).click()
         wait_for_row(page, "1")
