@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections import deque
+from collections.abc import Callable, Hashable, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
 
 class Cancelled(Exception):
@@ -18,6 +19,11 @@ class Watch:
 
     cancelled: Callable[[], bool]
     counts: dict[str, int] = field(default_factory=dict)
+    # For a task made of parts that other workers can do for it:
+    left: Sequence[float] = ()  # the share of each part that it has yet to begin
+    promised: frozenset[int] = frozenset()  # the parts to leave until last
+    helpers: set[Hashable] = field(default_factory=set)  # the keys of the tasks that do those
+    gifts: deque[Any] = field(default_factory=deque)  # their results, as they arrive
 
 
 watch: ContextVar[Watch | None] = ContextVar("dask_ccam_watch", default=None)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import logging
-from collections.abc import Awaitable, Callable, Collection
+from collections.abc import Awaitable, Callable, Collection, Mapping
 from dataclasses import dataclass
 from time import monotonic, time
 from typing import Any
@@ -70,7 +70,7 @@ class WorkerAdapter:
         self,
         worker: Worker,
         around_execute: Callable[[TaskState, Execute], Awaitable[Any]],
-        fetched: Callable[[str, Fetch], None],
+        fetched: Callable[[str, Fetch, Mapping[Key, object]], None],
     ) -> None:
         self.worker = worker
         self.fetches: dict[str, Fetch] = {}
@@ -110,7 +110,7 @@ class WorkerAdapter:
         finally:
             del self.fetches[worker]
         if isinstance(event, GatherDepSuccessEvent) and len(event.data) == len(to_gather):
-            self._fetched(worker, fetch)
+            self._fetched(worker, fetch, event.data)
         return event
 
     def abandon(self, sender: str) -> None:

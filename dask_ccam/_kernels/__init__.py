@@ -8,14 +8,19 @@ from dask_ccam._kernels.dtypes import working_dtype
 from dask_ccam._kernels.jit import lazy_kernel
 from dask_ccam._kernels.mixing import combine, warm
 from dask_ccam._kernels.product import add_blocks, panel_product
+from dask_ccam._kernels.strips import STRIPS, has_strips, rows_of, strip_product
 from dask_ccam._kernels.triangles import pack_triangle, unpack_triangle
 
 __all__ = [
+    "STRIPS",
     "add_blocks",
     "combine",
+    "has_strips",
     "lazy_kernel",
     "pack_triangle",
     "panel_product",
+    "rows_of",
+    "strip_product",
     "unpack_triangle",
     "warm",
     "working_dtype",

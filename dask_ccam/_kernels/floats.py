@@ -15,7 +15,7 @@ _BELOW_DIAGONAL = np.tri(_TILE, k=-1, dtype=bool)
 
 def float_product(out: np.ndarray, pairs: Sequence[Pair]) -> None:
     """Fill `out` with the sum of the pairs' products. Operands of other types are cast piece by piece."""
-    symmetric = all(_is_transpose(left, right) for left, right in pairs)
+    symmetric = is_symmetric(pairs)
     for index, (left, right) in enumerate(pieces(pairs, blas_depth(*out.shape))):
         if symmetric:
             blas.syrk(out, right, accumulate=index > 0)
@@ -23,6 +23,10 @@ def float_product(out: np.ndarray, pairs: Sequence[Pair]) -> None:
             blas.gemm(out, left, right, accumulate=index > 0)
     if symmetric:
         _mirror_upper_triangle(out)
+
+
+def is_symmetric(pairs: Sequence[Pair]) -> bool:
+    return all(_is_transpose(left, right) for left, right in pairs)
 
 
 def _is_transpose(left: np.ndarray, right: np.ndarray) -> bool:

@@ -20,6 +20,7 @@ class ProductTerms(Terms):
     reason: str  # why it cannot be coded, or ""
     group_shape: tuple[int, int]  # block (..., i, j) is in group (..., i // rows, j // columns)
     promotes: bool = False  # an operand that is persisted, and used again and again, may be encoded
+    shares: bool = False  # other workers may do some rows of a panel, which changes their last digits
 
 
 @dataclass(frozen=True)

@@ -5,11 +5,20 @@ from __future__ import annotations
 import functools
 import operator
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from dask_ccam import _kernels
+from dask_ccam._worker.fingerprint import fingerprint
+
+
+class Gift(NamedTuple):
+    """Some strips of a panel that runs on another worker."""
+
+    strips: range
+    values: np.ndarray
+    inputs: list[int | None]  # their fingerprints
 
 
 def multiply(
@@ -20,16 +29,33 @@ def multiply(
     transposed: tuple[bool, bool],
 ) -> Any:
     """A panel of a product in `dtype`. Only an unfinished float16 sum has another `result_dtype`."""
-    if result_dtype != dtype:
-        lefts, rights = ([x.astype(dtype, copy=False) for x in side] for side in (lefts, rights))
-    lefts, rights = _oriented(lefts, rights, transposed)
+    chunks = *lefts, *rights
+    lefts, rights = _operands(lefts, rights, dtype, result_dtype, transposed)
     if result_dtype.kind == "f" and all(map(_is_stack_of_strided_dots, lefts, rights)):
         dots = (
             np.einsum("...ik,...kj", a, b, dtype=result_dtype, casting="same_kind")
             for a, b in zip(lefts, rights)
         )
         return functools.reduce(operator.iadd, dots)
+    if _kernels.has_strips(pairs := list(zip(lefts, rights, strict=True)), result_dtype):
+        return _kernels.strip_product(pairs, result_dtype, functools.partial(_unwrap, chunks))
     return _kernels.panel_product(lefts, rights, result_dtype)
+
+
+def multiply_strips(
+    strips: range,
+    lefts: Sequence[Any],
+    rights: Sequence[Any],
+    dtype: np.dtype,
+    result_dtype: np.dtype,
+    transposed: tuple[bool, bool],
+) -> Gift:
+    """Part of what `multiply` makes of the same arguments."""
+    inputs = [fingerprint(chunk) for chunk in (*lefts, *rights)]
+    lefts, rights = _operands(lefts, rights, dtype, result_dtype, transposed)
+    rows = _kernels.rows_of(strips, len(lefts[0]))
+    values = _kernels.panel_product([left[rows] for left in lefts], rights, result_dtype)
+    return Gift(strips, values, inputs)
 
 
 def add(partials: Sequence[Any], dtype: np.dtype, result_dtype: np.dtype) -> Any:
@@ -116,6 +142,24 @@ def _is_stack_of_strided_dots(left: Any, right: Any) -> bool:
 
 def _is_unsliceable(chunk: Any) -> bool:
     return "scipy.sparse" in type(chunk).__module__ and chunk.format not in ("csr", "csc")
+
+
+def _unwrap(chunks: Sequence[Any], gift: Gift) -> tuple[range, np.ndarray] | None:
+    """An input that was computed again for the helper may have come out differently."""
+    same = None not in gift.inputs and gift.inputs == [fingerprint(chunk) for chunk in chunks]
+    return (gift.strips, gift.values) if same else None
+
+
+def _operands(
+    lefts: Sequence[Any],
+    rights: Sequence[Any],
+    dtype: np.dtype,
+    result_dtype: np.dtype,
+    transposed: tuple[bool, bool],
+) -> tuple[Sequence[Any], Sequence[Any]]:
+    if result_dtype != dtype:
+        lefts, rights = ([x.astype(dtype, copy=False) for x in side] for side in (lefts, rights))
+    return _oriented(lefts, rights, transposed)
 
 
 def _oriented(

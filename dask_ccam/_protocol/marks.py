@@ -35,7 +35,7 @@ class Mark:
     """One task's part in an operation. The plugin looks after it, its ancestors and its descendants."""
 
     terms: Terms
-    role: str  # "encode", "parity" and "decode" are a code's extra work; a feature names the others
+    role: str  # "encode", "parity", "decode" and "help" are extra work; a feature names the others
     block: tuple[int, ...] = ()
     shape: tuple[int, ...] = ()  # of the result
     flops: float = 0.0

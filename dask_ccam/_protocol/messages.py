@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from typing import Literal, TypedDict
+from collections.abc import Sequence
+from typing import Literal, NotRequired, TypedDict
 
 from dask.typing import Key
 
@@ -13,6 +14,7 @@ LISTEN = "ccam-listen"
 ABANDON = "ccam-abandon"
 HANG_UP = "ccam-hang-up"
 DISMISS = "ccam-dismiss"
+PROMISE = "ccam-promise"
 # Stream operations to the scheduler
 PULSE = "ccam-pulse"
 ADOPTED = "ccam-adopted"
@@ -67,3 +69,4 @@ class Pulse(TypedDict):
     running: list[tuple[Key, float]]  # with the seconds so far
     cancelled: list[tuple[Key, float]]  # the same for cancelled tasks that still hold a thread
     transfers: list[tuple[str, float, float, bool]]  # sender, bytes, seconds, finished
+    left: NotRequired[list[tuple[Key, Sequence[float]]]]  # of each part, for tasks that can take help

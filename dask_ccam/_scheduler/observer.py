@@ -18,7 +18,7 @@ from dask_ccam._scheduler.health.profiles import Profiles
 from dask_ccam._scheduler.history import History
 from dask_ccam._scheduler.tasks import TaskRecord, TrackedTasks
 
-_KINDS: dict[str, SpanKind] = {"encode": "parity", "parity": "parity", "decode": "decode"}
+_KINDS: dict[str, SpanKind] = {"encode": "parity", "parity": "parity", "decode": "decode", "help": "rescued"}
 
 
 def computing(startstops: Iterable[Mapping[str, Any]]) -> tuple[float, float] | None:
@@ -56,12 +56,12 @@ class Observer:
     def finished(self, ts: TaskState, record: TaskRecord, worker: str, span: tuple[float, float]) -> None:
         mark, seconds = record.mark, span[1] - span[0]
         self.history.add_span(worker, ts.key, self._kind(ts, record), *span)
-        if mark and worker in self.profiles.workers:
+        if mark and not record.helped and worker in self.profiles.workers:
             self.profiles.record_throughput(
                 monotonic(), worker, (mark.terms.token, mark.role), mark.flops, seconds
             )
             if not record.hit:
-                self.costs.learn(mark, seconds)
+                self.costs.learn(mark, seconds * self.profiles.workers[worker].speed)
         self._learn_rate(record, record.hit)
 
     def interrupted(self, ts: TaskState, record: TaskRecord, worker: str) -> None:

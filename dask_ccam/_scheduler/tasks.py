@@ -86,6 +86,7 @@ class TaskRecord:
     # Rescue
     hit: bool = False  # it has met a straggler
     progress: float | None = None  # the share of it that was done by then
+    helped: bool = False  # others did parts of it, so its time says nothing of its worker
     moves: int = 0
     copies: int = 0  # made while its worker was not silent
     failed_copies: int = 0
@@ -195,7 +196,7 @@ class TrackedTasks:
     def deactivate(self, ts: TaskState) -> None:
         if record := self.active.pop(ts, None):
             record.submission.unfinished -= 1
-            record.urgent, record.hit, record.progress = False, False, None
+            record.urgent, record.hit, record.helped, record.progress = False, False, False, None
             self.heavy -= record.heavy
 
     def forget(self, ts: TaskState) -> None:

@@ -7,6 +7,7 @@ import hashlib
 import importlib
 import threading
 from collections import defaultdict
+from collections.abc import Mapping
 from functools import partial
 from time import monotonic, process_time
 from typing import TYPE_CHECKING, Any
@@ -57,6 +58,7 @@ class Agent(WorkerPlugin):
         self._loop = asyncio.get_running_loop()
         self._adapter = WorkerAdapter(worker, self._execute, self._fetched)
         self._running: dict[Key, tuple[TaskState, float]] = {}
+        self._watches: dict[Key, _events.Watch] = {}
         self._background: set[asyncio.Future[None]] = set()
         self._transfers: list[tuple[str, float, float, bool]] = []
         self._busy: defaultdict[str, float] = defaultdict(float)
@@ -74,15 +76,15 @@ class Agent(WorkerPlugin):
         worker.stream_handlers[messages.ABANDON] = self._abandon
         worker.stream_handlers[messages.HANG_UP] = self._hang_up
         worker.stream_handlers[messages.DISMISS] = self._dismiss
+        worker.stream_handlers[messages.PROMISE] = self._promise
 
     def teardown(self, worker: Worker) -> None:
         if self._timer:
             self._timer.cancel()
         self._watchdog.stop()
         self._adapter.close()
-        worker.stream_handlers.update(
-            dict.fromkeys((messages.LISTEN, messages.ABANDON, messages.HANG_UP, messages.DISMISS), _ignore)
-        )
+        for op in (messages.LISTEN, messages.ABANDON, messages.HANG_UP, messages.DISMISS, messages.PROMISE):
+            worker.stream_handlers[op] = _ignore
 
     def _dismiss(self, employer: str) -> None:
         if employer == self._employer:
@@ -98,6 +100,12 @@ class Agent(WorkerPlugin):
             # There is one transfer at a time from each sender, so a useless one holds up the next.
             if sender in replaced or self._adapter.fetches_in_vain(sender):
                 self._adapter.abandon(sender)
+
+    def _promise(self, key: Key, helper: Key, parts: list[int]) -> None:
+        """Another worker has begun these parts of a running task."""
+        if watch := self._watches.get(key):
+            watch.promised |= frozenset(parts)
+            watch.helpers.add(helper)
 
     def _hang_up(self, peer: str) -> None:
         # A shuffle that has just been failed would connect again, until it has closed.
@@ -137,6 +145,7 @@ class Agent(WorkerPlugin):
             running=[(key, age) for key, state, age in running if state not in CANCELLED],
             cancelled=[(key, age) for key, state, age in running if state in CANCELLED],
             transfers=transfers,
+            left=[(key, watch.left) for key, watch in self._watches.items() if watch.left],
         )
         self._last, self._last_cpu = now, cpu
         self._worker.batched_send({"op": messages.PULSE, "pulse": pulse})
@@ -144,7 +153,9 @@ class Agent(WorkerPlugin):
     def _describe(self, sender: str, fetch: Fetch, finished: bool) -> tuple[str, float, float, bool]:
         return sender, fetch.nbytes, monotonic() - fetch.started, finished
 
-    def _fetched(self, sender: str, fetch: Fetch) -> None:
+    def _fetched(self, sender: str, fetch: Fetch, values: Mapping[Key, object]) -> None:
+        for watch in self._watches.values():
+            watch.gifts.extend(value for key, value in values.items() if key in watch.helpers)
         if self._timer:
             self._transfers.append(self._describe(sender, fetch, True))
 
@@ -170,13 +181,15 @@ class Agent(WorkerPlugin):
     async def _execute_watched(self, ts: TaskState, execute: Execute, orders: Orders) -> Any:
         spec = ts.run_spec
         attempt: Any = Attempt(spec, orders, partial(self._permits.ask_from_thread, ts))
-        watch = _events.Watch(cancelled=lambda: ts.state in CANCELLED)
+        watch = self._watches[ts.key] = _events.Watch(cancelled=lambda: ts.state in CANCELLED)
         _events.watch.set(watch)
         if watched := self._adapter.runs_in_thread(ts):
             ts.run_spec = attempt
         try:
             event = await execute()
         finally:
+            del self._watches[ts.key]
+            watch.gifts.clear()  # the thread's context may outlive the task
             if ts.run_spec is attempt:
                 ts.run_spec = spec
         findings = attempt.findings

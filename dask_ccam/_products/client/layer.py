@@ -118,6 +118,7 @@ def _terms(plan: Plan, token: str) -> ProductTerms:
         reason,
         plan.group_shape,
         settings.promotes and _is_promotable(plan.product),
+        shares=settings.redundancy != 0,
         arrival=settings.arrival,
     )
 

@@ -11,6 +11,7 @@ from dask_ccam._compat.scheduler import HOLD, UNFINISHED, Placement
 from dask_ccam._products.marks import ProductMark
 from dask_ccam._products.scheduler.groups import Groups
 from dask_ccam._products.scheduler.rows import ProductRows
+from dask_ccam._products.scheduler.sharing import Sharing
 from dask_ccam._products.scheduler.streams import Streams
 from dask_ccam._protocol.marks import Mark
 from dask_ccam._protocol.snapshot import Snapshot
@@ -21,11 +22,12 @@ from dask_ccam._scheduler.tasks import TaskRecord
 
 @dataclass(eq=False)
 class ProductExtension(Extension):
-    """Gives a product's groups their parities as they start, and streams large products."""
+    """Gives groups their parities as they start, streams large products, and shares out late panels."""
 
     groups: Groups
     streams: Streams
     rows: ProductRows
+    sharing: Sharing
     worker_modules = ("dask.array", "dask_ccam._products.coding.static", "dask_ccam._products.client.layer")
 
     def admit(self, submitted: Sequence[TaskState], marked: Sequence[tuple[TaskState, Mark]]) -> None:
@@ -45,6 +47,8 @@ class ProductExtension(Extension):
         return HOLD if is_panel and self.groups.panel_ready(ts) else None
 
     def transition(self, ts: TaskState, record: TaskRecord, start: str, finish: str) -> None:
+        if start == "processing":
+            self.sharing.ended(ts)
         if not isinstance(mark := record.mark, ProductMark) or record.side:
             return
         if finish == "waiting" and record.protected:
@@ -55,17 +59,21 @@ class ProductExtension(Extension):
             if finish == "memory":
                 self.streams.finished(ts, record)
 
+    def tick(self) -> None:
+        self.sharing.review()
+
     def describe(self, snapshot: Snapshot) -> None:
         snapshot["products"] += self.rows.all()
 
     def stand_down(self) -> None:
         self.groups.clear()
+        self.sharing.clear()
 
     def clear(self) -> None:
         self.rows.clear()
 
     def leftovers(self) -> list[object]:
-        return [*self.groups.undecided]
+        return [*self.groups.undecided, *self.sharing.shared]
 
 
 def extension(plugin: StragglerPlugin) -> Extension:
@@ -74,4 +82,9 @@ def extension(plugin: StragglerPlugin) -> Extension:
         plugin.adapter, plugin.tasks, plugin.side, plugin.races, plugin.agents, plugin.profiles, plugin.costs,
         plugin.straggler_rate, rows, plugin.defer,
     )  # fmt: skip
-    return ProductExtension(groups, Streams(plugin.adapter, plugin.tasks, plugin.hazards, plugin.defer), rows)
+    sharing = Sharing(
+        plugin.adapter, plugin.tasks, plugin.side, plugin.agents, plugin.profiles, plugin.costs,
+        plugin.placer, plugin.history, plugin.defer,
+    )  # fmt: skip
+    streams = Streams(plugin.adapter, plugin.tasks, plugin.hazards, plugin.defer)
+    return ProductExtension(groups, streams, rows, sharing)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import uuid
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from dask.typing import Key
@@ -39,6 +39,7 @@ class AgentState:
     lacks_package: bool = False
     idle_for: float = 0.0  # seconds in which it has had CPU time to spare
     running: dict[Key, float] = field(default_factory=dict)  # since when
+    left: dict[Key, Sequence[float]] = field(default_factory=dict)  # of each part of a running task
     clogs: list[float] = field(default_factory=list)  # seconds that cancelled tasks should still take
     ghosts: set[Key] = field(default_factory=set)  # tasks taken from it that it may still be running
 
@@ -170,6 +171,7 @@ class Agents:
             return
         self._profiles.hear(now, address, pulse["cpu"] / pulse["wall"])
         agent.running = {key: now - age for key, age in pulse["running"]}
+        agent.left = dict(pulse.get("left", ()))
         agent.clogs = [max(age, self.interval) for _, age in pulse["cancelled"]]
         agent.ghosts = {key for key, _ in pulse["cancelled"]}
         wall, stalled = pulse["wall"], pulse["lag"] > STALLED * pulse["wall"]
@@ -213,7 +215,7 @@ class Agents:
             for address, agent in self.states.items():
                 self._listen(address, messages.LEASE if listening else 0.0, busy and self._to_probe(address))
                 if not listening:
-                    agent.running, agent.clogs, agent.ghosts = {}, [], set()
+                    agent.running, agent.left, agent.clogs, agent.ghosts = {}, {}, [], set()
         # After a stall of the scheduler's own, most pulses are still unread.
         self._unread = (
             now - self._reviewed > OWN_STALL + (self.interval - PULSE_INTERVAL) / 4 and not self._unread

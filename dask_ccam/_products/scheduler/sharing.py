@@ -1,0 +1,161 @@
+"""Have idle workers do the last rows of a panel that is running late.
+
+The panel's own worker fetches those rows and finishes the block. If they do not come it does them itself,
+so nothing depends on a helper.
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, field
+from functools import partial
+
+from dask.typing import Key
+from distributed.metrics import time
+from distributed.scheduler import TaskState, WorkerState
+
+from dask_ccam._compat.scheduler import SchedulerAdapter
+from dask_ccam._kernels import STRIPS
+from dask_ccam._products.marks import ProductMark, ProductTask, find_product_task
+from dask_ccam._products.scheduler.shares import Volunteer, shares
+from dask_ccam._products.worker import multiply_strips
+from dask_ccam._protocol import messages
+from dask_ccam._scheduler.boundary import Defer
+from dask_ccam._scheduler.costs import Costs
+from dask_ccam._scheduler.health.agents import Agents
+from dask_ccam._scheduler.health.profiles import Profiles
+from dask_ccam._scheduler.history import History
+from dask_ccam._scheduler.placement.placer import Placer
+from dask_ccam._scheduler.side import SideTasks
+from dask_ccam._scheduler.tasks import TrackedTasks
+
+MAX_PANELS = 8  # that are weighed in one tick
+MAX_VOLUNTEERS = 16  # for one panel
+
+
+@dataclass(slots=True)
+class SharedPanel:
+    """The help that one attempt at a panel gets."""
+
+    kept: int = STRIPS  # the strips before this one are still its worker's
+    helpers: list[Key] = field(default_factory=list)
+
+
+@dataclass(eq=False)
+class Sharing:
+    """Matches idle workers with running panels, while some worker is behind."""
+
+    adapter: SchedulerAdapter
+    tasks: TrackedTasks
+    side: SideTasks
+    agents: Agents
+    profiles: Profiles
+    costs: Costs
+    placer: Placer
+    history: History
+    defer: Defer
+
+    def __post_init__(self) -> None:
+        self.shared: dict[TaskState, SharedPanel] = {}
+        self._idle: set[WorkerState] = set()
+
+    def review(self) -> None:
+        panels = [] if self.agents.alike or not self.tasks.heavy else self._panels()
+        # A worker that has only just fallen idle may yet be given a whole task.
+        before, self._idle = self._idle, set(self.placer.idle_workers() if panels else ())
+        idle = self._idle & before
+        panels = sorted(panels, key=lambda panel: sum(panel[2]), reverse=True)[:MAX_PANELS]
+        for served, (ts, owner, left) in enumerate(panels):
+            if idle:
+                idle -= self._share(ts, owner, left, idle, math.ceil(len(idle) / (len(panels) - served)))
+
+    def ended(self, ts: TaskState) -> None:
+        """The panel has left its worker."""
+        if panel := self.shared.pop(ts, None):
+            self.defer(partial(self.side.release, panel.helpers))
+
+    def clear(self) -> None:
+        self._idle.clear()
+        while self.shared:
+            self.side.release(self.shared.popitem()[1].helpers)
+
+    def _panels(self) -> list[tuple[TaskState, WorkerState, list[float]]]:
+        """Those that may take help, with the seconds that their workers need for each strip they keep."""
+        scheduler, sidelined, found = self.adapter.scheduler, self.adapter.sidelined, []
+        for address, agent in self.agents.states.items():
+            ws, speed = scheduler.workers[address], self.profiles.workers[address].speed
+            if ws in sidelined or not (speed < 1 or sidelined):
+                continue
+            for key, left in agent.left.items():
+                if (ts := scheduler.tasks.get(key)) and ts.processing_on is ws and self._may_share(ts):
+                    kept = self.shared[ts].kept if ts in self.shared else STRIPS
+                    seconds = self.costs.seconds(ts) / STRIPS / speed
+                    if any(left[:kept]):
+                        found.append((ts, ws, [share * seconds for share in left[:kept]]))
+        return found
+
+    def _may_share(self, ts: TaskState) -> bool:
+        record = self.tasks.active.get(ts)
+        if not (record and record.rescue and isinstance(mark := record.mark, ProductMark) and mark.primary):
+            return False
+        return (
+            mark.terms.shares
+            and not (record.race and record.race.covered())
+            and all(map(self.adapter.available, ts.dependencies))
+        )
+
+    def _share(
+        self, ts: TaskState, owner: WorkerState, left: list[float], idle: set[WorkerState], most: int
+    ) -> set[WorkerState]:
+        """Returns the workers that it has put to work."""
+        task = find_product_task(ts.run_spec)
+        assert task
+        seconds, delivery = self.costs.seconds(ts), task.mark.nbytes / self.costs.link(owner)
+        able = [ws for ws in idle.intersection(self.adapter.eligible(ts)) if ws is not owner]
+        volunteers = {
+            ws: Volunteer(
+                self.costs.transfer_seconds(ts, task.mark, ws),
+                (seconds / self.profiles.workers[ws.address].speed + delivery) / STRIPS,
+            )
+            for ws in able[:MAX_VOLUNTEERS]
+        }
+        best = sorted(volunteers, key=lambda ws: volunteers[ws].delay + 2 * volunteers[ws].strip_seconds)[
+            :most
+        ]
+        counts = dict(zip(best, shares(left, [volunteers[ws] for ws in best], seconds)))
+        for ws, count in counts.items():
+            if count:
+                self._start(ts, task, owner, ws, count)
+        return {ws for ws, count in counts.items() if count}
+
+    def _start(
+        self, ts: TaskState, task: ProductTask, owner: WorkerState, ws: WorkerState, count: int
+    ) -> None:
+        panel = self.shared.setdefault(ts, SharedPanel())
+        strips, panel.kept = range(panel.kept - count, panel.kept), panel.kept - count
+        key, mark = f"ccam-help-{self.side.new_name()}", task.mark
+        shape = mark.shape[0] * count // STRIPS, mark.shape[1]
+        part = ProductMark(mark.terms, "help", mark.block, shape, mark.flops * count / STRIPS)
+        panel.helpers.append(key)
+        self.tasks.record(ts).helped = True
+
+        def send_to_helper(helper: TaskState) -> None:
+            self.tasks.record(helper).destination = ws
+
+        self.adapter.send(owner.address, messages.PROMISE, key=ts.key, helper=key, parts=list(strips))
+        self.side.submit(
+            {key: ProductTask.of(key, part, multiply_strips, strips, *task.arguments)},
+            [key],
+            on_done=partial(self._deliver, ts),
+            like=ts.key,
+            prepare=send_to_helper,
+        )
+        name = self.profiles.workers[ws.address].name
+        self.history.note(time(), owner.address, f"gave {count}/{STRIPS} of {ts.key} to {name}")
+
+    def _deliver(self, ts: TaskState, key: Key, ok: bool) -> None:
+        helper = self.adapter.scheduler.tasks.get(key)
+        if not ok:
+            self.side.release([key])
+        elif ts.processing_on and helper and helper.state == "memory":
+            self.adapter.copy_to(ts.processing_on, helper)
