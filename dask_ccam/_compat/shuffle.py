@@ -7,6 +7,7 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from time import time
 from typing import Any
+from weakref import WeakSet
 
 from dask.typing import Key
 from distributed import Scheduler
@@ -28,6 +29,7 @@ PRIVATE_NAMES = (
     "distributed.shuffle._core:ShuffleRunSpec.worker_for",
     "distributed.shuffle._exceptions:P2PConsistencyError",
 )
+_SHUFFLE_ERRORS = ("P2PConsistencyError(", "RuntimeError('P2P ")  # how their text starts
 
 
 def is_barrier(ts: TaskState) -> bool:
@@ -52,14 +54,15 @@ class ShuffleAdapter:
         is_ours: Callable[[TaskState], bool],
         receivers: Callable[[TaskState], list[str] | None],
         is_safe: Callable[[TaskState], bool],
+        start_over: Callable[[TaskState, set[TaskState]], None],
     ) -> None:
-        """The first two functions take a barrier. `is_safe` says whether an output can outlive a restart."""
-        self._scheduler, self._is_ours, self._receivers, self._is_safe = (
-            scheduler,
-            is_ours,
-            receivers,
-            is_safe,
-        )
+        """The first two functions take a barrier. `is_safe` says whether an output can outlive a restart.
+
+        `start_over` may restart the shuffles in which a task has failed, which spares the job the error.
+        """
+        self._scheduler, self._is_ours, self._receivers = scheduler, is_ours, receivers
+        self._is_safe, self._start_over = is_safe, start_over
+        self._restarted: WeakSet[TaskState] = WeakSet()
         self._plugin: Any = scheduler.plugins.get("shuffle")
         self._patches = Patches()
         self._barriers: dict[str, asyncio.Future[None]] = {}
@@ -69,6 +72,8 @@ class ShuffleAdapter:
             self._patches.set(self._plugin, "_restart_recommendations", self._restart_recommendations)
             self._patches.put(scheduler.handlers, "shuffle_barrier", self._barrier)
             self._patches.put(scheduler.handlers, "shuffle_get_or_create", self._join)
+            self._by_dask["task-erred"] = scheduler.stream_handlers["task-erred"]
+            self._patches.put(scheduler.stream_handlers, "task-erred", self._task_erred)
 
     def close(self) -> None:
         self._patches.undo()
@@ -109,6 +114,7 @@ class ShuffleAdapter:
         """Dask would release finished outputs too, and so cancel and repeat the writes that read them."""
         recommendations = self._by_dask["_restart_recommendations"](shuffle_id)
         if barrier := self._ours(shuffle_id):
+            self._restarted.add(barrier)
             for output in filter(self._is_safe, barrier.dependents):
                 recommendations.pop(output.key, None)
         return recommendations
@@ -132,3 +138,18 @@ class ShuffleAdapter:
         if self._ours(shuffle_id) and not (ts and ts.processing_on and ts.processing_on.address == worker):
             return error_message(P2PConsistencyError(f"{key} is no longer to run on {worker}"))
         return self._by_dask["shuffle_get_or_create"](shuffle_id=shuffle_id, key=key, worker=worker)
+
+    def _task_erred(self, key: Key, **message: Any) -> None:
+        """A result of the old run that was in transit can reach the new one, and fail it.
+
+        Each restart excuses one error, so a shuffle that is really broken still fails.
+        """
+        ts, run_id = self._scheduler.tasks.get(key), message.get("run_id")
+        if ts and ts.processing_on and ts.run_id == run_id:
+            barriers = set(filter(is_barrier, (ts, *ts.dependencies, *ts.dependents)))
+            if self._restarted & barriers and message["exception_text"].startswith(_SHUFFLE_ERRORS):
+                self._start_over(ts, barriers)
+                self._restarted -= barriers
+                if not ts.processing_on or ts.run_id != run_id:
+                    return
+        self._by_dask["task-erred"](key=key, **message)

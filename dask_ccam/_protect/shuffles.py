@@ -60,6 +60,7 @@ class Shuffles:
             self._is_protected,
             lambda barrier: self.boundary.call(self._receivers, barrier),
             self.adapter.available,
+            lambda failed, barriers: self.boundary.call(self._start_over, failed, barriers),
         )
         self._next_attempt = 0.0
 
@@ -193,8 +194,16 @@ class Shuffles:
         waited = now - self.profiles.workers[ws.address].since
         return now > self._next_attempt and policy.worth_restarting(waited, speed, redo, left, restarts)
 
-    def _obstacle(self, barriers: set[TaskState], stranded: list[TaskState]) -> str:
-        cancelled = {ts for task in (*barriers, *stranded) for ts in task.waiters or ()}
+    def _start_over(self, failed: TaskState, barriers: set[TaskState]) -> None:
+        if not self._obstacle(barriers, [], failed):
+            for barrier in barriers:
+                self._dask.restart(barrier, f"{failed.key} met an earlier run")
+            self.history.totals["restarted_shuffles"] += len(barriers)
+
+    def _obstacle(
+        self, barriers: set[TaskState], stranded: list[TaskState], ended: TaskState | None = None
+    ) -> str:
+        cancelled = {ts for task in (*barriers, *stranded) for ts in task.waiters or () if ts is not ended}
         if writing := next(filter(self._is_writing, cancelled), None):
             return f"a restart would cut {writing.key} short"
         transfers = [ts for barrier in barriers for ts in barrier.dependencies]
