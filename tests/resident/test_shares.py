@@ -4,9 +4,9 @@ from collections import Counter
 
 import numpy as np
 import pytest
-from cluster_tools import ccam_cluster, totals
+from cluster_tools import ccam_cluster, start_worker, totals, until
 from holding import Hold, frozen, role
-from resident_tools import assert_guarantee, kill
+from resident_tools import assert_guarantee, kill, repaired
 
 import dask_ccam
 from dask_ccam._resident import worker as resident_tasks
@@ -45,11 +45,16 @@ def test_lateness_is_judged_by_the_first_half():
     assert not is_late(1.4, None, 1.0) and is_late(3.1, None, 1.0)
 
 
+@pytest.fixture
+def small_shares(monkeypatch):
+    monkeypatch.setattr("dask_ccam._resident.scheme.MIN_BLOCK_BYTES", 1)
+    monkeypatch.setattr("dask_ccam._resident.scheduler.races.MIN_BLOCK_BYTES", 1)
+
+
+@pytest.mark.usefixtures("small_shares")
 @pytest.mark.parametrize("fault", ["none", "held", "frozen", "killed"])
 @ccam_cluster(config={"ccam.repair-delay": "1h"})
 async def test_spares_are_multiplied_only_for_a_late_share(c, s, *workers, fault, monkeypatch):
-    monkeypatch.setattr("dask_ccam._resident.scheme.MIN_BLOCK_BYTES", 1)
-    monkeypatch.setattr("dask_ccam._resident.scheduler.races.MIN_BLOCK_BYTES", 1)
     rng, blocks, multiply = np.random.default_rng(0), [], resident_tasks.multiply_block
     monkeypatch.setattr(resident_tasks, "multiply_block", lambda *args: blocks.append(1) or multiply(*args))
     a, x = rng.random((120, 10)), rng.random((10, 3))
@@ -66,3 +71,49 @@ async def test_spares_are_multiplied_only_for_a_late_share(c, s, *workers, fault
             await kill(s, workers[0])
         assert_guarantee(await future, a, x)
     assert fault == "killed" or totals(s)["decoded_blocks"] == 1
+
+
+@pytest.mark.usefixtures("small_shares")
+@ccam_cluster(config={"ccam.repair-delay": "1h"})
+async def test_shares_are_made_again_if_their_last_copies_freeze(c, s, *workers):
+    """Dask's memory manager may drop the originals once the decoder has fetched them."""
+    rng = np.random.default_rng(0)
+    a, x = rng.random((120, 10)), rng.random((10, 3))
+    coded = await dask_ccam.encode(a, redundancy=1)
+    with Hold(workers, role("decode")) as hold:
+        future = c.compute(coded @ x)
+        await until(lambda: any("ccam-decode" in str(ts.key) for w in workers for ts in w.state.executing))
+        [decode] = (ts for ts in s.tasks.values() if "ccam-decode" in str(ts.key))
+        decoder = decode.processing_on
+        await until(lambda: all(decoder in share.who_has for share in decode.dependencies))
+        for share in decode.dependencies:
+            for ws in share.who_has - {decoder}:
+                s.request_remove_replicas(ws.address, [share.key], stimulus_id="test")
+        with frozen(next(w for w in workers if w.address == decoder.address)):
+            await until(lambda: decode.processing_on is not decoder)
+            hold.free.set()
+            assert_guarantee(await future, a, x)
+
+
+@pytest.mark.usefixtures("small_shares")
+@ccam_cluster(nthreads=2, config={"ccam.repair-delay": "0s"})
+async def test_spares_are_not_taken_from_a_newer_code(c, s, *workers, monkeypatch):
+    late, asked = [], []
+    monkeypatch.setattr(
+        "dask_ccam._resident.scheduler.races.is_late", lambda *times: bool(late) and not asked.append(1)
+    )
+    rng = np.random.default_rng(0)
+    a, x = rng.random((120, 10)), rng.random((10, 3))
+    coded = await dask_ccam.encode(a, redundancy=1)
+    await kill(s, workers[3])
+    await repaired(s, 3, 1)
+    with Hold(workers[:1], role("parity")) as hold:
+        future = c.compute(coded @ x)
+        await until(lambda: hold.held)
+        async with start_worker(s):
+            await repaired(s, 4, 1)
+            late.append(1)
+            await until(lambda: asked)
+            assert [group["n"] for group in totals(s)["groups"]] == [3]
+            hold.free.set()
+            assert_guarantee(await future, a, x)

@@ -67,8 +67,13 @@ class ResidentRace(ABC):
         return MarkedTask.of(key, mark, func, List(*(TaskRef(self.blocks[i]) for i in chosen)), *args)
 
     def can_finish(self, workers: frozenset[str], lost: Collection[Key] = ()) -> bool:
-        """Whether the blocks of these workers suffice."""
-        usable = [i for i, key in enumerate(self.blocks) if self.homes[key] in workers and key not in lost]
+        """Whether the blocks of these workers suffice. A finished one may have left its home."""
+        holders = self.stored.context.store.holders
+        usable = [
+            i
+            for i, key in enumerate(self.blocks)
+            if key not in lost and not workers.isdisjoint(holders(key) or [self.homes[key]])
+        ]
         return self._choose(usable) is not None
 
     def _locate(self, groups: Sequence[int], workers: WorkerSets) -> list[tuple[str, int, int]]:
@@ -174,6 +179,7 @@ class ProductRace(StripeRace):
         first = self._first_shares(held, speeds) if speeds else None
         self._multiply(first or held)
         self.spares = sorted(set(held).difference(first or held), key=lambda holding: holding[:3])
+        self._spare_keys = {h: encoding.groups[h.stripe].blocks[h.block] for h in self.spares}
         if self.spares:
             self.k = len(self.blocks)
 
@@ -200,7 +206,10 @@ class ProductRace(StripeRace):
         if not out or not (troubled or is_late(elapsed, self._half_done, costs.mark_seconds(self._mark))):
             return False
         awaited = {stripe for i in out for stripe, _ in self._shares[i]}
-        self._multiply([h for h in self.spares if h.stripe in awaited and h.worker in workers.responsive])
+        # A repair may have given a spare's index to a block of another code.
+        current = set(self.stored.keys())
+        intact = [h for h, key in self._spare_keys.items() if key in current and store.holders(key)]
+        self._multiply([h for h in intact if h.stripe in awaited and h.worker in workers.responsive])
         self.spares, self.k = [], min(self.k, self._fewest)
         return True
 
