@@ -5,6 +5,7 @@ import contextlib
 
 import dask.array as da
 import numpy as np
+from cluster_tools import until
 from distributed.worker_state_machine import RescheduleEvent
 
 from dask_ccam._protocol.marks import find_marked
@@ -115,3 +116,22 @@ def frozen(worker):
             send(message)
         heartbeat.start()
         thawed.set()
+
+
+@contextlib.asynccontextmanager
+async def frozen_with_last_copies(scheduler, hold):
+    """Freeze the worker of the first held task, once only it has that task's inputs.
+
+    Dask's memory manager may drop the originals of what a worker has fetched.
+    """
+    await until(lambda: hold.held)
+    worker, key = hold.held[0]
+    task, ws = scheduler.tasks[key], scheduler.workers[worker.address]
+    await until(lambda: all(ws in dep.who_has for dep in task.dependencies))
+    for dep in task.dependencies:
+        for other in dep.who_has - {ws}:
+            scheduler.request_remove_replicas(other.address, [dep.key], stimulus_id="test")
+    with frozen(worker):
+        await until(lambda: task.processing_on is not ws)
+        hold.free.set()
+        yield

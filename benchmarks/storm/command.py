@@ -38,9 +38,7 @@ def _parse(workloads: Mapping[str, Workload], doc: str | None) -> tuple[list[str
     add("-w", "--weather", dest="weathers", nargs="+", choices=WEATHERS, default=list(WEATHERS))
     add("--engine", choices=ENGINES, default="dask_ccam")
     add("--runs", type=count, default=5, help="for each fault; calm gets three times as many")
-    add(
-        "--quick", action="store_true", help="warm up unpaced, and run plain Dask and calm weather less often"
-    )
+    add("--quick", action="store_true", help="warm up, and run plain Dask and calm weather, less often")
     add("--seed", type=int, default=0)
     add("--workers", type=count, default=8)
     add("--scale", type=factor, default=1.0, help="of the data's lengths; the targets are for 1")

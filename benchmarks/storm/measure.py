@@ -104,13 +104,9 @@ def measure(workload: Workload, method: Method) -> Iterator[tuple[str, Cell]]:
             return seconds
 
         def warm_up(cluster: PacedWorkers, build: Callable[[Draw], Job], times: int) -> None:
-            """Imports and compilation."""
+            """Imports and compilation. They are paced, or the plugin would learn the wrong speed."""
             for _ in range(times):
-                if method.quick:
-                    with cluster.unpaced():
-                        build(Draw(int(rng.integers(1 << 32)), method.scale)).run()
-                else:
-                    run(cluster, build, [])
+                run(cluster, build, [])
 
         # These go first, while the cluster has never seen dask_ccam.
         warm_up(dask, partial(workload.build, None, dask.client), 1 if method.quick else WARM_UPS)
@@ -122,7 +118,7 @@ def measure(workload: Workload, method: Method) -> Iterator[tuple[str, Cell]]:
         else:
             library = dask_ccam if method.engine == "dask_ccam" else None
             cluster, build = dask, partial(workload.build, library, dask.client)
-        warm_up(cluster, build, WARM_UPS if method.engine == "spark" else 2 if method.quick else 1)
+        warm_up(cluster, build, WARM_UPS if method.engine == "spark" else 1)
         for weather in method.weathers:
             plain, times, give_up = plain[-1:] if method.quick else [run_plain()], [], GIVE_UP * calm
             count = 3 * method.runs if weather == "calm" and not method.quick else method.runs

@@ -244,11 +244,12 @@ class RechunkExtension(Extension):
             owed, running = self._owed[ts], self._races.of(ts)
             if running is None or monotonic() < owed.replan_at:
                 continue
-            awaited = {
-                home
-                for key, home in running.race.homes.items()
-                if home not in healthy and not (key in tasks and self._adapter.available(tasks[key]))
-            }
+            awaited = set()
+            for key, home in running.race.homes.items():
+                # A finished block may have left its home.
+                holders = {ws.address for ws in tasks[key].who_has or ()} if key in tasks else set()
+                if healthy.isdisjoint(holders := holders or {home}):
+                    awaited |= holders
             if not awaited:
                 continue
             plan = self._plan(owed, sources)

@@ -12,7 +12,7 @@ import sparse
 import xarray as xr
 from cluster_tools import ccam_cluster, plugin_of, process_cluster, start_worker, totals, until, wait_until
 from distributed import futures_of, wait
-from holding import Hold, frozen, role, sabotage
+from holding import Hold, frozen, frozen_with_last_copies, role, sabotage
 
 import dask_ccam
 from dask_ccam import DataLost, rechunk
@@ -117,6 +117,16 @@ async def test_a_calm_run_sends_each_piece_once_and_no_parity(c, s, *workers):
     assert_same_bits(await c.compute(y), values)
     assert not last_resorts and totals(s)["decoded_blocks"] == 0
     assert rechunk(x, (50, None)) is x and rechunk(x, (-1, 100)).name == y.name
+
+
+@ccam_cluster(workers=4, config=PATIENT)
+async def test_pieces_are_cut_again_if_their_last_copies_freeze(c, s, *workers):
+    values = noise((24, 16))
+    x = await rows_of(c, values)
+    with Hold(workers, role("join")) as hold:
+        future = c.compute(rechunk(x, (-1, -1)))
+        async with frozen_with_last_copies(s, hold):
+            assert_same_bits(await future, values)
 
 
 @pytest.mark.parametrize("fault", ["freeze", "kill"])

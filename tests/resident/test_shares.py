@@ -5,7 +5,7 @@ from collections import Counter
 import numpy as np
 import pytest
 from cluster_tools import ccam_cluster, start_worker, totals, until
-from holding import Hold, frozen, role
+from holding import Hold, frozen, frozen_with_last_copies, role
 from resident_tools import assert_guarantee, kill, repaired
 
 import dask_ccam
@@ -76,22 +76,12 @@ async def test_spares_are_multiplied_only_for_a_late_share(c, s, *workers, fault
 @pytest.mark.usefixtures("small_shares")
 @ccam_cluster(config={"ccam.repair-delay": "1h"})
 async def test_shares_are_made_again_if_their_last_copies_freeze(c, s, *workers):
-    """Dask's memory manager may drop the originals once the decoder has fetched them."""
     rng = np.random.default_rng(0)
     a, x = rng.random((120, 10)), rng.random((10, 3))
     coded = await dask_ccam.encode(a, redundancy=1)
     with Hold(workers, role("decode")) as hold:
         future = c.compute(coded @ x)
-        await until(lambda: any("ccam-decode" in str(ts.key) for w in workers for ts in w.state.executing))
-        [decode] = (ts for ts in s.tasks.values() if "ccam-decode" in str(ts.key))
-        decoder = decode.processing_on
-        await until(lambda: all(decoder in share.who_has for share in decode.dependencies))
-        for share in decode.dependencies:
-            for ws in share.who_has - {decoder}:
-                s.request_remove_replicas(ws.address, [share.key], stimulus_id="test")
-        with frozen(next(w for w in workers if w.address == decoder.address)):
-            await until(lambda: decode.processing_on is not decoder)
-            hold.free.set()
+        async with frozen_with_last_copies(s, hold):
             assert_guarantee(await future, a, x)
 
 
