@@ -118,7 +118,7 @@ def measure(workload: Workload, method: Method) -> Iterator[tuple[str, Cell]]:
         else:
             library = dask_ccam if method.engine == "dask_ccam" else None
             cluster, build = dask, partial(workload.build, library, dask.client)
-        warm_up(cluster, build, WARM_UPS if method.engine == "spark" else 1)
+        warm_up(cluster, build, WARM_UPS if method.engine == "spark" else 2)
         for weather in method.weathers:
             plain, times, give_up = plain[-1:] if method.quick else [run_plain()], [], GIVE_UP * calm
             count = 3 * method.runs if weather == "calm" and not method.quick else method.runs
