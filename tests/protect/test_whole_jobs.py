@@ -15,7 +15,12 @@ from protect_tools import report, settle
 import dask_ccam
 from dask_ccam import testing
 
-CONFIG = {"distributed.scheduler.allowed-failures": 1000, "ccam.fence-after": "0.5s"}
+CONFIG = {
+    "distributed.scheduler.allowed-failures": 1000,
+    "ccam.fence-after": "0.5s",
+    # A new worker that meets a merge first imports this on two threads, which Dask does not survive.
+    "distributed.worker.preload": ["dask.dataframe"],
+}
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="needs SIGSTOP")
 
 
@@ -30,7 +35,7 @@ def client():
 def test_no_job_waits_for_a_frozen_worker(client, tmp_path, job):
     with testing.freeze(client, min(client.nthreads())), dask_ccam.protect():
         on_return = whole_jobs.run(job, client, 0, tmp_path / "out")
-    client.wait_for_workers(4)
+    client.wait_for_workers(4, timeout=60)
     settle(client)
     assert whole_jobs.files(tmp_path / "out") == on_return
 
@@ -71,7 +76,7 @@ def test_chaos(client, tmp_path, jobs):
             over.set()
             waiting.set()
         faults.result()
-    client.wait_for_workers(4)
+    client.wait_for_workers(4, timeout=60)
     settle(client)
     assert [folder.name for folder, files in written.items() if whole_jobs.files(folder) != files] == []
     assert report(client)["rescued_tasks"] > before["rescued_tasks"]
