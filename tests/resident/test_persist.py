@@ -90,7 +90,7 @@ async def test_every_kind_of_collection_is_rebuilt_and_not_recomputed(c, s, *wor
     await until(lambda: [s.tasks[f.key].dependencies for f in futures] == inputs)
 
 
-@ccam_cluster(workers=4, config=PATIENT)
+@ccam_cluster(workers=4, config=AT_ONCE)  # so that stripes widen again after a late replacement
 async def test_ten_kills_one_after_another(c, s, *workers):
     a = rng.integers(0, 2**62, (70, 5, 3))
     x, workers = await dask_ccam.persist(await scattered(c, a, 7), redundancy=1), list(workers)
