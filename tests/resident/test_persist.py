@@ -12,7 +12,7 @@ import sparse
 import xarray as xr
 from cluster_tools import ccam_cluster, start_worker, totals, until
 from distributed import Client, futures_of
-from resident_tools import assert_fails, blocked, kill, parity_on, repaired, row_of, scattered
+from resident_tools import assert_fails, blocked, blocks_on, kill, parity_on, repaired, row_of, scattered
 
 import dask_ccam
 
@@ -259,3 +259,14 @@ async def test_while_disabled_it_is_dasks_own_persist(c, s, *workers):
     assert "ccam" not in s.plugins
     assert set(s.tasks) == {future.key for future in futures_of(x) if future.status == "finished"}
     assert await c.compute(x.sum()) == 190
+
+
+@pytest.mark.parametrize("keep", [dask_ccam.persist, dask_ccam.encode])
+@ccam_cluster(workers=3)
+async def test_blocks_go_at_once_with_their_client(c, s, *workers, keep):
+    async with Client(s.address, asynchronous=True) as other:
+        kept = await keep(da.ones((60, 4), chunks=(10, 4)), redundancy=1, client=other)
+        assert kept.shape == (60, 4) and any(map(blocks_on, workers)) | any(map(parity_on, workers))
+        s.remove_client(other.id)
+        await asyncio.sleep(0)  # the plugin hears of it in the next turn of the loop
+        assert not any(ws.has_what for ws in s.workers.values())

@@ -180,7 +180,9 @@ class ResidentRegistry:
         for dataset in self.datasets.values():
             if isinstance(dataset, RowDataset) and dataset.client == client:
                 dataset.lease_ended()
-        self.wake()
+        # At once: a client's own cluster closes next, and Dask would log every block left as lost.
+        if self.datasets:
+            self._survey()
 
     def clear(self) -> None:
         self.rebuilder.clear()
