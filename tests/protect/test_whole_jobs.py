@@ -67,7 +67,10 @@ def test_chaos(client, tmp_path, jobs):
     with ThreadPoolExecutor(1) as pool, dask_ccam.protect():
         faults = pool.submit(storm, client, jobs, over, waiting)
         try:
-            for seed in range(jobs):
+            for seed in range(jobs + 100):
+                # The faults of a short run may all miss, so it goes on until one has struck.
+                if seed >= jobs and report(client)["rescued_tasks"] > before["rescued_tasks"]:
+                    break
                 job = whole_jobs.JOBS[seed % len(whole_jobs.JOBS)]
                 folder = tmp_path / f"{seed}-{job.__name__}"
                 written[folder] = whole_jobs.run(job, client, seed, folder)
