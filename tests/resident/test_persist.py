@@ -42,7 +42,7 @@ async def test_scattered_futures_outlive_their_workers(c, s, *workers):
     for found in (await c.gather(readers), await c.gather(futures)):
         assert [x.tobytes() for x in found[:9]] == [x.tobytes() for x in values[:9]]
         assert found[9:] == values[9:]
-    assert totals(s)["rebuilt_chunks"] == len(lost) > 0
+    await until(lambda: totals(s)["rebuilt_chunks"] == len(lost) > 0)  # it is counted after the adoption
     await repaired(s, n=3, spare=2)
     await until(lambda: "has been repaired" in events(s)[-1])
 
