@@ -1,12 +1,16 @@
-"""A chunk's digest follows its values and their places, survives a transfer, and never fails a task."""
+"""A value's digest follows its contents and their places, survives a transfer, and never fails a task."""
 
 import pickle
+import threading
+from types import SimpleNamespace
 
 import numpy as np
 import pandas as pd
 import pytest
 import scipy.sparse
 import sparse
+import xarray as xr
+from sklearn.linear_model import SGDClassifier
 from distributed.protocol import deserialize, serialize
 
 from dask_ccam._worker.fingerprint import fingerprint
@@ -48,6 +52,51 @@ def test_a_digest_sees_one_changed_bit_and_swapped_rows():
     assert_all_differ(chunk, changed, chunk[::-1].copy())
 
 
+def test_a_change_in_place_is_seen():
+    chunk = np.zeros(5)
+    before = fingerprint(chunk)
+    chunk[2] = 1
+    assert fingerprint(chunk) != before
+
+
+def frame(last):
+    rows = pd.DataFrame({"n": [1, 2, last], "s": ["a", None, str(last)], "t": pd.to_datetime([0, 1, last])})
+    return rows.assign(c=rows.s.astype("category"), m=rows.n.astype("Int64"), o=[{}, 1, last], k=rows.n + 1)
+
+
+def cycle(last):
+    items = [last]
+    return items.append(items) or items
+
+
+ANY_TYPE = {
+    "frame": frame,
+    "rows of a frame": lambda last: frame(last).iloc[1:],
+    "indexed": lambda last: frame(last).set_index(["s", "t"]),
+    "series": lambda last: frame(last).s,
+    "dataset": lambda last: xr.Dataset({"v": ("x", [1, last])}, {"x": [0, 1]}),
+    "records": lambda last: [{"name": "a" * 9, "n": n} for n in (1, last)],
+    "objects": lambda last: np.array([None, last]),
+    "extended": lambda last: np.array([1, 1 + last * np.finfo(np.longdouble).eps]),
+    "fields": lambda last: np.array([(1, last)], "i4,O"),
+    "instance": lambda last: SimpleNamespace(weights=np.arange(9)[::2], step=last),
+    "model": lambda last: SGDClassifier(random_state=0).partial_fit([[0], [last]], [0, 1], classes=[0, 1]),
+    "cycle": cycle,
+}
+
+
+@pytest.mark.parametrize("name", ANY_TYPE)
+def test_a_value_of_any_type_has_a_digest(name):
+    make = ANY_TYPE[name]
+    assert fingerprint(make(3)) == fingerprint(make(3)) != fingerprint(make(4))
+    assert_survives_a_transfer(make(3))
+
+
+def test_only_python_objects_count_against_the_time_allowed():
+    assert fingerprint(list(map(str, range(10**6))), seconds=0.001) is None
+    assert fingerprint(np.ones(10**7), seconds=0.005) is not None
+
+
 def test_the_same_bytes_in_another_shape_or_dtype_differ():
     chunk = np.arange(16).reshape(4, 4)
     assert_all_differ(chunk, chunk.T, chunk.reshape(2, 8), chunk.view("f8"), chunk.view("M8[s]"))
@@ -82,30 +131,11 @@ def test_a_mask_counts_and_what_lies_under_it_does_not():
     assert_survives_a_transfer(np.ma.masked_array([1, 2]))
 
 
-class Hostile:
-    @property
-    def data(self):
-        raise RuntimeError
-
-
 class BrokenMask(np.ma.MaskedArray):
     def filled(self, fill_value):
         raise MemoryError
 
 
-@pytest.mark.parametrize(
-    "chunk",
-    [
-        pd.Series({"data": np.ones(2), "other": 1}),
-        pd.DataFrame({"data": [1, 2]}),
-        np.array([None]),
-        np.ones(2, np.longdouble),
-        np.ones(2, "i4,O"),
-        Hostile(),
-        BrokenMask([1]),
-        None,
-    ],
-    ids=lambda chunk: type(chunk).__name__,
-)
+@pytest.mark.parametrize("chunk", [(i for i in [1]), [threading.Lock()], BrokenMask([1])], ids=list("abc"))
 def test_what_cannot_be_read_has_no_digest(chunk):
     assert fingerprint(chunk) is None
