@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from dask_ccam._api.replicate import replicate
     from dask_ccam._api.report import report
     from dask_ccam._api.rewrite import disable, enable, optimize
-    from dask_ccam._effects.markers import once, repeatable
+    from dask_ccam._effects.markers import once, repeatable, restartable
     from dask_ccam._resident.client.array import CodedArray
     from dask_ccam._resident.client.reduction import map_reduce
     from dask_ccam._resident.spec import DataLost
@@ -49,6 +49,7 @@ __all__ = [
     "repeatable",
     "replicate",
     "report",
+    "restartable",
     "testing",
     "uninstall",
 ]
@@ -66,7 +67,7 @@ _HOMES = {
     "_api.protect": ("protect",),
     "_api.private_matmul": ("private_matmul",),
     "_api.rechunk": ("rechunk",),
-    "_effects.markers": ("once", "repeatable"),
+    "_effects.markers": ("once", "repeatable", "restartable"),
     "_resident.spec": ("DataLost",),
     "_api.replicate": ("replicate",),
     "_resident.client.array": ("CodedArray",),

@@ -86,9 +86,9 @@ def map_blocks(
 def _check_function(func: Any) -> None:
     if not callable(func) or dask.is_dask_collection(func):
         raise TypeError(f"func must be a function of one block, not {type(func).__name__}")
-    if isinstance(func, MarkedFunction) and not func.repeatable:
+    if isinstance(func, MarkedFunction) and func.marker != "repeatable":
         raise ValueError(
-            f"{funcname(func)} is marked with once(), but map_blocks runs it several times at once"
+            f"{funcname(func)} is marked with {func.marker}(), but map_blocks runs it several times at once"
         )
     for keyword in ("block_id", "block_info"):
         if has_keyword(func, keyword):

@@ -9,7 +9,7 @@ from typing import Any
 
 from dask_ccam import _compat
 
-_PLUGIN = ("scheduler", "shuffle", "task_spec", "worker")  # without these, nothing runs on the scheduler
+_PLUGIN = ("leases", "scheduler", "shuffle", "task_spec", "worker")  # without these, the plugin cannot run
 
 
 def private_names(*modules: str) -> list[str]:

@@ -53,6 +53,7 @@ PRIVATE_NAMES = (
 
 OWNER = "dask-ccam"  # the client in whose name side tasks are wanted
 UNFINISHED = frozenset({"waiting", "queued", "no-worker", "processing"})
+_TIED_TO_SHUFFLE = "shuffle_original_restrictions"
 HOLD: Literal["hold"] = "hold"
 QUEUE: Literal["queue"] = "queue"
 
@@ -89,6 +90,20 @@ def failure_of(ts: TaskState) -> Failure | None:
     """What an erred task's code raised. None if it has not erred, or only lost its worker."""
     blamed = ts.exception_blame
     return (blamed.exception, blamed.traceback) if blamed and blamed.exception_text else None
+
+
+def has_run(ts: TaskState) -> bool:
+    """Whether the task has ever finished."""
+    return ts.nbytes >= 0
+
+
+def caused_by_us(stimulus_id: str) -> bool:
+    return stimulus_id.startswith(("ccam-redo", "ccam-adopt", "ccam-restart"))
+
+
+def came_from_its_worker(stimulus_id: str) -> bool:
+    """Whether a task is to run again because its attempt has ended in an error, or in `Reschedule`."""
+    return stimulus_id.startswith(("task-erred", "reschedule", "ccam-reschedule"))
 
 
 def _stimulus(what: str) -> str:
@@ -394,6 +409,8 @@ class SchedulerAdapter:
                     like.host_restrictions,
                 )
                 ts.loose_restrictions = like.loose_restrictions
+            if like and _TIED_TO_SHUFFLE in (ts.annotations or {}):
+                ts.worker_restrictions = ts.annotations.pop(_TIED_TO_SHUFFLE)  # type: ignore[union-attr]
             for key in tasks[ts.key].dependencies:
                 ts.add_dependency(s.tasks[key])
         # A worker whose heartbeat mentions a task without a span is shut down.
@@ -504,16 +521,20 @@ class SchedulerAdapter:
         if ts.state == "no-worker":
             self.fail_held(ts, failure_from(RuntimeError(f"the worker of {ts.key} died")))
 
+    def fail_waiting(self, tasks: Iterable[TaskState]) -> None:
+        """Fail tasks whose inputs will not be made."""
+        failing = [ts for ts in tasks if ts.state == "waiting"]
+        for ts in failing:
+            ts.exception_blame = ts
+            ts.exception, ts.traceback = failure_from(
+                RuntimeError(f"an input of {ts.key} cannot be made again")
+            )
+        self._move({ts.key: "erred" for ts in failing}, "fail")
+
     def is_current(self, key: Key, worker: str, run_id: int) -> bool:
         """Whether this is the attempt that the scheduler is waiting for."""
         ts = self.scheduler.tasks.get(key)
         return bool(ts and ts.processing_on and (ts.processing_on.address, ts.run_id) == (worker, run_id))
-
-    def discard(self, key: Key, ws: WorkerState) -> None:
-        """Remove a wrong value that `ws` filed under `key`, and start its readers there afresh."""
-        ts = self.scheduler.tasks[key]
-        self.redo([waiter for waiter in ts.waiters or () if waiter.processing_on is ws])
-        self.send(ws.address, "free-keys", keys=[key], stimulus_id=_stimulus("discard"))
 
     def adopt(self, ts: TaskState, ws: WorkerState, stored: Mapping[str, Any]) -> None:
         """Accept the value that `ws` has filed under `ts`'s key, and cancel what was computing it."""

@@ -27,6 +27,7 @@ PRIVATE_NAMES = (
     *(f"distributed.shuffle._core:{name}" for name in ("P2PBarrierTask", "barrier_key", "id_from_key")),
     "distributed.shuffle._core:SchedulerShuffleState.participating_workers",
     "distributed.shuffle._core:ShuffleRunSpec.worker_for",
+    "distributed.shuffle._core:ShuffleSpec.disk",
     "distributed.shuffle._exceptions:P2PConsistencyError",
 )
 _SHUFFLE_ERRORS = ("P2PConsistencyError(", "RuntimeError('P2P ")  # how their text starts
@@ -34,6 +35,21 @@ _SHUFFLE_ERRORS = ("P2PConsistencyError(", "RuntimeError('P2P ")  # how their te
 
 def is_barrier(ts: TaskState) -> bool:
     return isinstance(ts.run_spec, P2PBarrierTask)
+
+
+def is_unpacking(func: object) -> bool:
+    """Whether this function reads one of a shuffle's outputs."""
+    name = f"{getattr(func, '__module__', '')}.{getattr(func, '__name__', '')}"
+    return name.startswith("distributed.shuffle.") and name.endswith("_unpack")
+
+
+def keeps_shards(barrier: TaskState) -> bool:
+    """Whether an output can be unpacked twice. Shards in memory are gone after the first time."""
+    return barrier.run_spec.spec.disk  # type: ignore[union-attr]
+
+
+def is_own_error(error: BaseException) -> bool:
+    return repr(error).startswith(_SHUFFLE_ERRORS)
 
 
 @dataclass(frozen=True)
@@ -53,15 +69,14 @@ class ShuffleAdapter:
         scheduler: Scheduler,
         is_ours: Callable[[TaskState], bool],
         receivers: Callable[[TaskState], list[str] | None],
-        is_safe: Callable[[TaskState], bool],
         start_over: Callable[[TaskState, set[TaskState]], None],
     ) -> None:
-        """The first two functions take a barrier. `is_safe` says whether an output can outlive a restart.
+        """The first two functions take a barrier.
 
         `start_over` may restart the shuffles in which a task has failed, which spares the job the error.
         """
         self._scheduler, self._is_ours, self._receivers = scheduler, is_ours, receivers
-        self._is_safe, self._start_over = is_safe, start_over
+        self._start_over = start_over
         self._restarted: WeakSet[TaskState] = WeakSet()
         self._plugin: Any = scheduler.plugins.get("shuffle")
         self._patches = Patches()
@@ -83,10 +98,11 @@ class ShuffleAdapter:
         return barrier if barrier and self._is_ours(barrier) else None
 
     def active(self) -> list[ActiveShuffle]:
+        """Of all jobs."""
         return [
             ActiveShuffle(barrier, state.participating_workers, set(state.run_spec.worker_for.values()))
             for shuffle_id, state in (self._plugin.active_shuffles.items() if self._plugin else ())
-            if (barrier := self._ours(shuffle_id))
+            if (barrier := self._scheduler.tasks.get(barrier_key(shuffle_id)))
         ]
 
     def restart(self, barrier: TaskState, why: str) -> None:
@@ -115,8 +131,9 @@ class ShuffleAdapter:
         recommendations = self._by_dask["_restart_recommendations"](shuffle_id)
         if barrier := self._ours(shuffle_id):
             self._restarted.add(barrier)
-            for output in filter(self._is_safe, barrier.dependents):
-                recommendations.pop(output.key, None)
+            for output in barrier.dependents:
+                if output.who_has:
+                    recommendations.pop(output.key, None)
         return recommendations
 
     async def _barrier(self, id: str, run_id: int, consistent: bool) -> None:

@@ -159,5 +159,10 @@ class WorkerAdapter:
             ts.run_spec is None or ts.run_spec.is_coro
         )
 
+    def in_memory(self, key: Key) -> tuple[TaskState, Any] | None:
+        """A result that can be had without reading it from disk."""
+        data = getattr(self.worker.data, "fast", self.worker.data)
+        return (self.worker.state.tasks[key], data[key]) if key in data else None
+
     def serving(self) -> bool:
         return bool(self.worker.transfer_outgoing_count)

@@ -4,20 +4,20 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable
-from typing import Any, Literal
+from typing import Any
 
-Kind = Literal["file", "weak"]
+MARKED_CALL = "dask_ccam.marked_call"
 
 _WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC | os.O_APPEND
 _DEVICES = (os.devnull, "/dev/zero", "/dev/stdout", "/dev/stderr", "/dev/tty")
 MAX_PATH = 200  # characters in a description
 
 
-def is_device(path: Any) -> bool:
+def _is_device(path: Any) -> bool:
     return not isinstance(path, int) and os.fsdecode(path) in _DEVICES
 
 
-def is_cache(path: Any) -> bool:
+def _is_cache(path: Any) -> bool:
     """Whether it is a place for Python's bytecode or numba's machine code."""
     if isinstance(path, int):
         return False
@@ -30,7 +30,7 @@ def is_cache(path: Any) -> bool:
 
 
 def _on_path(template: str, path: Any) -> str:
-    if is_cache(path) or is_device(path):
+    if _is_cache(path) or _is_device(path):
         return ""
     text = "a file" if isinstance(path, int) else os.fsdecode(path)
     # An undecodable name could not be sent to the scheduler.
@@ -60,33 +60,34 @@ def _always(description: str) -> Callable[..., str]:
     return lambda *_: description
 
 
-def _for_all(
-    events: str, kind: Kind, describe: Callable[..., str]
-) -> dict[str, tuple[Kind, Callable[..., str]]]:
-    return dict.fromkeys(events.split(), (kind, describe))
+def _for_all(events: str, describe: Callable[..., str]) -> dict[str, Callable[..., str]]:
+    return dict.fromkeys(events.split(), describe)
 
 
 # Each function takes the event's arguments, and returns "" if this one is harmless.
-EFFECTS = {
-    **_for_all("open", "file", _open),
-    **_for_all("os.mkdir", "file", _mkdir),
-    **_for_all("os.rename", "file", _changes("it renamed {}")),
-    **_for_all("os.remove os.rmdir shutil.rmtree", "file", _changes("it removed {}")),
-    **_for_all("os.link os.symlink _winapi.CopyFile2", "file", _changes("it created {}", position=1)),
+ON_FILES: dict[str, Callable[..., str]] = {
+    "open": _open,
+    "os.mkdir": _mkdir,
+    "os.rename": _changes("it renamed {}"),
+    **_for_all("os.remove os.rmdir shutil.rmtree", _changes("it removed {}")),
+    **_for_all("os.link os.symlink _winapi.CopyFile2", _changes("it created {}", position=1)),
     **_for_all(
-        "os.truncate os.chmod os.chown os.utime os.setxattr os.removexattr", "file", _changes("it changed {}")
+        "os.truncate os.chmod os.chown os.utime os.setxattr os.removexattr", _changes("it changed {}")
     ),
-    **_for_all("sqlite3.connect", "file", _sqlite),
+    "sqlite3.connect": _sqlite,
     **_for_all(
         "subprocess.Popen os.system os.exec os.fork os.forkpty os.posix_spawn os.spawn os.startfile "
         "_winapi.CreateProcess",
-        "file",
         _always("it started a subprocess"),
     ),
-    **_for_all("socket.connect socket.bind", "weak", _always("it opened a socket")),
+    MARKED_CALL: "it called {}, which is marked with {}()".format,
+}
+# A library's reader of remote data does these too.
+ON_SOCKETS = {
+    **_for_all("socket.connect socket.bind", _always("it opened a socket")),
     **_for_all(
         "socket.sendto socket.sendmsg http.client.send smtplib.send ftplib.sendcmd",
-        "weak",
         _always("it sent to a socket"),
     ),
 }
+EFFECTS = ON_FILES | ON_SOCKETS

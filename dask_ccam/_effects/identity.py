@@ -5,8 +5,10 @@ from __future__ import annotations
 import functools
 import gc
 import operator
+import os
+import threading
 import weakref
-from collections.abc import Collection, Hashable, Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from itertools import islice, takewhile
 from types import CodeType, FunctionType, MemberDescriptorType, MethodType, ModuleType, NoneType
@@ -14,19 +16,19 @@ from typing import Any
 
 import numpy as np
 from dask.utils import Dispatch, apply, methodcaller
+from fsspec.core import OpenFile
 
 from dask_ccam._compat.annotations import is_exempt
-from dask_ccam._compat.task_internals import execute_subgraph, is_container
+from dask_ccam._compat.task_internals import execute_subgraph
 from dask_ccam._compat.task_spec import Alias, DataNode, Task, TaskRef
 from dask_ccam._effects import libraries
-from dask_ccam._effects.flags import Flag, flags_of
 from dask_ccam._effects.libraries import Verdict
 from dask_ccam._effects.markers import MarkedFunction
 from dask_ccam._protocol.marks import MarkedTask
 
-MAX_STEPS = 20_000  # objects looked at in one task; past that it is unknown, and has no siblings
-SHORT = 64  # a longer container is searched only if a sample of it holds a function
-SAMPLE = 2048
+MAX_STEPS = 20_000  # objects looked at in one task; past that it is unknown
+SHORT = 64
+LONG = 2048  # a longer container of more than plain values is only sampled, and so is unknown
 
 _DATA = frozenset(
     {int, float, complex, str, bytes, slice, range, type(...), np.ndarray, TaskRef, Alias}
@@ -37,6 +39,7 @@ _INERT = _DATA | {bool, NoneType}
 _CALLERS = frozenset(map(id, (apply, operator.call, map, filter, functools.reduce, functools.partial)))
 _NUMPY_FUNCTION = type(np.sum)
 _CACHED_FUNCTION = type(functools.cache(abs))
+_KINDS = {"unknown": "user", "effects": "writer", "restartable": "chunk_writer", "shuffle": "shuffle"}
 
 
 @dataclass(frozen=True, slots=True)
@@ -44,8 +47,8 @@ class Identity:
     """What a task is, as far as that can be told without running it."""
 
     verdict: Verdict
-    functions: Hashable = frozenset()  # equal for tasks that call the same unknown functions in the same way
     name: str = ""  # of the function that decided; empty if all are libraries' pure ones
+    unknown: str = ""  # of the first code in it that nobody vouches for, whatever the verdict
     declared: bool = False  # a marker decided
     shuffles: bool = False  # part of a peer-to-peer shuffle, whatever the verdict
     exempt: bool = False  # annotated with ccam_rescue=False
@@ -55,78 +58,56 @@ PURE = Identity("pure")
 
 
 class _Search:
-    """What has been found so far in one task or function. It keeps none of their objects alive."""
+    """The name of the first thing of each kind that has been found in one task or function."""
 
-    once = writer = shuffle = repeatable = ""  # the name of the first function of each kind
+    once = restartable = repeatable = ""  # functions with these markers
+    writer = chunk_writer = shuffle = ""  # libraries' functions
+    user = ""  # any other function
+    user_object = ""
     method = ""  # called on something that is a chunk only if the task belongs to a collection
-    fused: tuple[Any, ...] = ({}, None, ())  # the arguments of the fused task that the search is in
+    appends = ""  # a file that is opened without being replaced
     exempt = False
     calls = steps = 0
-    suspects = 0  # how often something was met whose flags matter
 
-    def __init__(self) -> None:
-        self.users: dict[Hashable, str] = {}  # unknown functions, and their names
-        self.objects: dict[Hashable, str] = {}  # unknown classes of arguments
-        self.details: set[Flag] = set()
-
-    def found_nothing(self) -> bool:
-        named = self.once or self.writer or self.shuffle or self.repeatable or self.method
-        return not (named or self.users or self.objects)
-
-    def identity(self, in_collection: bool) -> Identity:
-        users = self.users
-        if self.method and not in_collection:
-            users = {**users, ("method", self.method): self.method}
-        shuffles = bool(self.shuffle)
-        functions = frozenset((*users, *self.objects, *self.details))
-        if self.once or self.writer:
-            name = self.once or self.writer
-            return Identity("effects", functions, name, bool(self.once), shuffles, self.exempt)
-        if shuffles:
-            return Identity("shuffle", functions, self.shuffle, False, True)
-        # A library's function may call the methods of a user's object. A marked one answers for them.
-        if unknown := users or (not self.repeatable and self.objects):
-            return Identity("unknown", functions, next(iter(unknown.values())))
-        return Identity("pure", name=self.repeatable, declared=True) if self.repeatable else PURE
+    def findings(self) -> dict[str, Any]:
+        return {kind: name for kind, name in vars(self).items() if name and kind not in ("calls", "steps")}
 
     def merge(self, other: _Search) -> None:
-        self.once = self.once or other.once
-        self.writer = self.writer or other.writer
-        self.shuffle = self.shuffle or other.shuffle
-        self.repeatable = self.repeatable or other.repeatable
-        self.method = self.method or other.method
-        self.exempt |= other.exempt
-        self.users.update(other.users)
-        self.objects.update(other.objects)
-        self.details.update(other.details)
-        self.suspects += bool(other.users)
+        vars(self).update(other.findings() | self.findings())
+
+    def identity(self, in_collection: bool) -> Identity:
+        # A library's function may call the methods of a user's object. A marked one answers for them.
+        unanswered = "" if self.repeatable or self.restartable else self.user_object
+        unknown = self.user or ("" if in_collection else self.method) or unanswered
+        shuffles = bool(self.shuffle)
+        if name := self.once or self.writer or (self.appends and self.chunk_writer):
+            return Identity("effects", name, unknown, bool(self.once), shuffles, self.exempt)
+        if name := self.restartable or self.chunk_writer:
+            return Identity("restartable", name, unknown, bool(self.restartable), shuffles)
+        if unknown:
+            return Identity("unknown", unknown, unknown, False, shuffles)
+        if shuffles:
+            return Identity("shuffle", self.repeatable or self.shuffle, "", bool(self.repeatable), True)
+        return Identity("pure", self.repeatable, declared=True) if self.repeatable else PURE
 
     def task(self, task: Task) -> None:
         func, args = task.func, task.args
         if func is execute_subgraph:
-            self.subgraph(args)
+            self.each(args[0].values())
+            self.each([value.value if type(value) is DataNode else value for value in args[3:]])
             return
         if isinstance(task, MarkedTask):
             args = args[1:]
-        suspects = self.suspects
-        if (known := _known.get(id(func)) or _learn(func)) is not _NOTHING:
+        if func is np.save and args and isinstance(args[0], str | os.PathLike):  # as in `to_npy_stack`
+            self.chunk_writer, args = "save", args[1:]
+        elif (known := _known.get(id(func)) or _learn(func)) is not _NOTHING:
             self.merge(known.search)
-        elif id(func) in _CALLERS and args and isinstance(args[0], TaskRef | Alias):
-            self.user(("result", args[0].key), "a function that another task returns")
-        elif id(func) in _CALLERS and args and isinstance(args[0], Task):
-            self.user(object(), "a function that another task returns")
+        elif id(func) in _CALLERS and args and isinstance(args[0], TaskRef | Alias | Task):
+            self.user = self.user or "a function that another task returns"
         if not _INERT.issuperset(map(type, args)):
             self.each(args)
         if task.kwargs:
             self.each(task.kwargs.values())
-        if self.suspects != suspects and not is_container(task):
-            self.details |= flags_of(args, task.kwargs, dict(zip(self.fused[2], self.fused[3:])))
-
-    def subgraph(self, args: tuple[Any, ...]) -> None:
-        outer, self.fused = self.fused, args
-        self.each(args[0].values())
-        self.fused = outer
-        self.each([value.value if type(value) is DataNode else value for value in args[3:]])
 
     def each(self, values: Iterable[Any]) -> None:
         for value in values:
@@ -158,48 +139,38 @@ class _Search:
                 self.instance(value)
 
     def many(self, values: Collection[Any]) -> None:
-        if isinstance(values, list | tuple):
-            sample = values[:: len(values) // SAMPLE + 1]
-        else:
-            sample = list(islice(values, SAMPLE))
+        one_of_each = dict(zip(map(type, values), values))
+        if _INERT.issuperset(one_of_each):
+            return
         calls = self.calls
-        self.each(dict(zip(map(type, sample), sample)).values())
-        self.each(sample[:: len(sample) // 8])
-        if self.calls != calls:
-            self.steps += len(values)
-            self.each(values if self.steps <= MAX_STEPS else [()])
+        self.each((*one_of_each.values(), *islice(values, 0, None, len(values) // 8)))
+        if self.calls != calls or len(values) <= LONG:
+            self.each(values)
+        else:
+            self.user_object = self.user_object or f"a {type(values).__name__} of {len(values)} items"
 
     def instance(self, value: object) -> None:
         kind = type(value)
         module = str(kind.__module__)
-        if not libraries.holds_data(module) or (module == "builtins" and hasattr(value, "__dict__")):
-            self.objects[module, kind.__qualname__] = kind.__name__
-            state = getattr(value, "__dict__", {})
-            self.each(filter(callable, state.values()))
-            self.details |= _switches(state)
+        if isinstance(value, OpenFile):
+            self.appends = self.appends or ("" if "w" in value.mode else value.mode)
+        elif not libraries.holds_data(module, kind.__name__):
+            self.user_object = self.user_object or kind.__name__
+            self.each(filter(callable, getattr(value, "__dict__", {}).values()))
         elif module.startswith(("dask.dataframe", "dask.array", "dask_ccam")):
             self.each(getattr(value, "__dict__", {}).values())
 
-    def user(self, signature: Hashable, name: str) -> None:
-        self.users[signature] = name
-        self.suspects += 1
-
-    def defined(self, module: str, qualname: str, code: CodeType | None = None) -> bool:
+    def defined(self, module: str, qualname: str) -> bool:
         """Note a function or class, and say whether it is a library's."""
         verdict = libraries.judge(module, qualname)
-        name = qualname.rpartition("<locals>.")[2]
-        if verdict == "unknown":
-            self.user((module, qualname, code), name)
-        elif verdict == "effects":
-            self.writer = name
-        elif verdict == "shuffle":
-            self.shuffle = name
+        if (kind := _KINDS.get(verdict)) and not getattr(self, kind):
+            setattr(self, kind, qualname.rpartition("<locals>.")[2])
         return verdict != "unknown"
 
     def function(self, func: Any) -> None:
         kind = type(func)
         if kind is MarkedFunction:
-            setattr(self, "repeatable" if func.repeatable else "once", func.__name__)
+            setattr(self, func.marker, func.__name__)
         elif kind is FunctionType:
             self.python_function(func)
         elif isinstance(func, functools.partial):
@@ -216,8 +187,7 @@ class _Search:
             if func.__name__.endswith("(vectorized)"):  # by np.frompyfunc, which has no attribute for it
                 self.each(filter(callable, gc.get_referents(func)))
         elif isinstance(func, type):
-            constructor = getattr(func.__init__, "__code__", None)  # type: ignore[misc]
-            self.defined(str(func.__module__), func.__qualname__, constructor)
+            self.defined(str(func.__module__), func.__qualname__)
         elif (
             str(kind.__module__).startswith(("builtins", "_cython"))
             and type(kind.__call__) is not FunctionType
@@ -230,16 +200,14 @@ class _Search:
         self.each((func.func, *func.args, *func.keywords.values()))
         if is_exempt(func):
             self.exempt = True
-            self.once = self.once or next(iter(self.users.values()), "") or _name(func.func)
+            self.once = self.once or self.user or _name(func.func)
         elif type(func) is not functools.partial:
             self.defined(type(func).__module__, type(func).__qualname__)
-        if self.users:
-            self.details |= flags_of(func.args, func.keywords, {})
 
     def python_function(self, func: FunctionType) -> None:
         # `functools.wraps` copies the names that a function bears, but not these.
         code = func.__code__
-        ours = self.defined(str(func.__globals__.get("__name__")), code.co_qualname, code)
+        ours = self.defined(str(func.__globals__.get("__name__")), code.co_qualname)
         held = dict(func.__kwdefaults__ or {})
         for name, cell in zip(code.co_freevars, func.__closure__ or ()):
             try:
@@ -251,19 +219,14 @@ class _Search:
         else:
             self.each((*held.values(), *(func.__defaults__ or ())))
             self.global_names(func, {func})
-        if self.users:
-            self.details |= _switches(held) | _switches(dict(enumerate(func.__defaults__ or ())))
 
     def global_names(self, func: FunctionType, seen: set[FunctionType]) -> None:
-        """A notebook's function is the same only while its helpers and switches are."""
-        used = {name: func.__globals__[name] for name in _names_in(func.__code__) if name in func.__globals__}
-        self.details |= _switches(used)
-        for name, value in used.items():
-            if type(value) is MarkedFunction and not value.repeatable:
+        """Look for `once` among the helpers that a user's function calls."""
+        for value in map(func.__globals__.get, names_in(func.__code__)):
+            if type(value) is MarkedFunction and value.marker == "once":
                 self.once = self.once or value.__name__
             elif type(value) is FunctionType and value.__module__ == func.__module__ and value not in seen:
                 seen.add(value)
-                self.details.add((name, value.__code__))
                 self.global_names(value, seen)
 
     def compiled_function(self, func: Any) -> None:
@@ -289,15 +252,14 @@ class _Search:
         elif by_dask and libraries.is_chunk_method(name):
             self.method = name
         else:
-            self.user(("method", name), name)
-            self.details |= flags_of(args, keywords, {})
+            self.user = self.user or name
         self.each((*args, *keywords.values()))
 
     def owner(self, instance: object) -> None:
         kind = instance if isinstance(instance, type) else type(instance)
         if libraries.judge(str(kind.__module__), "") == "unknown":
-            self.user((kind.__module__, kind.__qualname__), kind.__name__)
-        if kind is not instance and self.users:
+            self.user = self.user or kind.__name__
+        if kind is not instance and self.user:
             self.attributes(instance)
 
     def attributes(self, instance: object) -> None:
@@ -309,14 +271,13 @@ class _Search:
         ]
         state = {name: getattr(instance, name, None) for name in slots} | getattr(instance, "__dict__", {})
         self.each(state.values())
-        self.details |= _switches(state)
 
     def callable_object(self, func: Any) -> None:
         kind = type(func)
         call = kind.__call__
         if type(call) is MarkedFunction:
             self.function(call)
-        elif self.defined(str(kind.__module__), kind.__qualname__, getattr(call, "__code__", None)):
+        elif self.defined(str(kind.__module__), kind.__qualname__):
             # Such as compose, curry and np.vectorize, which keep their functions in slots or in C.
             self.each(held for held in gc.get_referents(func) if held is not kind)
         else:
@@ -327,14 +288,9 @@ def _name(func: object) -> str:
     return str(getattr(func, "__name__", type(func).__name__))
 
 
-def _switches(values: dict[Any, Any]) -> set[Flag]:
-    return {(name, value) for name, value in values.items() if value is None or type(value) is bool}
-
-
-def _names_in(code: CodeType) -> set[str]:
-    return set(code.co_names).union(
-        *(_names_in(inner) for inner in code.co_consts if type(inner) is CodeType)
-    )
+def names_in(code: CodeType) -> set[str]:
+    """The globals, attributes and modules that some code mentions."""
+    return set(code.co_names).union(*(names_in(inner) for inner in code.co_consts if type(inner) is CodeType))
 
 
 @dataclass(frozen=True, slots=True)
@@ -349,6 +305,7 @@ _NOTHING = _Function(_Search(), PURE)
 _known: dict[int, _Function] = {}  # by the function's id, for as long as it lives
 _anchors: dict[int, object] = {}
 _learning: dict[int, bool] = {}  # the functions being searched, and whether each account is whole
+_searching = threading.RLock()
 
 
 def _forget(key: int, _: object) -> None:
@@ -368,7 +325,7 @@ def _learn(func: Any) -> _Function:
     finally:
         whole = _learning.pop(key)
     known = _NOTHING
-    if not search.found_nothing():
+    if search.findings():
         known = _Function(search, None if search.method else search.identity(False))
     if whole:
         _remember(func, known)
@@ -379,17 +336,21 @@ def _remember(func: Any, known: _Function) -> None:
     key = id(func)
     if type(func).__weakrefoffset__:
         _anchors[key] = weakref.ref(func, functools.partial(_forget, key))
-    elif type(func) in (_NUMPY_FUNCTION, np.ufunc, methodcaller) and not known.search.users:
+    elif type(func) in (_NUMPY_FUNCTION, np.ufunc, methodcaller) and not known.search.user:
         _anchors[key] = func  # their modules keep them anyway
     else:
         return
     _known[key] = known
 
 
+def _unknown(name: str) -> Identity:
+    return Identity("unknown", name, name)
+
+
 def classify(spec: object) -> Identity:
-    """Judge a scheduler's `run_spec`. It never raises. Call it from one thread at a time."""
+    """Judge a task's `run_spec`. It never raises."""
     if not isinstance(spec, Task):
-        return PURE if isinstance(spec, DataNode | Alias) else Identity("unknown", object(), _name(spec))
+        return PURE if isinstance(spec, DataNode | Alias) else _unknown(_name(spec))
     try:
         known = _known.get(id(spec.func))
         if (
@@ -398,13 +359,15 @@ def classify(spec: object) -> Identity:
             and not spec.kwargs
             and _DATA.issuperset(map(type, spec.args))
             and id(spec.func) not in _CALLERS
+            and spec.func is not np.save
         ):
             return known.alone
         search = _Search()
         try:
-            search.task(spec)
+            with _searching:
+                search.task(spec)
         except Exception:  # too large, too deep, or an object that objects to being looked at
-            search.user(object(), _name(spec.func))
-        return PURE if search.found_nothing() else search.identity(type(spec.key) is tuple)
+            search.user = search.user or _name(spec.func)
+        return search.identity(type(spec.key) is tuple)
     except Exception:
-        return Identity("unknown", object(), type(spec).__name__)
+        return _unknown(type(spec).__name__)

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import builtins
 import sys
+import types
 from typing import Literal
 
-Verdict = Literal["pure", "effects", "shuffle", "unknown"]
+Verdict = Literal["pure", "restartable", "effects", "shuffle", "unknown"]
 
 
 def _names(text: str) -> frozenset[str]:
@@ -24,18 +25,34 @@ _DATA_PACKAGES = (
     | sys.stdlib_module_names
     | _names("distributed zarr numcodecs h5py h5netcdf netCDF4 fsspec pyarrow partd cftime dateutil pytz")
 )
+# Whatever these keep in their modules and classes is their own affair, such as caches and registries.
+_SELF_CONTAINED = _DATA_PACKAGES | _names("""
+    numba llvmlite sklearn joblib threadpoolctl statsmodels skimage PIL shapely matplotlib tornado tlz
+""")
+# Objects of the standard library through which a task reaches code, or something that outlives it.
+_NO_DATA = _names("""
+    _io io queue _queue socket _socket ssl sqlite3 subprocess multiprocessing concurrent itertools mmap
+    tempfile gzip bz2 lzma zipfile tarfile csv _csv http smtplib ftplib shelve dbm
+""")
+_CODE = _names("function method builtin_function_or_method generator map filter zip enumerate type module")
+_BUILT_IN = {*vars(builtins), *(kind.__name__ for kind in vars(types).values() if isinstance(kind, type))}
 
-# The functions, methods and classes of those packages that write, or change an argument.
+# They write a whole chunk or part file under a fixed name, so a second attempt replaces the first.
+_CHUNK_WRITERS = _names("""
+    load_store_chunk _finalize_store ToParquetFunctionWrapper write_partition
+    _write_csv write_json_partition _to_textfiles_chunk _write_avro_part
+""")
+# The other functions, methods and classes of those packages that write, or change an argument.
 WRITERS = _names("""
     save savez savez_compressed savetxt tofile dump memmap open_memmap write_array flush copyto putmask
     savemat save_npz mmwrite hb_write netcdf_file write
     to_csv to_json to_parquet to_orc to_hdf to_sql to_pickle to_feather to_excel to_stata to_xml to_html
     to_latex to_markdown to_clipboard to_iceberg to_gbq ExcelWriter HDFStore
-    to_zarr to_netcdf save_mfdataset dump_to_store _finalize_store
-    store load_store_chunk to_hdf5 to_npy_stack to_tiledb to_textfiles to_avro
-    _to_textfiles_chunk _write_avro_part _write_csv _pd_to_hdf _to_sql_chunk write_json_partition
-    ToParquetFunctionWrapper write_partition write_metadata initialize_write maybe_buffered_partd
-    setattr delattr
+    to_zarr to_netcdf save_mfdataset dump_to_store
+    store to_hdf5 to_npy_stack to_tiledb to_textfiles to_avro
+    _pd_to_hdf _to_sql_chunk write_metadata initialize_write maybe_buffered_partd
+    setattr delattr heappush heappop heapify heapreplace heappushpop
+    iadd isub imul itruediv ifloordiv imod ipow imatmul iand ior ixor ilshift irshift iconcat
 """)
 # Elsewhere their last names belong to pure functions.
 _QUALIFIED_WRITERS = {
@@ -65,8 +82,16 @@ _READERS = _names(
 _MUTATORS = _names("insert update pop put fill sort resize setflags setfield partition")
 
 
-def holds_data(module: str) -> bool:
-    return module.partition(".")[0] in _DATA_PACKAGES
+def holds_data(module: str, name: str) -> bool:
+    """Whether a library's pure function stays pure when it is given an instance of this class."""
+    if module in ("builtins", ""):
+        return name in _BUILT_IN and name not in _CODE  # classes made by `exec` call this module theirs too
+    package = module.partition(".")[0]
+    return package in _DATA_PACKAGES and package not in _NO_DATA
+
+
+def is_self_contained(module: str) -> bool:
+    return module.partition(".")[0] in _SELF_CONTAINED
 
 
 def judge(module: str, qualname: str) -> Verdict:
@@ -77,15 +102,18 @@ def judge(module: str, qualname: str) -> Verdict:
         return "pure"
     if module.startswith("distributed.shuffle."):
         return "shuffle"
-    if module.partition(".")[0] not in _PACKAGES:
-        return "unknown"
     owner, _, name = qualname.rpartition(".")
+    # NumPy's own generators draw anew every time, where Dask's are seeded as the graph is built.
+    if module.partition(".")[0] not in _PACKAGES or (module.startswith("numpy.random") and owner):
+        return "unknown"
     if name in _SHUFFLE_TRANSFERS:
         return "shuffle"
     if module == "builtins" and not _is_safe_builtin(owner, name):
         return "unknown"
     if module.startswith("dask_ccam"):
         return "pure"
+    if name in _CHUNK_WRITERS:
+        return "restartable"
     return "effects" if name in WRITERS else "unknown" if name in _OPAQUE else "pure"
 
 

@@ -5,11 +5,13 @@ from __future__ import annotations
 from functools import partial
 
 from distributed.metrics import monotonic
+from distributed.scheduler import TaskState
 
 from dask_ccam._compat.scheduler import SchedulerAdapter
 from dask_ccam._config import read_flag, read_seconds
 from dask_ccam._protect import label as labels
 from dask_ccam._protect import policy
+from dask_ccam._protect.errands import Errands
 from dask_ccam._protect.fences import Fences
 from dask_ccam._protect.losses import Losses
 from dask_ccam._protect.nannies import Nannies
@@ -39,10 +41,12 @@ class ProtectExtension(Extension):
         nannies: Nannies,
         fences: Fences,
         shuffles: Shuffles,
+        errands: Errands,
     ) -> None:
         self._adapter, self._agents, self._profiles = adapter, agents, profiles
         self._nannies, self._fences, self._shuffles = nannies, fences, shuffles
-        self._running: dict[float | None, list[Submission]] = {}  # by their `fence_after`
+        self._errands = errands
+        self._running: list[Submission] = []
         self._used = False
         self._next_review = 0.0
 
@@ -53,11 +57,14 @@ class ProtectExtension(Extension):
             submission.whole, submission.fence_after = True, read_seconds("fence-after")
         else:
             return
-        self._running.setdefault(submission.fence_after, []).append(submission)
+        self._running.append(submission)
         if not self._used:
             self._used = True
             for ws in self._adapter.scheduler.workers.values():
                 self._nannies.add(ws)
+
+    async def before_start(self, ts: TaskState, worker: str) -> None:
+        await self._fences.before_write(ts, worker)
 
     def worker_added(self, address: str) -> None:
         if self._used and (ws := self._adapter.scheduler.workers.get(address)):
@@ -69,16 +76,12 @@ class ProtectExtension(Extension):
     def tick(self) -> None:
         if not self._used or (now := monotonic()) < self._next_review:
             return
-        self._running = {
-            fence_after: unfinished
-            for fence_after, submissions in self._running.items()
-            if (unfinished := [submission for submission in submissions if submission.unfinished])
-        }
-        self._fences.renew_leases(min(filter(None, self._running), default=None))
+        self._running = [submission for submission in self._running if submission.unfinished]
         if self._running:
             self._look_into_late_workers()
         self._shuffles.review()
         self._fences.review()
+        self._errands.review()
         self._next_review = now + min(0.5, (monotonic() - now) / REVIEW_SHARE)
 
     def _is_late(self, worker: str) -> bool:
@@ -93,6 +96,10 @@ class ProtectExtension(Extension):
 
     def stand_down(self) -> None:
         self._running.clear()
+        self._errands.clear()
+
+    def leftovers(self) -> list[object]:
+        return self._errands.leftovers()
 
     def close(self) -> None:
         self._shuffles.close()
@@ -100,25 +107,16 @@ class ProtectExtension(Extension):
 
 
 def extension(plugin: StragglerPlugin) -> Extension:
-    if _protects_all():
-        read_seconds("fence-after")  # a bad setting is reported now, not at some later job
     p = plugin
-    nannies = Nannies(p.adapter, p.profiles, p.boundary)
+    errands = Errands(p.tasks, p.side, p.hazards)
     shuffles = Shuffles(
-        p.adapter,
-        p.tasks,
-        p.agents,
-        p.profiles,
-        p.costs,
-        p.hazards,
-        p.rescuer,
-        p.waits,
-        p.history,
+        p.adapter, p.tasks, p.agents, p.profiles, p.costs, p.hazards, p.rescuer, p.waits, p.history, errands,
         p.boundary,
-    )
-    losses = Losses(p.tasks, p.hazards, p.costs, p.extensions)
-    fences = Fences(
-        p.adapter, p.tasks, p.profiles, p.hazards, p.permits, p.rescuer, p.waits, p.history, nannies, losses,
-        shuffles,
     )  # fmt: skip
-    return ProtectExtension(p.adapter, p.agents, p.profiles, nannies, fences, shuffles)
+    losses = Losses(p.adapter, p.tasks, p.agents, p.hazards, p.permits, p.costs, p.versions, p.extensions)
+    nannies = Nannies(p.adapter, p.profiles, p.boundary, lambda ws: bool(losses.writes(ws)))
+    fences = Fences(
+        p.adapter, p.tasks, p.agents, p.profiles, p.rescuer, p.waits, p.history, nannies, losses,
+        shuffles, errands,
+    )  # fmt: skip
+    return ProtectExtension(p.adapter, p.agents, p.profiles, nannies, fences, shuffles, errands)

@@ -1,59 +1,117 @@
-"""What the end of a worker would cost that nothing can make good."""
+"""What the end of a worker would cut short, repeat or lose."""
 
 from __future__ import annotations
 
 from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from distributed.scheduler import TaskState, WorkerState
 
-from dask_ccam._protocol.messages import EVIDENCE
+from dask_ccam._compat.scheduler import SchedulerAdapter
 from dask_ccam._scheduler.costs import Costs
 from dask_ccam._scheduler.effects.hazards import Hazards
-from dask_ccam._scheduler.effects.policy import EXEMPT, SECEDED, Hazard
+from dask_ccam._scheduler.effects.permits import Permits
 from dask_ccam._scheduler.extension import Extension
+from dask_ccam._scheduler.health.agents import Agents
+from dask_ccam._scheduler.rescue.versions import Versions
 from dask_ccam._scheduler.tasks import TrackedTasks
+
+
+@dataclass
+class Bill:
+    """What stands between a worker and its end."""
+
+    obstacle: str = ""  # that will not go away
+    to_prove: list[TaskState] = field(default_factory=list)  # started tasks that call unknown code
+    to_save: list[TaskState] = field(default_factory=list)  # results that Dask must not just compute again
 
 
 @dataclass(eq=False)
 class Losses:
-    """Says why a worker must be kept alive."""
+    """Looks at all that a worker has started and holds, whichever client it is for."""
 
+    adapter: SchedulerAdapter
     tasks: TrackedTasks
+    agents: Agents
     hazards: Hazards
+    permits: Permits
     costs: Costs
+    versions: Versions
     extensions: Sequence[Extension]
 
-    def obstacle(self, ws: WorkerState, gone: Collection[WorkerState]) -> str:
-        """Empty if `ws` may be ended, were the workers that are `gone` never to come back."""
-        if ws.actors:
-            return "its worker holds an actor"
+    def _started(self, ws: WorkerState) -> Iterator[TaskState]:
+        """As far as the scheduler can know."""
         for ts in ws.processing:
-            if ts.actor or (ts in self.tasks.active and self.hazards.of(ts) in (EXEMPT, SECEDED)):
-                return f"its worker has {ts.key}, which must not run again"
-        for ts in self.only_on(ws, gone):
             record = self.tasks.records.get(ts)
-            verdicts = [v for e in self.extensions if (v := e.survives(ts, gone)) is not None]
-            resident = record and record.side and record.side.home
-            if not (
-                all(verdicts) if verdicts else ts.run_spec and not (ts.has_lost_dependencies or resident)
-            ):
-                return f"its worker holds the only copy of {ts.key}, which cannot be computed again"
-            if not (verdicts or (record and record.receipt)) and self.repeats_effects(ts):
-                return f"its worker holds the only copy of {ts.key}, whose effects would be repeated"
+            if not (record and (record.side or record.awaits_permit or (record.run and record.run.ours))):
+                yield ts
+        for key, earlier in self.permits.earlier.items():
+            if earlier.run.worker == ws.address and (task := self.adapter.scheduler.tasks.get(key)):
+                yield task
+
+    def writes(self, ws: WorkerState) -> list[TaskState]:
+        """The writes of protected jobs that could start over, were their attempts here known to be dead."""
+        return [
+            ts
+            for ts in self._started(ws)
+            if (record := self.tasks.active.get(ts))
+            and record.submission.whole
+            and (hazard := self.hazards.of(ts))
+            and hazard.kind == "write"
+        ]
+
+    def bill(self, ws: WorkerState, gone: Collection[WorkerState]) -> Bill:
+        """For the end of `ws`, were the workers that are `gone` never to come back."""
+        bill = Bill()
+        bill.obstacle = (
+            ("its worker holds an actor" if ws.actors else "")
+            or self._forbidden(ws)
+            or self._add_attempts(ws, bill)
+            or self._add_results(ws, gone, bill)
+        )
+        return bill
+
+    def _forbidden(self, ws: WorkerState) -> str:
+        for ts in (*ws.processing, *ws.has_what):
+            job = record.submission if (record := self.tasks.records.get(ts)) else None
+            if job and job.whole and job.unfinished and job.fence_after is None:
+                return f"ccam.fence-after is null for the job of {ts.key}"
         return ""
 
-    def repeats_effects(self, ts: TaskState) -> bool:
-        record = self.tasks.records.get(ts)
-        if record is None:
-            return False
-        if self.hazards.of(ts) is EXEMPT:
-            return True
-        if not (record.follows_effects or (ts.metadata or {}).get(EVIDENCE)):
-            return False
-        redo = self.costs.redo([ts], through_shuffles=True)
-        return isinstance(redo, Hazard)
+    def _add_attempts(self, ws: WorkerState, bill: Bill) -> str:
+        known = self.adapter.scheduler.tasks
+        cancelled = self.agents.states[ws.address].strangers - {ts.key for ts in ws.processing}
+        for key, earlier in self.permits.earlier.items():
+            if earlier.run.worker == ws.address and not (earlier.restartable or key in known):
+                cancelled.add(key)
+        if cancelled:
+            return (
+                f"its worker may still be running {cancelled.pop()}, which was cancelled and may have effects"
+            )
+        for ts in self._started(ws):
+            hazard = self.hazards.of(ts)
+            if ts.actor or (hazard and hazard.kind in ("effects", "fixed")):
+                return f"its worker has started {ts.key}, which must not run again"
+            if self.hazards.is_unproven(ts):
+                if not (ts in self.tasks.active and self.tasks.active[ts].submission.whole):
+                    return f"its worker has started {ts.key}, which is not protected and may have effects"
+                bill.to_prove.append(ts)
+        return ""
 
-    @staticmethod
-    def only_on(ws: WorkerState, gone: Collection[WorkerState]) -> Iterator[TaskState]:
-        return (ts for ts in ws.has_what if all(holder in gone for holder in ts.who_has or ()))
+    def _add_results(self, ws: WorkerState, gone: Collection[WorkerState], bill: Bill) -> str:
+        for ts in ws.has_what:
+            if not all(holder in gone for holder in ts.who_has or ()):
+                continue
+            side = self.tasks.side(ts)
+            verdicts = [v for e in self.extensions if (v := e.survives(ts, gone)) is not None]
+            if not (
+                all(verdicts)
+                if verdicts
+                else ts.run_spec and not (ts.has_lost_dependencies or (side and side.home))
+            ):
+                return f"its worker holds the only copy of {ts.key}, which cannot be computed again"
+            if verdicts or side:
+                continue
+            if self.versions.digest(ts) is not None or not self.costs.is_reproducible(ts):
+                bill.to_save.append(ts)
+        return ""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import math
 from collections.abc import Callable, Coroutine
 from dataclasses import dataclass, field
 from typing import Any
@@ -22,6 +23,8 @@ from dask_ccam._scheduler.health.profiles import Profiles
 SAMPLE = 0.05  # seconds between two readings of a late worker's counters
 SLOW_SAMPLE = 0.25  # once it has been found silent
 MIN_STILL = 0.2
+LEASE_PATIENCE = 10.0  # seconds that a write waits for its lease, before it starts without one
+LEASE_LINGER = 5.0
 
 
 @dataclass(eq=False)
@@ -35,19 +38,28 @@ class NannyState:
     stirred: Activity | None = None  # the reading since which its worker has been still
     still_for: float = 0.0
     lease: float = 0.0  # the seconds that it is known to hold
-    renewed: float = 0.0  # when it was last sent a renewal
-    clock_offset: float = 0.0  # its clock is at least so far ahead
+    renewed: float = 0.0  # when it was last granted them
+    offer: float = 0.0  # the seconds that it is granted when it asks
+    wanted_until: float = 0.0
+    hopeless: bool = False  # a write has waited for its lease in vain
     out_of_reach: float | None = None  # since when
     jobs: dict[str, asyncio.Future[None]] = field(default_factory=dict)
 
 
 class Nannies:
-    """Puts an agent on each nanny, asks it about a late worker, and renews its lease."""
+    """Puts an agent on each nanny, asks it about a late worker, and grants its lease."""
 
-    def __init__(self, adapter: SchedulerAdapter, profiles: Profiles, boundary: ErrorBoundary) -> None:
+    def __init__(
+        self,
+        adapter: SchedulerAdapter,
+        profiles: Profiles,
+        boundary: ErrorBoundary,
+        is_writing: Callable[[WorkerState], bool],
+    ) -> None:
         self.states: dict[str, NannyState] = {}  # by the worker's address
         self._adapter, self._profiles, self._boundary = adapter, profiles, boundary
         self._dismissals: set[asyncio.Future[Any]] = set()
+        self._is_writing = is_writing
 
     def add(self, ws: WorkerState) -> None:
         if ws.nanny and ws.address not in self.states:
@@ -87,7 +99,6 @@ class Nannies:
         while not (state.hired or state.error):
             try:
                 await self._adapter.add_plugin(state.address, nanny.NannyAgent())
-                await self._renew(state, 0.0)
                 state.hired = True
             except OSError:
                 await asyncio.sleep(0.5)
@@ -101,21 +112,47 @@ class Nannies:
     def is_remote(self, state: NannyState) -> bool:
         return get_address_host(state.address) != get_address_host(self._adapter.scheduler.address)
 
-    def renew(self, state: NannyState, seconds: float) -> None:
-        self.start(state, self._renew, seconds)
+    async def lease(self, worker: str, seconds: float) -> None:
+        """See to it that a worker on another host is suspended if it is cut off for so long."""
+        state = self.states.get(worker)
+        if state is None or state.error or not self.is_remote(state):
+            return
+        state.offer = min(seconds, state.offer) if state.lease else seconds
+        state.wanted_until = monotonic() + LEASE_LINGER
+        if not state.lease:
+            self.start(state, self._lease)
+            if not state.hopeless:
+                await asyncio.wait([state.jobs["_lease"]], timeout=LEASE_PATIENCE)
+                state.hopeless = not state.lease
 
-    async def _renew(self, state: NannyState, seconds: float) -> None:
-        # Until it answers it may hold either lease, and the longer one is the one to wait for.
-        state.lease = max(state.lease, seconds) if state.lease and seconds else 0.0
-        state.renewed = monotonic()
-        clock = await self._adapter.ask(
-            state.address,
-            nanny.RENEW,
-            worker=state.worker.address,
-            start=state.renewed + state.clock_offset,  # so a renewal gains nothing by arriving late
-            seconds=seconds,
-        )
-        state.lease, state.clock_offset, state.out_of_reach = seconds, clock - monotonic(), None
+    async def _lease(self, state: NannyState) -> None:
+        if hiring := state.jobs.get("_hire"):
+            await asyncio.wait([hiring])
+        ws, seconds = state.worker, state.offer
+        state.wanted_until = math.inf
+        self._adapter.scheduler.handlers[nanny.RENEW] = (
+            self._renew
+        )  # for good: a suspended worker depends on it
+        try:
+            if state.hired and await self._adapter.ask(
+                state.address, nanny.LEASE, worker=ws.address, pid=ws.pid, seconds=seconds
+            ):
+                state.lease, state.renewed, state.hopeless = seconds, monotonic(), False
+        finally:
+            state.wanted_until = monotonic() + LEASE_LINGER
+
+    def _renew(self, worker: str, pid: int) -> float:
+        """The verdict on a worker whose nanny asks."""
+        ws, state = self._adapter.scheduler.workers.get(worker), self.states.get(worker)
+        if ws is None or ws.pid != pid:
+            return nanny.END
+        if state is None:
+            return 0.0
+        wanted = monotonic() < state.wanted_until or self._is_writing(ws)
+        # If the answer is lost, the nanny still has the longer lease.
+        state.lease = max(state.lease, state.offer) if wanted else 0.0
+        state.renewed, state.out_of_reach = monotonic(), None
+        return state.offer if wanted else 0.0
 
     def look_into(self, state: NannyState, is_late: Callable[[], bool], excuse: float) -> None:
         """Find out why a worker is late, for as long as it is."""
@@ -128,7 +165,9 @@ class Nannies:
         try:
             # A worker that is only excused has still not been heard from.
             while is_late() or self._profiles.workers[worker].heard == excused:
-                if not (reading := await self._adapter.ask(state.address, nanny.ACTIVITY, worker=worker)):
+                if not (
+                    reading := await self._adapter.ask(state.address, nanny.ACTIVITY, pid=state.worker.pid)
+                ):
                     return
                 now = Activity(*reading)
                 if state.stirred is None or not policy.is_still(state.stirred, now):
@@ -145,7 +184,7 @@ class Nannies:
         try:
             while is_late():
                 asked = monotonic()
-                if await nanny.reachable(state.address):
+                if await nanny.probe(state.address) != "silent":
                     state.out_of_reach = None
                     await asyncio.sleep(nanny.PROBE_TIMEOUT)
                 else:

@@ -1,4 +1,4 @@
-"""The agent on a nanny: it tells a busy worker from a stopped one, and ends a worker when told or cut off."""
+"""The agent on a nanny: it sees if its worker stirs, suspends it when cut off, and ends it when told."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ import asyncio
 import contextlib
 import logging
 from time import monotonic
+from typing import Literal
 
 import psutil
 from distributed import Nanny, NannyPlugin
@@ -19,22 +20,25 @@ logger = logging.getLogger(__name__)
 
 ACTIVITY = "ccam_activity"
 FENCE = "ccam_fence"
-RENEW = "ccam_renew"
+LEASE = "ccam_lease"
+RENEW = "ccam_renew"  # to the scheduler, which answers with seconds, with 0 for no more, or with END
+END = -1.0
 
 PROBE_TIMEOUT = 0.5
 POLL = 0.1
-WORKER_TIMEOUT = 0.2
+PATIENCE = 2.0, 16.0  # seconds for a renewal, at first and at most
+REFUSALS = 3  # in a row show that the scheduler's process has ended
 
 
-async def reachable(address: str) -> bool:
-    """Whether the host answers. Its kernel does so even while the process is busy or stopped."""
+async def probe(address: str) -> Literal["open", "refused", "silent"]:
+    """A host's kernel answers even while the process is busy or stopped."""
     try:
         async with asyncio.timeout(PROBE_TIMEOUT):
             _, writer = await asyncio.open_connection(*get_address_host_port(address))
     except OSError as error:
-        return isinstance(error, ConnectionRefusedError)
+        return "refused" if isinstance(error, ConnectionRefusedError) else "silent"
     writer.close()
-    return True
+    return "open"
 
 
 def _has_ended(process: psutil.Process) -> bool:
@@ -61,74 +65,107 @@ async def _kill(processes: list[psutil.Process]) -> None:
         await asyncio.sleep(0.005)
 
 
+def _suspend(worker: psutil.Process) -> list[psutil.Process]:
+    """With whatever it has started."""
+    stopped: list[psutil.Process] = []
+    with contextlib.suppress(psutil.NoSuchProcess):
+        while running := [each for each in (worker, *worker.children(recursive=True)) if each not in stopped]:
+            for process in running:
+                with contextlib.suppress(psutil.NoSuchProcess):
+                    process.suspend()
+            stopped += running
+    return stopped
+
+
 class NannyAgent(NannyPlugin):
     """Answers for a worker that cannot, and holds its lease."""
 
     name = messages.NAME
 
     def setup(self, nanny: Nanny) -> None:
-        if earlier := nanny.handlers.get(RENEW):  # the nanny has outlived a worker, and that one's lease
-            earlier("", 0.0, 0.0)
         self._nanny = nanny
-        self._lease: asyncio.Future[None] | None = None
-        nanny.handlers.update({ACTIVITY: self._activity, FENCE: self._fence, RENEW: self._renew})
+        self._leases: dict[int, asyncio.Future[None]] = {}  # by their workers' process ids
+        self._suspended: list[psutil.Process] = []
+        nanny.handlers.update({ACTIVITY: self._activity, FENCE: self._fence, LEASE: self._take_lease})
 
     def teardown(self, nanny: Nanny) -> None:
-        self._renew("", 0.0, 0.0)
-        for name in (ACTIVITY, FENCE, RENEW):
+        """A lease outlives the agent, since only the scheduler's answer may end it."""
+        for name in (ACTIVITY, FENCE, LEASE):
             nanny.handlers.pop(name, None)
 
-    def _process(self, worker: str) -> psutil.Process | None:
+    def _process(self, pid: int) -> psutil.Process | None:
         """None once another worker has taken that one's place."""
-        if self._nanny.worker_address != worker or not (pid := self._nanny.pid):
-            return None
         try:
-            return psutil.Process(pid)
+            return psutil.Process(pid) if self._nanny.pid == pid else None
         except psutil.NoSuchProcess:
             return None
 
-    def _activity(self, worker: str) -> tuple[float, float, int] | None:
+    def _activity(self, pid: int) -> tuple[float, float, int] | None:
         with contextlib.suppress(psutil.NoSuchProcess):
-            if process := self._process(worker):
+            if process := self._process(pid):
                 return monotonic(), sum(process.cpu_times()[:2]), sum(process.num_ctx_switches())
         return None
 
-    async def _fence(self, worker: str, since: tuple[float, float, int]) -> bool:
-        """End the worker, unless it has stirred `since`."""
-        process, now = self._process(worker), self._activity(worker)
-        if not (process and now and policy.is_still(Activity(*since), Activity(*now))):
+    async def _fence(self, pid: int, since: tuple[float, float, int]) -> bool:
+        """End the worker, unless it has stirred `since` or stands still only for want of a renewal."""
+        process, now = self._process(pid), self._activity(pid)
+        if self._suspended or not (process and now and policy.is_still(Activity(*since), Activity(*now))):
             return False
-        logger.warning("Ending worker %s: it is silent in the middle of a write", worker)
+        logger.warning("Ending worker %s: it is silent in the middle of a write", self._nanny.worker_address)
         await end(process)
         return True
 
-    def _renew(self, worker: str, start: float, seconds: float) -> float:
-        """Hold a lease from `start`, or none if it has no `seconds`. Returns the clock that `start` is on."""
-        if self._lease:
-            self._lease.cancel()
-        self._lease = asyncio.ensure_future(self._hold(worker, start, seconds)) if seconds else None
-        return monotonic()
+    def _take_lease(self, worker: str, pid: int, seconds: float) -> bool:
+        if (process := self._process(pid)) is None:
+            return False
+        if earlier := self._leases.get(pid):
+            earlier.cancel()
+        self._leases = {pid: asyncio.ensure_future(self._hold(worker, process, seconds))}
+        return True
 
-    async def _hold(self, worker: str, start: float, seconds: float) -> None:
-        # A scheduler that is only busy takes nobody for dead, so the lease lasts while its host answers.
-        while process := self._process(worker):
-            await asyncio.sleep(start + seconds / 2 - monotonic())
+    async def _hold(self, worker: str, process: psutil.Process, seconds: float) -> None:
+        expiry = monotonic() + seconds
+        while seconds > 0 and not _has_ended(process):
+            if not self._suspended:
+                await asyncio.sleep(min(seconds / policy.RENEWALS, expiry - monotonic()))
+            renewal = asyncio.ensure_future(self._renew(worker, process))
+            try:
+                await asyncio.wait([renewal], timeout=max(0.0, expiry - monotonic()))
+                if not (renewal.done() or self._suspended):
+                    logger.warning(
+                        "Suspending worker %s until the scheduler answers: it may be writing", worker
+                    )
+                    self._suspended = _suspend(process)
+                asked, seconds = await renewal
+            finally:
+                renewal.cancel()
+            expiry = asked + seconds  # so an answer gains nothing by arriving late
+            if seconds == END:
+                logger.warning("Ending worker %s: the scheduler has given it up", worker)
+                await end(process)
+            if seconds <= 0 or monotonic() < expiry:
+                self._resume()
+        self._resume()
+
+    def _resume(self) -> None:
+        while self._suspended:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                self._suspended.pop().resume()
+
+    async def _renew(self, worker: str, process: psutil.Process) -> tuple[float, float]:
+        """When the scheduler was asked, and its answer."""
+        patience, refusals = PATIENCE[0], 0
+        # A worker that loses its scheduler closes, which a suspended one cannot.
+        while not (_has_ended(process) or (self._suspended and refusals >= REFUSALS)):
             asked = monotonic()
-            if not await reachable(self._nanny.scheduler_addr):
+            try:
+                async with asyncio.timeout(patience):
+                    return asked, await getattr(self._nanny.scheduler, RENEW)(worker=worker, pid=process.pid)
+            except ValueError:  # from a new scheduler, which has no such handler
                 break
-            start = asked
-        await asyncio.sleep(start + seconds - monotonic())
-        while process := self._process(worker):
-            if await self._may_be_writing(worker, seconds):
-                logger.warning("Ending worker %s: it has lost the scheduler in the middle of a write", worker)
-                await asyncio.shield(end(process))
+            except OSError:
+                answer = await probe(self._nanny.scheduler_addr)
+            refusals = refusals + 1 if answer == "refused" else 0
+            patience = min(2 * patience, PATIENCE[1]) if answer == "open" else PATIENCE[0]
             await asyncio.sleep(POLL)
-
-    async def _may_be_writing(self, worker: str, seconds: float) -> bool:
-        """A newer permit shows that the scheduler was in reach then, and is as good as a renewal."""
-        try:
-            async with asyncio.timeout(WORKER_TIMEOUT):
-                age = await getattr(self._nanny.rpc(worker), messages.PERMIT_AGE)()
-        except OSError:
-            return True
-        return age is not None and age >= seconds
+        return monotonic(), END

@@ -14,7 +14,7 @@ EXCUSE_FACTOR = 4.0
 RENEWALS = 4  # in the life of a lease
 RENEWALS_PER_SECOND = 200  # over the whole cluster, at most
 MIN_LEASE = 1.0
-LEASE_MARGIN = 0.5  # for the nanny to ask its worker and to end it
+LEASE_MARGIN = 0.5  # for the nanny to suspend its worker
 CLOCK_DRIFT = 0.05
 
 MIN_RESTART_WAIT = 0.5
@@ -48,7 +48,7 @@ def lease_seconds(fence_after: float, workers: int) -> float:
 
 
 def lease_is_over(out_of_reach: float, lease: float) -> bool:
-    """Whether a nanny that has been out of reach for so long has surely ended any write."""
+    """Whether a nanny that has been out of reach for so long has surely stopped any write."""
     return out_of_reach > lease * (1 + CLOCK_DRIFT) + LEASE_MARGIN
 
 

@@ -1,7 +1,8 @@
 """Keep a peer-to-peer shuffle from waiting for a straggler.
 
-Its shards stay on the workers that are to unpack them, so no part of it can be copied. All that helps is
-to choose those workers well, and to start again without the straggler.
+Its shards stay on the workers that are to unpack them, so no transfer can be copied. All that helps is
+to choose those workers well, and to start again without the straggler. Outputs that are finished stay, and
+once the shuffle has restarted they get second copies like any other result.
 """
 
 from __future__ import annotations
@@ -11,14 +12,15 @@ from dataclasses import dataclass
 from distributed.metrics import monotonic, time
 from distributed.scheduler import TaskState, WorkerState
 
-from dask_ccam._compat.scheduler import UNFINISHED, SchedulerAdapter
-from dask_ccam._compat.shuffle import ActiveShuffle, ShuffleAdapter, is_barrier
+from dask_ccam._compat.scheduler import UNFINISHED, SchedulerAdapter, has_run
+from dask_ccam._compat.shuffle import ActiveShuffle, ShuffleAdapter, is_barrier, keeps_shards
 from dask_ccam._protect import policy
+from dask_ccam._protect.errands import Errands
 from dask_ccam._protocol import messages
 from dask_ccam._scheduler.boundary import ErrorBoundary
 from dask_ccam._scheduler.costs import Costs
-from dask_ccam._scheduler.effects.hazards import Hazards
-from dask_ccam._scheduler.effects.policy import Hazard
+from dask_ccam._scheduler.effects.hazards import Hazards, sends_shards
+from dask_ccam._scheduler.effects.policy import SHUFFLE, Hazard
 from dask_ccam._scheduler.health.agents import Agents
 from dask_ccam._scheduler.health.profiles import Profiles
 from dask_ccam._scheduler.history import History
@@ -27,6 +29,7 @@ from dask_ccam._scheduler.rescue.waits import Waits
 from dask_ccam._scheduler.tasks import TrackedTasks
 
 NOTE = "shuffle"
+AGAIN = "its inputs are being computed again"
 RECONSIDER = 1.0  # seconds; finding that a restart is not safe means reading a whole lineage
 
 
@@ -52,6 +55,7 @@ class Shuffles:
     rescuer: Rescuer
     waits: Waits
     history: History
+    errands: Errands
     boundary: ErrorBoundary
 
     def __post_init__(self) -> None:
@@ -59,10 +63,14 @@ class Shuffles:
             self.adapter.scheduler,
             self._is_protected,
             lambda barrier: self.boundary.call(self._receivers, barrier),
-            self.adapter.available,
             lambda failed, barriers: self.boundary.call(self._start_over, failed, barriers),
         )
         self._next_attempt = 0.0
+        self._obstacles: dict[WorkerState, str] = {}
+        self.evicted: set[WorkerState] = (
+            set()
+        )  # workers that are to be part of no shuffle, so that they can be ended
+        self.hazards.can_unpack = self._can_unpack
 
     def close(self) -> None:
         self._dask.close()
@@ -88,28 +96,31 @@ class Shuffles:
             return 0.0
         return min(profile.speed, self.costs.link(ws) / self.costs.bandwidth)
 
-    def _is_writing(self, ts: TaskState) -> bool:
-        record = self.tasks.active.get(ts)
-        hazard = record and ts.processing_on and not record.awaits_permit and self.hazards.of(ts)
-        return bool(hazard and hazard.kind == "effects")
+    def _can_unpack(self, barrier: TaskState) -> bool:
+        if not (self._is_protected(barrier) and keeps_shards(barrier)):
+            return False
+        suspects = {ws.address for ws in self.adapter.sidelined}
+        run = next((shuffle for shuffle in self._dask.active() if shuffle.barrier is barrier), None)
+        if run and not suspects.isdisjoint(run.receivers):
+            return False
+        return barrier.state in UNFINISHED or (run is not None and self.adapter.available(barrier))
 
-    def writing_beside(self, ws: WorkerState) -> bool:
-        """Whether the worker's end would restart a shuffle, and so cut a healthy worker's write short."""
-        return any(
-            ts.processing_on not in self.adapter.sidelined and self._is_writing(ts)
-            for shuffle in self._dask.active()
-            if ws.address in shuffle.participants
-            for ts in shuffle.barrier.dependents
-        )
+    def obstacle(self, ws: WorkerState) -> str:
+        """Dask restarts every shuffle of a worker that ends, whatever that repeats. Empty if it has none."""
+        barriers = [shuffle.barrier for shuffle in self._dask.active() if ws.address in shuffle.participants]
+        if not all(map(self._is_protected, barriers)):
+            return "its worker is part of the shuffle of a job that is not protected"
+        return self._obstacles.get(ws, "a shuffle has to restart first") if barriers else ""
 
     def review(self) -> None:
-        active = self._dask.active()
+        active = [shuffle for shuffle in self._dask.active() if self._is_protected(shuffle.barrier)]
         for shuffle in active:
             if (
                 shuffle.barrier.state == "memory"
                 and (times := self._times(shuffle.barrier)).transferred is None
             ):
                 times.transferred = monotonic()
+        self._obstacles = {ws: why for ws, why in self._obstacles.items() if ws in self.adapter.sidelined}
         for ws in self.adapter.sidelined:
             if ws.address in self.profiles.workers and self._relieve(ws, active):
                 return
@@ -122,12 +133,9 @@ class Shuffles:
         speed = self._speed(ws)
         self._move_bystanders(ws, [ts for ts in waits if ts.processing_on is ws], active, speed)
         # What only a slow worker holds can still be fetched from it.
-        stranded = (
-            [] if speed else [ts for ts in waits if self.adapter.stranded(ts) and self._is_protected(ts)]
-        )
-        outputs = [] if speed else [ts for ts in waits if ts.processing_on is ws and self._is_protected(ts)]
-        barriers = {shuffle.barrier for shuffle in active if self._needs(shuffle, ws, speed)}
-        barriers |= self._barriers_behind([*stranded, *outputs])
+        blocked = [] if speed else [ts for ts in waits if ts.processing_on is ws or self.adapter.stranded(ts)]
+        behind = set(filter(self._is_protected, self._barriers_behind(blocked)))
+        barriers = behind | {shuffle.barrier for shuffle in active if self._needs(shuffle, ws, speed)}
         # A merge's shuffles have their outputs in common.
         barriers |= {
             other for barrier in barriers for output in barrier.dependents for other in output.dependencies
@@ -135,12 +143,15 @@ class Shuffles:
         }  # fmt: skip
         if not barriers or not self._is_due(barriers, ws, speed):
             return False
-        held = [ts for ts in ws.has_what if self.adapter.stranded(ts) and (is_barrier(ts) or ts in stranded)]
-        if obstacle := self._obstacle(barriers, held):
+        if obstacle := self._obstacle(barriers, ws, speed):
+            self._obstacles[ws] = obstacle
             for wait in waits.values():
                 wait.obstacle = obstacle
             return False
-        self._restart(barriers, held, ws)
+        self._obstacles.pop(ws, None)
+        self._restart(barriers, ws)
+        for barrier in behind:  # it may be needed by nothing but the second copies to come
+            self.errands.keep(barrier)
         return True
 
     def _move_bystanders(
@@ -157,6 +168,8 @@ class Shuffles:
 
     def _needs(self, shuffle: ActiveShuffle, ws: WorkerState, speed: float) -> bool:
         barrier = shuffle.barrier
+        if ws in self.evicted and ws.address in shuffle.participants:
+            return True
         if barrier.state == "memory":
             unpacking = any(ts in ws.processing for ts in barrier.dependents)
             lost = not speed and self.adapter.stranded(barrier)
@@ -174,7 +187,7 @@ class Shuffles:
                 seen.add(dep)
                 if is_barrier(dep):
                     # An output that is still to be unpacked needs only its own worker.
-                    if not ts.processing_on:
+                    if not (ts.processing_on or self._can_unpack(dep)):
                         found.add(dep)
                 elif not self.adapter.available(dep) and dep.state not in UNFINISHED:
                     pending.append(dep)
@@ -195,32 +208,75 @@ class Shuffles:
         return now > self._next_attempt and policy.worth_restarting(waited, speed, redo, left, restarts)
 
     def _start_over(self, failed: TaskState, barriers: set[TaskState]) -> None:
-        if not self._obstacle(barriers, [], failed):
+        if not self._obstacle(barriers, None, 1.0, failed):
             for barrier in barriers:
                 self._dask.restart(barrier, f"{failed.key} met an earlier run")
             self.history.totals["restarted_shuffles"] += len(barriers)
 
     def _obstacle(
-        self, barriers: set[TaskState], stranded: list[TaskState], ended: TaskState | None = None
+        self, barriers: set[TaskState], ws: WorkerState | None, speed: float, ended: TaskState | None = None
     ) -> str:
-        cancelled = {ts for task in (*barriers, *stranded) for ts in task.waiters or () if ts is not ended}
-        if writing := next(filter(self._is_writing, cancelled), None):
-            return f"a restart would cut {writing.key} short"
+        outputs = {ts for barrier in barriers for ts in barrier.dependents}
         transfers = [ts for barrier in barriers for ts in barrier.dependencies]
-        redo = self.costs.redo([*stranded, *transfers], through_shuffles=True)
-        if not isinstance(redo, Hazard):
-            return ""
-        self._next_attempt = monotonic() + RECONSIDER
-        return f"the shuffle cannot restart: {redo.reason}"
+        for ts in outputs:
+            if ts is ended or not ts.processing_on or self.tasks.record(ts).awaits_permit:
+                continue
+            # What comes of such a first attempt counts, unless another is shown to be harmless.
+            withdrawable = ts.processing_on is ws and not speed and self._can_withdraw(ts)
+            if not (withdrawable or self.hazards.is_harmless(ts)):
+                return f"a restart would cut {ts.key} short"
+        if not all(map(keeps_shards, barriers)) and any(map(self.adapter.stranded, outputs)):
+            return "the shuffle keeps its shards in memory, so its outputs cannot be copied"
+        redo = self.costs.redo(transfers, through_shuffles=True)
+        why = redo.reason if isinstance(redo, Hazard) else self._vet(transfers, any(map(has_run, outputs)))
+        if isinstance(redo, Hazard):
+            self._next_attempt = monotonic() + RECONSIDER
+        return why and f"the shuffle cannot restart: {why}"
 
-    def _restart(self, barriers: set[TaskState], stranded: list[TaskState], ws: WorkerState) -> None:
+    def _can_withdraw(self, ts: TaskState) -> bool:
+        hazard = self.hazards.of(ts)
+        can_copy = all(map(keeps_shards, filter(is_barrier, ts.dependencies))) and not sends_shards(ts)
+        if hazard is not None and hazard is not SHUFFLE and hazard.kind != "write":
+            return False
+        return can_copy or not self.hazards.is_unproven(ts)
+
+    def _vet(self, transfers: list[TaskState], partly_read: bool) -> str:
+        """Have the user's code before a shuffle run again under confinement, as a restart cannot be undone.
+
+        Once some outputs are `partly_read`, the others must come from the same rows.
+        """
+
+        def is_doubtful(ts: TaskState) -> bool:
+            begun = has_run(ts) or (ts.processing_on is not None and not self.tasks.record(ts).awaits_permit)
+            return begun and not self.hazards.is_library(ts)
+
+        obstacle = ""
+        for ts in self.costs.lineage(transfers, stop=lambda ts: is_doubtful(ts) and not sends_shards(ts)):
+            name = self.hazards.identity(ts).unknown
+            if partly_read and any(map(self.hazards.has_differed, (ts, *ts.dependencies))):
+                return f"an input of {ts.key} has come out differently, and some outputs have been read"
+            for dep in filter(self.errands.is_kept, ts.dependencies):
+                self.errands.keep(dep)
+                obstacle = obstacle if self.adapter.available(dep) else AGAIN
+            if not is_doubtful(ts):
+                continue
+            if not sends_shards(ts):
+                self.errands.keep(ts)
+                obstacle = AGAIN
+            elif partly_read and name:
+                return f"{name} cannot be shown to give the same rows again, and some outputs have been read"
+            elif not self.errands.prove(ts):
+                obstacle = f"{name} is being tried under confinement"
+        return obstacle
+
+    def _restart(self, barriers: set[TaskState], ws: WorkerState) -> None:
         peers = {
             w for shuffle in self._dask.active() if shuffle.barrier in barriers for w in shuffle.participants
         }
         for barrier in barriers:
             self._times(barrier).restarts += 1
             self._dask.restart(barrier, f"worker {ws.address} is a straggler")
-        self.adapter.redo([ts for ts in stranded if self.adapter.stranded(ts)])
+        self.adapter.redo([barrier for barrier in barriers if barrier.state == "memory"])
         # Shards on their way to it would hold a sender's thread and buffer for as long as it is silent.
         if not (self._speed(ws) or ws.actors):
             for peer in peers - {ws.address}:

@@ -18,23 +18,21 @@ PROMISE = "ccam-promise"
 # Stream operations to the scheduler
 PULSE = "ccam-pulse"
 ADOPTED = "ccam-adopted"
+SPOILED = "ccam-spoiled"
 # Requests to the scheduler
 REPORT = "ccam_report"
 ALIVE = "ccam_alive"  # on a connection of its own
-PERMIT = "ccam_permit"
+PERMIT = "ccam_permit"  # to start
+EFFECT = "ccam_effect"  # may it go on to have one?
+OFFER = "ccam_offer"  # may a second copy's result be filed?
+WITNESSED = "ccam_witnessed"
 STUCK = "ccam_stuck"
 # Requests to a worker
 AWAIT_END = "ccam_await_end"
-PERMIT_AGE = "ccam_permit_age"
-
-# A finished task's metadata: the first effect that it was seen to have, or None. Absent if unwatched.
-EVIDENCE = "ccam-effect"
+DIGEST = "ccam_digest"
 
 LEASE = 5.0  # seconds of pulses that one LISTEN buys
 ANY_WORK = ""  # the kind of work of a probe, or of a process that stalled as a whole
-
-Effect = tuple[str, str]  # "file" or "weak", and what happened
-AskBefore = Literal["start", "weak", "file"]  # the task itself, any effect, or only one on a file
 
 
 class Orders(TypedDict, total=False):
@@ -42,10 +40,17 @@ class Orders(TypedDict, total=False):
 
     adopt_as: Key  # file the result under this key too
     parts: list[Key]  # the result is a list, whose items are filed under these keys instead
-    witness: list[Key]  # fingerprint these inputs
-    witness_result: bool
-    ask_before: AskBefore
-    receipt: bool  # send the result along, if it is small
+    offer: bool  # ask before filing it
+    ask: bool  # for a permit, just before starting
+    gate: Literal["first", "each"]  # ask before these of the effects that Python can see
+    confine: Literal["whole", "unpacking", "trial"]  # a trial stops short of the task's write
+    lasting: list[Key]  # inputs that a confined run must not change
+    expect: list[tuple[Key, int | None]]  # the digests that these inputs had before anything read them
+    witness: list[Key]  # report these inputs' digests before starting
+    digest: Literal["if cheap", "always"]  # of the result
+    receipt: int  # send the result along, if it has at most so many bytes
+    keep_outcome: bool  # for AWAIT_END
+    instead: bytes  # the pickled outcome of an earlier attempt, which stands for this one
 
 
 class Findings(TypedDict, total=False):
@@ -53,8 +58,8 @@ class Findings(TypedDict, total=False):
 
     counts: dict[str, int]
     refused: bool  # it raised InaccurateDecode, and has no result
-    inputs: list[tuple[Key, int]]
-    result: int
+    confined: bool  # and it had no effect
+    digest: int
     receipt: bytes  # the pickled result, if it is small and could not be made again
 
 
@@ -68,5 +73,6 @@ class Pulse(TypedDict):
     kind: str  # the prefix of the task that ran longest
     running: list[tuple[Key, float]]  # with the seconds so far
     cancelled: list[tuple[Key, float]]  # the same for cancelled tasks that still hold a thread
+    strangers: NotRequired[list[Key]]  # those of both kinds that came without orders
     transfers: list[tuple[str, float, float, bool]]  # sender, bytes, seconds, finished
     left: NotRequired[list[tuple[Key, Sequence[float]]]]  # of each part, for tasks that can take help

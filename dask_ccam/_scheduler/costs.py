@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Hashable
+from collections.abc import Callable, Collection, Hashable, Iterator
 from dataclasses import replace
 
 from distributed.scheduler import TaskState, WorkerState
@@ -112,6 +112,36 @@ class Costs:
                 if not self._adapter.available(dep) and dep.state not in UNFINISHED:
                     pending.append(dep)
         return seconds
+
+    def lineage(
+        self, tasks: Collection[TaskState], stop: Callable[[TaskState], bool] = lambda ts: False
+    ) -> Iterator[TaskState]:
+        """These tasks, and those that must run again before they can, but for the ancestors of a `stop`."""
+        seen, pending = set(tasks), list(tasks)
+        while pending:
+            yield (task := pending.pop())
+            for dep in () if stop(task) else task.dependencies - seen:
+                seen.add(dep)
+                if not self._adapter.available(dep) and dep.state not in UNFINISHED:
+                    pending.append(dep)
+
+    def is_reproducible(self, ts: TaskState) -> bool:
+        """Whether making the result again takes only libraries' functions, which give the same as before."""
+        return all(
+            task.run_spec is not None
+            and self._hazards.is_library(task)
+            and self._hazards.of(task) is None
+            and not self._hazards.identity(task).shuffles
+            and not any(map(self._hazards.has_differed, task.dependencies))
+            for task in self.lineage([ts])
+        )
+
+    def is_harmless_to_redo(self, tasks: Collection[TaskState], given: TaskState) -> bool:
+        """Whether Dask may run these again as it would any task, unconfined, once it has the `given` one."""
+        return all(
+            task is given or (self._hazards.of(task) is None and not self._hazards.is_unproven(task))
+            for task in self.lineage(tasks, stop=lambda task: task is given)
+        )
 
     def redo_seconds(self, ts: TaskState) -> float | None:
         return None if isinstance(seconds := self.redo([ts]), Hazard) else seconds

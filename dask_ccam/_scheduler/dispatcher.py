@@ -11,12 +11,21 @@ from dask.typing import Key
 from distributed.metrics import monotonic, time
 from distributed.scheduler import TaskState
 
-from dask_ccam._compat.scheduler import HOLD, QUEUE, UNFINISHED, Placement, SchedulerAdapter, failure_from
+from dask_ccam._compat.scheduler import (
+    HOLD,
+    QUEUE,
+    UNFINISHED,
+    Placement,
+    SchedulerAdapter,
+    failure_from,
+    has_run,
+)
 from dask_ccam._protocol import messages
 from dask_ccam._protocol.messages import Findings, Orders
 from dask_ccam._scheduler.boundary import Defer
 from dask_ccam._scheduler.effects.hazards import Hazards
 from dask_ccam._scheduler.effects.permits import Permits
+from dask_ccam._scheduler.effects.repeats import Repeats
 from dask_ccam._scheduler.extension import Extension
 from dask_ccam._scheduler.health.agents import Agents
 from dask_ccam._scheduler.health.profiles import Profiles
@@ -28,7 +37,7 @@ from dask_ccam._scheduler.rescue.rescuer import Rescuer
 from dask_ccam._scheduler.rescue.routes import Routes
 from dask_ccam._scheduler.rescue.versions import Versions
 from dask_ccam._scheduler.side import SideTasks
-from dask_ccam._scheduler.tasks import Submission, TaskRecord, TrackedTasks
+from dask_ccam._scheduler.tasks import Run, Submission, TaskRecord, TrackedTasks
 
 REVIEW_SHARE = 0.1  # of the scheduler's time that reviewing a large job may take
 
@@ -51,6 +60,7 @@ class Dispatcher:
     versions: Versions
     hazards: Hazards
     permits: Permits
+    repeats: Repeats
     extensions: Sequence[Extension]
     defer: Defer
 
@@ -92,9 +102,16 @@ class Dispatcher:
         for extension in self._placing:
             if (placement := extension.place(ts, record)) is not None:
                 return placement
-        if self._must_wait(ts, record):
+        original = self.repeats.original(ts, record)
+        if barred := self.repeats.is_barred(ts, record, original):
+            self.defer(partial(self.repeats.abandon, ts))
+        if barred or self._must_wait(ts, record):
             self._postponed.add(ts)
             return HOLD
+        if record.instead or (original and not self.hazards.is_library(original)) or (side and side.repeats):
+            if (ws := self.placer.with_agent(ts, record)) is None:
+                self._postponed.add(ts)
+            return ws or HOLD
         can_queue = record.queues and not (record.urgent or record.destination or record.race)
         if can_queue and self.adapter.must_wait_for_slot(ts):
             return QUEUE
@@ -107,6 +124,8 @@ class Dispatcher:
     def _must_wait(self, ts: TaskState, record: TaskRecord) -> bool:
         home = self._scheduler.workers.get(record.side.home) if record.side and record.side.home else None
         if home in self.adapter.sidelined and self.profiles.state(home.address) == "unresponsive":
+            return True
+        if self.rescuer.is_being_replaced(ts) or self.permits.must_wait(ts):
             return True
         return bool(record.mark) and (
             not self.agents.ready or (record.rescue and self.rescuer.awaits_input(ts))
@@ -124,15 +143,19 @@ class Dispatcher:
 
     def brief(self, ts: TaskState, record: TaskRecord) -> Orders:
         orders = Orders()
-        self.permits.brief(ts, record, orders)
-        if witness := self.versions.to_witness(ts):
-            orders["witness"] = witness
+        assert ts.processing_on and ts.run_id is not None
+        record.run = Run(ts.processing_on.address, ts.run_id)
+        if original := self.repeats.original(ts, record):
+            self.repeats.brief(record, original, orders)
+        elif not record.side:
+            self.permits.brief(ts, record, orders)
+        self.versions.brief(ts, record, original, orders)
         if record.adopt_as:
             orders["adopt_as"] = record.adopt_as
-        if self.versions.is_witnessed(record.adopt_as or ts.key):
-            orders["witness_result"] = True
+            if original:
+                orders["offer"] = True
         if record.side and record.side.parts:
-            orders["parts"], orders["receipt"] = list(record.side.parts), False
+            orders["parts"] = list(record.side.parts)
         return orders
 
     def transition(self, key: Key, start: str, finish: str, details: Mapping[str, Any]) -> None:
@@ -151,6 +174,8 @@ class Dispatcher:
         record = self.tasks.records.get(ts)
         if record and record.booked_on:
             self._left_worker(ts, record, span, details)
+        elif span:
+            self._stranger_finished(ts, details["worker"])
         if finish == "waiting":
             self._waiting(ts, record)
             record = self.tasks.records.get(ts)
@@ -181,23 +206,29 @@ class Dispatcher:
             return
         target = self._scheduler.tasks.get(record.race.targets[0]) if record.race else None
         rescue = target is None or self.tasks.record(target).rescue
-        self.tasks.activate(ts, record.submission, rescue, urgent=record.adopt_as is not None)
+        self.tasks.activate(
+            ts, record.submission, rescue, urgent=bool(record.adopt_as or record.side.repeats)
+        )
 
     def _left_worker(
         self, ts: TaskState, record: TaskRecord, span: tuple[float, float] | None, details: Mapping[str, Any]
     ) -> None:
         worker = self.placer.unbook(ts, record)
         if span:
-            self.hazards.finished(ts, record)
-        self.permits.left_worker(ts, record, worker, ended=ts.state in ("memory", "erred"))
-        if span:
             # Left there, a receipt would outlive its result.
             findings = (ts.metadata or {}).pop(messages.NAME, {})
+            if "confined" in findings:
+                self.repeats.came_out_pure(ts, record)
             self.observer.finished(ts, record, details["worker"], span)
             if record.adopt_as:
                 record.findings = findings
             else:
-                self._accept(ts, record, details["worker"], findings)
+                self._accept(ts, record, findings)
+                if not record.side:
+                    self.versions.made(ts, record, details["worker"], findings.get("digest"))
+                    self.versions.read(ts, record.submission, ts.dependencies)
+        self.permits.left_worker(ts, record, details.get("stimulus_id", ""))
+        if span:
             return
         record.hit |= self.rescuer.overtaken(ts)
         self.observer.interrupted(ts, record, worker)
@@ -207,10 +238,17 @@ class Dispatcher:
             else:
                 self._victims.setdefault(worker, []).append(ts)
 
-    def _accept(self, ts: TaskState, record: TaskRecord, worker: str, findings: Findings) -> None:
+    def _stranger_finished(self, ts: TaskState, worker: str) -> None:
+        """One that the plugin does not look after."""
+        self.versions.read(ts, None, ts.dependencies)
+        if record := self.tasks.records.get(ts):
+            record.version, record.seen_made = None, False
+        if agent := self.agents.states.get(worker):
+            agent.strangers.discard(ts.key)
+
+    def _accept(self, ts: TaskState, record: TaskRecord, findings: Findings) -> None:
         if counts := findings.get("counts"):
             self.history.totals.update(counts)
-        self.versions.finished(ts, record, worker, findings)
         record.receipt = findings.get("receipt", record.receipt)
 
     # From outside them
@@ -226,19 +264,21 @@ class Dispatcher:
     def _adopt(self, worker: str, source: Key, key: Key, stored: Mapping[str, Any] | None) -> None:
         ws = self._scheduler.workers.get(worker)
         task, target = self._scheduler.tasks.get(source), self._scheduler.tasks.get(key)
-        if ws and task and target and self.versions.spoils(target, self.tasks.record(task).findings or {}):
-            self.side.refuse(ws, source, key, stored)
-            return
+        first = target is not None and not has_run(target)
         if ws is None or not self.side.adopted(ws, source, key, stored):
             return
         assert task and target
         if record := self.tasks.records.get(target):
-            if record.race and record.race.credit(task, key):
-                self.versions.derived(target, record, record.race.inputs)
+            inputs, findings = target.dependencies, self.tasks.record(task).findings or {}
+            if record.race and record.race.credit(task, key):  # it has read the whole group, by way of parity
+                inputs = {ts for key in record.race.inputs if (ts := self._scheduler.tasks.get(key))}
             else:
                 self.rescuer.credit(task, target)
-            self.hazards.inherit(target, task)
-            self._accept(target, record, worker, self.tasks.record(task).findings or {})
+            self._accept(target, record, findings)
+            record.seen_made |= first
+            if not record.side:
+                self.versions.adopted(target, findings.get("digest"))
+                self.versions.read(target, record.submission, inputs)
 
     def _retry_postponed(self) -> None:
         postponed, self._postponed = self._postponed, set()
@@ -254,6 +294,7 @@ class Dispatcher:
             self._deadly.discard(address)
             for ts in victims:
                 self.adapter.acquit(ts)
+        self.permits.worker_removed(address)
         self.side.worker_removed(address)
         self.routes.disturb()
 

@@ -49,6 +49,9 @@ class Extension:
         """
         return False
 
+    async def before_start(self, ts: TaskState, worker: str) -> None:
+        """A write that can start over is about to get its permit."""
+
     def survives(self, ts: TaskState, workers: Collection[WorkerState]) -> bool | None:
         """Whether the feature's data outlives the loss of this result with these workers; None if not its."""
         return None

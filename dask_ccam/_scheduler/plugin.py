@@ -20,6 +20,7 @@ from dask_ccam._scheduler.costs import Costs
 from dask_ccam._scheduler.dispatcher import Dispatcher
 from dask_ccam._scheduler.effects.hazards import Hazards
 from dask_ccam._scheduler.effects.permits import Permits
+from dask_ccam._scheduler.effects.repeats import Repeats
 from dask_ccam._scheduler.extension import Extension
 from dask_ccam._scheduler.health.agents import Agents
 from dask_ccam._scheduler.health.frequency import StragglerRate
@@ -69,13 +70,15 @@ class StragglerPlugin(SchedulerPlugin):
         self.hazards = hazards = Hazards(tasks)
         self.costs = costs = Costs(adapter, profiles, hazards)
         self.agents = agents = Agents(adapter, profiles, history)
-        self.permits = permits = Permits(adapter, tasks, hazards, agents, boundary)
+        self.permits = permits = Permits(adapter, tasks, hazards, agents, boundary, self.extensions)
         self.waits = waits = Waits()
         self.side = side = SideTasks(adapter, tasks, defer)
         self.races = races = Races(adapter, tasks, side, agents, history, defer)
         self.placer = placer = Placer(adapter, tasks, agents, profiles, costs, hazards, races)
         self.observer = observer = Observer(adapter, tasks, agents, profiles, costs, history, rate)
-        self.routes = routes = Routes(adapter, tasks, agents, boundary)
+        self.repeats = repeats = Repeats(adapter, tasks, side, hazards)
+        self.versions = versions = Versions(adapter, tasks, agents, hazards, races, costs, history, defer)
+        self.routes = routes = Routes(adapter, tasks, agents, versions, boundary)
         overdue = OverdueTasks(adapter, tasks, agents, profiles, costs, rate)
         self.rescuer = rescuer = Rescuer(
             adapter,
@@ -85,18 +88,19 @@ class StragglerPlugin(SchedulerPlugin):
             profiles,
             costs,
             hazards,
+            permits,
+            versions,
             waits,
             history,
             placer,
             overdue,
             self.extensions,
         )
-        versions = Versions(adapter, tasks, races, costs, history, defer)
         for feature in features:
             self.extensions.append(feature(self))
         self._dispatcher = Dispatcher(
             adapter, tasks, side, agents, profiles, history, races, placer, observer, rescuer, routes,
-            versions, hazards, permits, self.extensions, defer,
+            versions, hazards, permits, repeats, self.extensions, defer,
         )  # fmt: skip
         agents.modules = [module for each in self.extensions for module in each.worker_modules]
 
@@ -114,15 +118,20 @@ class StragglerPlugin(SchedulerPlugin):
             "gather": self.routes.gather,
             messages.REPORT: self.snapshot,
             messages.ALIVE: self._alive,
+            "who_has": self.routes.who_has,
             messages.PERMIT: self.permits.request,
+            messages.EFFECT: self._effect,
+            messages.OFFER: self._offer,
+            messages.WITNESSED: self._witnessed,
             messages.STUCK: self.routes.stuck,
         }
         for extension in self.extensions:
             handlers |= extension.handlers
         self.adapter.hook(self, handlers)
-        # These two stay for good: an unknown message would close the stream of the worker that sent it.
+        # These stay for good: an unknown message would close the stream of the worker that sent it.
         scheduler.stream_handlers[messages.PULSE] = self._pulse
         scheduler.stream_handlers[messages.ADOPTED] = self._adopted
+        scheduler.stream_handlers[messages.SPOILED] = self._spoiled
         scheduler.add_plugin(self, name=self.name)
         for address in scheduler.workers:
             self.add_worker(scheduler, address)
@@ -196,6 +205,19 @@ class StragglerPlugin(SchedulerPlugin):
 
     def _alive(self, worker: str, wall: float, cpu: float) -> None:
         self.boundary.call(self.agents.alive, worker, wall, cpu)
+
+    def _effect(self, worker: str, key: Key, run_id: int, effect: str) -> bool:
+        return self.boundary.call(self.permits.effect, worker, key, run_id, effect) is not False
+
+    def _offer(self, worker: str, source: Key, digest: int | None) -> bool:
+        self.boundary.flush()
+        return bool(self.boundary.call(self.rescuer.offer, source, digest))
+
+    def _witnessed(self, worker: str, digests: list[tuple[Key, int]]) -> None:
+        self.boundary.call(self.versions.witnessed, digests)
+
+    def _spoiled(self, worker: str, key: Key, run_id: int, reason: str, final: bool) -> None:
+        self.boundary.call(self.repeats.spoiled, key, run_id, reason, final)
 
     def _adopted(self, worker: str, source: Key, filed: list[tuple[Key, dict[str, Any] | None]]) -> None:
         self.boundary.flush()  # what came before this message may have made the value unwanted

@@ -56,6 +56,7 @@ class SideTasks:
         parts: Sequence[Key] = (),
         identical: bool = False,
         pin: bool = False,
+        repeats: Key | None = None,
         prepare: Callable[[TaskState], None] | None = None,
     ) -> None:
         """Run `tasks`, and keep the `wanted` ones until they are released.
@@ -73,7 +74,7 @@ class SideTasks:
             return
         for ts in self._adapter.add_tasks(tasks, known.get(like) if like else None, homes):
             record = self._tasks.record(ts)
-            record.side = SideTask(home=homes.get(ts.key), identical=identical, pin=pin)
+            record.side = SideTask(home=homes.get(ts.key), identical=identical, pin=pin, repeats=repeats)
             if like in known:
                 record.submission = self._tasks.record(known[like]).submission
             if prepare:
@@ -130,6 +131,20 @@ class SideTasks:
             return False
         return bool(ts.who_wants) or any(not self.is_pin(waiter) for waiter in ts.waiters or ())
 
+    def sole_readers(self, ts: TaskState) -> set[TaskState]:
+        """The side tasks that wait for an unfinished task of the user's. Empty if the user needs it too."""
+        found: set[TaskState] = set()
+        seen, pending = {ts}, [ts]
+        while pending:
+            if (task := pending.pop()).who_wants:
+                return set()
+            # Not `waiters`, which just after a worker's death lacks those that are about to wait again.
+            for dependent in task.dependents:
+                if dependent.state in UNFINISHED and dependent not in seen:
+                    seen.add(dependent)
+                    (found.add if self._tasks.side(dependent) else pending.append)(dependent)
+        return found
+
     def is_pin(self, ts: TaskState) -> bool:
         return bool((side := self._tasks.side(ts)) and side.pin)
 
@@ -177,13 +192,6 @@ class SideTasks:
         if side:
             self._defer(partial(self._report, source, side, accepted))
         return accepted
-
-    def refuse(self, ws: WorkerState, source: Key, key: Key, stored: Mapping[str, Any] | None) -> None:
-        """Turn down a value that a worker has filed under `key`. Its task counts as failed."""
-        if stored:
-            self._adapter.discard(key, ws)
-        if side := self._side(source):
-            self._defer(partial(self._report, source, side, False))
 
     def worker_removed(self, address: str) -> None:
         """Whatever needed a task that could run only there is lost."""

@@ -12,7 +12,7 @@ from distributed.scheduler import TaskState, WorkerState
 from dask_ccam._compat.scheduler import UNFINISHED
 from dask_ccam._effects.identity import Identity
 from dask_ccam._protocol.marks import Mark, find_marked
-from dask_ccam._protocol.messages import Effect, Findings
+from dask_ccam._protocol.messages import Findings
 
 OnDone = Callable[[Key, bool], None]
 
@@ -37,28 +37,29 @@ class SideTask:
     parts: Sequence[Key] = ()  # its value is a list, with an item for each of these to adopt
     identical: bool = False  # its value is the target's, bit for bit, so other holders may keep theirs
     pin: bool = False
-
-
-@dataclass(eq=False, slots=True, weakref_slot=True)
-class Siblings:
-    """What the finished tasks of one kind did: those of one layer, that call the same functions."""
-
-    finished: int = 0  # under watch
-    effect: Effect | None = None
-
-    def saw(self, effect: Effect | None) -> None:
-        if effect and (self.effect is None or self.effect[0] == "weak"):
-            self.effect = effect
+    repeats: Key | None = None  # the task whose code it runs
 
 
 @dataclass(slots=True)
 class Version:
-    """What an input came out as, and the finished tasks of running jobs that read it so."""
+    """What a result came out as, and who has read it so."""
 
-    digest: int | None = None
-    recomputed: bool = False
-    restarts: int = 0
-    readers: dict[Submission, set[Key]] = field(default_factory=dict)
+    digest: int | None = None  # from before anything read it
+    readers: dict[Submission, set[Key]] = field(default_factory=dict)  # if it has, or may get, several
+    escaped: bool = False  # to a client, a job that is over, or a task that the plugin does not look after
+    untouched: bool = False  # it was made again, and no unknown code has been given it since
+    differed: bool = False  # it has been computed again, and was not shown to be the same
+
+
+@dataclass(slots=True)
+class Run:
+    """The attempt of a task that the scheduler is waiting for."""
+
+    worker: str
+    id: int
+    awaits_permit: bool = False  # so it has surely not started
+    ours: bool = False  # it repeats a task for the plugin's sake alone
+    confined: bool = False
 
 
 @dataclass(eq=False, slots=True)
@@ -79,9 +80,11 @@ class TaskRecord:
     race: Any = None  # the RunningRace that it works for
     # Effects
     identity: Identity | None = None
-    siblings: Siblings | None = None
-    awaits_permit: bool = False  # so it has surely not started
-    permitted: bool = False
+    run: Run | None = None
+    has_started: bool = False  # some attempt that was not confined may have
+    shown_pure: bool = False  # its unknown code, by a confined run
+    spoiled: str = ""  # why it gets no further copy
+    instead: bytes | None = None  # the outcome of an attempt that a shuffle's restart took from it
     follows_effects: bool = False  # it or an ancestor may have some
     # Rescue
     hit: bool = False  # it has met a straggler
@@ -94,10 +97,15 @@ class TaskRecord:
     receipt: bytes | None = None  # its pickled result, if that is small: a write need not run again
     findings: Findings | None = None  # of a side task that awaits adoption
     version: Version | None = None
+    seen_made: bool = False  # so each of its readers is known
 
     @property
     def adopt_as(self) -> Key | None:
         return self.side.adopt_as if self.side else None
+
+    @property
+    def awaits_permit(self) -> bool:
+        return self.run is not None and self.run.awaits_permit
 
     @property
     def heavy(self) -> bool:

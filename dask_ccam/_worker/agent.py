@@ -3,28 +3,33 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import hashlib
 import importlib
 import threading
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Mapping
-from functools import partial
 from time import monotonic, process_time
 from typing import TYPE_CHECKING, Any
 
 from dask.typing import Key
 from dask.utils import key_split
 from distributed import Worker, WorkerPlugin
+from distributed.protocol import pickle
 
 from dask_ccam import _events
 from dask_ccam._compat.client import schedulers_with_plugin, watch_direct_gathers
+from dask_ccam._compat.leases import sign_leases
 from dask_ccam._compat.worker import CANCELLED, Execute, Fetch, WorkerAdapter, rescheduled
-from dask_ccam._effects import evidence
+from dask_ccam._effects import gate
 from dask_ccam._protocol import messages
 from dask_ccam._protocol.messages import ANY_WORK, Orders, Pulse
-from dask_ccam._worker.attempt import Attempt
+from dask_ccam._worker.attempt import Attempt, Outcome
+from dask_ccam._worker.confined import parent as confined
+from dask_ccam._worker.confined.child import Mishap, Spoiled
 from dask_ccam._worker.permits import PermitClient
 from dask_ccam._worker.watchdog import Watchdog
+from dask_ccam._worker.witness import Digests, Witness
 
 if TYPE_CHECKING:
     from dask_ccam._compat.worker import TaskState
@@ -47,13 +52,15 @@ class Agent(WorkerPlugin):
 
     name = messages.NAME
 
-    def __init__(self, employer: str, modules: list[str]) -> None:
-        self._employer, self._modules = employer, modules
+    def __init__(self, employer: str, modules: list[str], address: str, signature: str) -> None:
+        """`address` is the one by which the scheduler knows the worker, and `signature` is for its leases."""
+        self._employer, self._modules, self._address, self._signature = employer, modules, address, signature
 
     def setup(self, worker: Worker) -> None:
         # Importing stalls the event loop, which in the middle of a job would look like a fault.
         for module in self._modules:
             importlib.import_module(module)
+        confined.obstacle()
         self._worker = worker
         self._loop = asyncio.get_running_loop()
         self._adapter = WorkerAdapter(worker, self._execute, self._fetched)
@@ -65,13 +72,18 @@ class Agent(WorkerPlugin):
         self._timer: asyncio.TimerHandle | None = None
         self._interval = self._lease = self._last = self._last_cpu = 0.0
         self._probe = (0.0, 0.0)
-        self._watchdog = Watchdog(worker, lambda: (self._last, self._interval) if self._timer else None)
-        self._permits = PermitClient(worker)
-        evidence.install()
+        self._watchdog = Watchdog(
+            worker, self._address, lambda: (self._last, self._interval) if self._timer else None
+        )
+        self._permits = PermitClient(worker, self._address)
+        self._witness = Witness()
+        self._outcomes: deque[tuple[int, Outcome]] = deque(maxlen=2 * worker.state.nthreads)
+        gate.install()
+        sign_leases(self._signature)
         schedulers_with_plugin.add(worker.scheduler.address)  # for the clients that tasks use
         watch_direct_gathers(messages.STUCK)
         self._adapter.answer(messages.AWAIT_END, self._await_end)
-        self._adapter.answer(messages.PERMIT_AGE, self._permits.age)
+        self._adapter.answer(messages.DIGEST, self._digest)
         worker.stream_handlers[messages.LISTEN] = self._listen
         worker.stream_handlers[messages.ABANDON] = self._abandon
         worker.stream_handlers[messages.HANG_UP] = self._hang_up
@@ -144,6 +156,9 @@ class Agent(WorkerPlugin):
             kind=max(busy, key=busy.__getitem__, default=ANY_WORK),
             running=[(key, age) for key, state, age in running if state not in CANCELLED],
             cancelled=[(key, age) for key, state, age in running if state in CANCELLED],
+            strangers=[
+                key for key, (ts, _) in self._running.items() if messages.NAME not in (ts.annotations or {})
+            ],
             transfers=transfers,
             left=[(key, watch.left) for key, watch in self._watches.items() if watch.left],
         )
@@ -164,26 +179,47 @@ class Agent(WorkerPlugin):
         self._running[ts.key] = (ts, started)
         try:
             orders = (ts.annotations or {}).get(messages.NAME) or Orders()
-            if orders.get("ask_before") == "start" and not await self._permits.ask(ts):
+            if "ask" in orders and not await self._permits.may_start(ts):
                 return rescheduled(ts.key)
             return await self._execute_watched(ts, execute, orders)
         finally:
             del self._running[ts.key]
-            self._permits.release(ts.key)
             if self._timer:
                 self._busy[key_split(ts.key)] += monotonic() - max(started, self._last)
 
-    async def _await_end(self, key: Key) -> None:
+    async def _await_end(self, key: Key, run_id: int) -> bytes | None:
+        """The attempt's pickled outcome, if that was kept."""
         running = self._running.get(key)
         while running and self._running.get(key) is running:
             await asyncio.sleep(0.01)
+        with contextlib.suppress(Exception):  # there is none, or it cannot be pickled
+            return pickle.dumps(dict(self._outcomes)[run_id])
+        return None
+
+    async def _digest(self, keys: list[Key]) -> Digests:
+        found: Digests = []
+        for key in keys:
+            result = self._adapter.in_memory(key)
+            if result and not any(reader.key in self._running for reader in result[0].dependents):
+                await asyncio.to_thread(self._witness.report, [result], found.extend)
+        return found
+
+    def _spoil(self, key: Key, run_id: int, why: Spoiled) -> None:
+        final = not isinstance(why, Mishap)
+        self._worker.batched_send(
+            {"op": messages.SPOILED, "key": key, "run_id": run_id, "reason": str(why), "final": final}
+        )
 
     async def _execute_watched(self, ts: TaskState, execute: Execute, orders: Orders) -> Any:
-        spec = ts.run_spec
-        attempt: Any = Attempt(spec, orders, partial(self._permits.ask_from_thread, ts))
+        spec, run_id = ts.run_spec, ts.run_id
+        watched = self._adapter.runs_in_thread(ts)
+        if not watched and ("confine" in orders or orders.get("expect")):
+            self._spoil(ts.key, run_id, Spoiled("it is a coroutine, or runs in another executor"))
+            return rescheduled(ts.key)
+        attempt: Any = Attempt(self._worker, ts, orders, self._permits, self._witness)
         watch = self._watches[ts.key] = _events.Watch(cancelled=lambda: ts.state in CANCELLED)
         _events.watch.set(watch)
-        if watched := self._adapter.runs_in_thread(ts):
+        if watched:
             ts.run_spec = attempt
         try:
             event = await execute()
@@ -198,17 +234,29 @@ class Agent(WorkerPlugin):
         ts.metadata.pop(messages.NAME, None)
         if findings:
             ts.metadata[messages.NAME] = findings
-        if watched:
-            ts.metadata[messages.EVIDENCE] = attempt.witnessed.get("effect")
+        if attempt.outcome:
+            self._outcomes.append((run_id, attempt.outcome))
+        if attempt.spoiled:
+            self._spoil(ts.key, run_id, attempt.spoiled)
         if "adopt_as" in orders and "refused" not in findings:
-            adoption = asyncio.ensure_future(self._adopt(asyncio.current_task(), ts.key, orders))
+            adoption = asyncio.ensure_future(
+                self._adopt(asyncio.current_task(), ts.key, orders, findings.get("digest"))
+            )
             self._background.add(adoption)
             adoption.add_done_callback(self._background.discard)
         return event
 
-    async def _adopt(self, execution: asyncio.Task[Any] | None, source: Key, orders: Orders) -> None:
+    async def _adopt(
+        self, execution: asyncio.Task[Any] | None, source: Key, orders: Orders, digest: int | None
+    ) -> None:
         assert execution
         await asyncio.wait([execution])  # by then the worker has stored the result, if there is one
+        # Tasks here may read the value as soon as it is filed, so the scheduler has its say before.
+        if "offer" in orders and not (
+            source in self._worker.data
+            and await self._permits.ask(messages.OFFER, source=source, digest=digest)
+        ):
+            return
         keys = orders.get("parts") or [orders["adopt_as"]]
         while source in self._worker.data and (busy := list(filter(self._adapter.in_flight, keys))):
             for sender in filter(None, map(self._adapter.sender_of, busy)):

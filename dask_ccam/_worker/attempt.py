@@ -1,25 +1,37 @@
-"""Run one task in its thread, as its orders say, and take evidence of its effects."""
+"""Run one task in its thread, as its orders say."""
 
 from __future__ import annotations
 
-import contextlib
+import io
+import pickle
 from collections.abc import Callable
+from functools import partial
 from types import TracebackType
 from typing import Any
 
+import cloudpickle
 import numpy as np
 from dask.sizeof import sizeof
 from dask.typing import Key
-from distributed import Reschedule
-from distributed.protocol import pickle
+from distributed import Reschedule, Worker
 
 from dask_ccam import _events
 from dask_ccam._codes import InaccurateDecode
-from dask_ccam._effects import evidence
-from dask_ccam._protocol.messages import Effect, Findings, Orders
+from dask_ccam._compat.shuffle import is_own_error
+from dask_ccam._compat.worker import TaskState
+from dask_ccam._effects import gate
+from dask_ccam._protocol import messages
+from dask_ccam._protocol.messages import Findings, Orders
+from dask_ccam._worker.confined import parent as confined
+from dask_ccam._worker.confined.child import Job, Mishap, Spoiled
+from dask_ccam._worker.confined.steps import Steps
 from dask_ccam._worker.fingerprint import fingerprint
+from dask_ccam._worker.permits import EffectPermit, PermitClient
+from dask_ccam._worker.witness import Witness
 
-MAX_RECEIPT = 16_000  # bytes; the scheduler keeps it for as long as the result is in memory
+EMPTY_RECEIPT = 1000  # bytes
+
+Outcome = tuple[bool, Any]  # whether the task returned, and what it returned or raised
 
 
 class PermitRefused(BaseException):
@@ -28,56 +40,126 @@ class PermitRefused(BaseException):
 
 def _past_our_frames(traceback: TracebackType | None) -> TracebackType | None:
     """Dask trims its own frames from the top of a traceback, and would stop at ours."""
-    while traceback and traceback.tb_frame.f_globals.get("__name__") in (__name__, evidence.__name__):
+    while traceback and traceback.tb_frame.f_globals.get("__name__") in (__name__, gate.__name__):
         traceback = traceback.tb_next
     return traceback
+
+
+class _SmallFile(io.BytesIO):
+    """Ends a pickle as soon as it is too large."""
+
+    limit = 0
+
+    def write(self, data: Any) -> int:
+        if self.tell() + memoryview(data).nbytes > self.limit:
+            raise OverflowError
+        return super().write(data)
+
+
+def receipt_for(result: Any, limit: int) -> bytes | None:
+    file = _SmallFile()
+    file.limit = limit
+    try:
+        if sizeof(result) > limit:  # it is shallow, and so cannot show that a result is small
+            return None
+        cloudpickle.dump(result, file, protocol=5)
+    except Exception:  # then its holder is waited for
+        return None
+    return file.getvalue()
 
 
 class Attempt:
     """Stands in for a task's `run_spec` while it runs."""
 
     is_coro = False
-    __slots__ = ("_may", "findings", "orders", "spec", "witnessed")
 
-    def __init__(self, spec: Any, orders: Orders, may: Callable[[Effect], bool]) -> None:
-        self.spec, self.orders, self._may = spec, orders, may
+    def __init__(
+        self, worker: Worker, ts: TaskState, orders: Orders, permits: PermitClient, witness: Witness
+    ) -> None:
+        self.spec: Any = ts.run_spec
+        self._worker, self._orders, self._permits, self._witness = worker, orders, permits, witness
+        self._witnessed = [worker.state.tasks[key] for key in orders.get("witness", ())]
+        self._may = EffectPermit(permits, ts, orders["gate"] == "first") if "gate" in orders else None
         self.findings = Findings()
-        self.witnessed: dict[str, Effect] = {}
+        self.spoiled: Spoiled | None = None
+        self.outcome: Outcome | None = None
 
     def __repr__(self) -> str:
         return repr(self.spec)
 
     def __call__(self, values: dict[Key, Any]) -> Any:
-        orders, findings = self.orders, self.findings
-        if "witness" in orders:
-            digests = [(key, fingerprint(values[key])) for key in orders["witness"]]
-            findings["inputs"] = [(key, digest) for key, digest in digests if digest is not None]
+        orders = self._orders
         try:
-            result = evidence.watch(self.spec, values, on_effect=self._about_to, findings=self.witnessed)
+            self._check_inputs(values)
+            result = self._run(values)
         except InaccurateDecode:
             if "adopt_as" not in orders:
                 raise
-            findings["refused"] = True  # the scheduler finds another way, so this is no error to log
+            self.findings["refused"] = True  # the scheduler finds another way, so this is no error to log
             return None
+        except Spoiled as spoiled:
+            self.spoiled = spoiled.with_traceback(None)
+            raise Reschedule from None
         except (_events.Cancelled, PermitRefused):
             raise Reschedule from None  # it may have been asked for again meanwhile
         except BaseException as error:
             error.__traceback__ = _past_our_frames(error.__traceback__)
+            if "keep_outcome" in orders and not (isinstance(error, Reschedule) or is_own_error(error)):
+                self.outcome = False, error
             raise
         if orders:
             self._describe(result)
         return result
 
-    def _about_to(self, kind: str, description: str) -> None:
-        when = self.orders.get("ask_before")
-        if when and (kind == "file" or when != "file") and not self._may((kind, description)):
+    def _check_inputs(self, values: dict[Key, Any]) -> None:
+        if self._witnessed:
+            send = lambda digests: self._permits.ask_from_thread(messages.WITNESSED, digests=digests)  # noqa: E731
+            self._witness.report([(ts, values[ts.key]) for ts in self._witnessed], send)
+        for key, digest in self._orders.get("expect", ()):
+            if digest is None or fingerprint(values[key]) != digest:
+                raise Mishap(f"a task may have changed its input {key}")
+
+    def _run(self, values: dict[Key, Any]) -> Any:
+        if "instead" in self._orders:
+            returned, value = pickle.loads(self._orders["instead"])
+            if not returned:
+                raise value
+            return value
+        if "confine" in self._orders:
+            return self._run_confined(values)
+        return (
+            gate.call(self.spec, values, before_effect=self._before_effect)
+            if self._may
+            else self.spec(values)
+        )
+
+    def _run_confined(self, values: dict[Key, Any]) -> Any:
+        call: Callable[[], Any] = partial(self.spec, values)
+        if (how := self._orders["confine"]) != "whole":
+            call = steps = Steps(self.spec, values, trial=how == "trial")
+            steps.unpack()
+        given = [self.spec, *values.values()]
+        # Within one process Dask hands over the client's own objects, and no copies.
+        in_process = self._worker.address.startswith("inproc")
+        lasting = given if in_process else [values[key] for key in self._orders.get("lasting", ())]
+        result = confined.run(Job(call, lasting, given, self._worker))
+        self.findings["confined"] = True
+        return result
+
+    def _before_effect(self, description: str) -> None:
+        if self._may and not self._may(description):
             raise PermitRefused
 
     def _describe(self, result: Any) -> None:
-        if self.orders.get("witness_result") and (digest := fingerprint(result)) is not None:
-            self.findings["result"] = digest
+        orders = self._orders
+        if "keep_outcome" in orders:
+            self.outcome = True, result
+        if when := orders.get("digest"):
+            digest = fingerprint(result) if when == "always" else self._witness.cheap_digest(result)
+            if digest is not None:
+                self.findings["digest"] = digest
         empty = result is None or (type(result) is np.ndarray and result.size == 0)
-        if empty or self.witnessed or self.orders.get("receipt"):
-            with contextlib.suppress(Exception):  # then its holder is waited for
-                if sizeof(result) <= MAX_RECEIPT and len(receipt := pickle.dumps(result)) <= MAX_RECEIPT:
-                    self.findings["receipt"] = receipt
+        if (limit := orders.get("receipt", EMPTY_RECEIPT * empty)) and (
+            receipt := receipt_for(result, limit)
+        ):
+            self.findings["receipt"] = receipt

@@ -1,61 +1,66 @@
-"""Ask the scheduler before a task has effects."""
+"""Ask the scheduler before a task starts, has an effect, or replaces another's result."""
 
 from __future__ import annotations
 
 import asyncio
 from time import monotonic
+from typing import Any
 
-from dask.typing import Key
 from distributed import Worker
 
 from dask_ccam._compat.worker import CANCELLED, TaskState
 from dask_ccam._protocol import messages
-from dask_ccam._protocol.messages import Effect
 
-# An older answer may be from before a freeze or a partition, during which the task was given away.
-FRESH = 0.25
-MAX_ASKS = 4  # then it is the scheduler that is slow
+FRESH = 0.5  # seconds; an older answer may be from before a freeze, and is shorter than any lease
 
 
 class PermitClient:
-    """Holds the permits of one worker's running tasks."""
+    """One worker's questions to the scheduler."""
 
-    def __init__(self, worker: Worker) -> None:
-        self._worker = worker
+    def __init__(self, worker: Worker, address: str) -> None:
+        """`address` is the one by which the scheduler knows the worker."""
+        self._worker, self._address = worker, address
         self._loop = asyncio.get_running_loop()
-        self._granted: dict[Key, float] = {}  # when it was asked for
         self.dismissed = False
 
-    async def ask(self, ts: TaskState, effect: Effect | None = None) -> bool:
-        request = getattr(self._worker.scheduler, messages.PERMIT)
-        answers = 0
-        while ts.state not in CANCELLED and not self.dismissed:
-            asked, run_id = monotonic(), ts.run_id
+    async def ask(self, op: str, **fields: Any) -> bool | None:
+        """None if nobody is left to answer."""
+        while not self.dismissed:
             try:
-                granted = await request(
-                    worker=self._worker.contact_address, key=ts.key, run_id=run_id, effect=effect
-                )
+                return await getattr(self._worker.scheduler, op)(worker=self._address, **fields)
             except Exception:  # the scheduler is out of reach, or the plugin is leaving
                 if self._worker.status.name not in ("running", "paused", "closing_gracefully"):
                     return False
                 await asyncio.sleep(0.1)
-                continue
-            answers += 1
-            if not granted or ts.run_id != run_id:
-                return False
-            if monotonic() - asked < FRESH or answers >= MAX_ASKS:
-                self._granted[ts.key] = asked
+        return None
+
+    def ask_from_thread(self, op: str, **fields: Any) -> bool | None:
+        return asyncio.run_coroutine_threadsafe(self.ask(op, **fields), self._loop).result()
+
+    async def may_start(self, ts: TaskState) -> bool:
+        while ts.state not in CANCELLED:
+            run_id = ts.run_id
+            if (granted := await self.ask(messages.PERMIT, key=ts.key, run_id=run_id)) is None:
                 break
+            if granted or ts.run_id == run_id:  # otherwise it was sent here again meanwhile
+                return granted and ts.state not in CANCELLED
         return ts.state not in CANCELLED
 
-    def ask_from_thread(self, ts: TaskState, effect: Effect) -> bool:
-        if monotonic() - self._granted.get(ts.key, 0.0) < FRESH:
+
+class EffectPermit:
+    """One attempt's leave to have effects."""
+
+    def __init__(self, client: PermitClient, ts: TaskState, lasts: bool) -> None:
+        self._client, self._key, self._run_id, self._lasts = client, ts.key, ts.run_id, lasts
+        self._good_until = 0.0 if lasts else monotonic() + FRESH
+
+    def __call__(self, effect: str) -> bool:
+        if monotonic() < self._good_until:
             return True
-        return asyncio.run_coroutine_threadsafe(self.ask(ts, effect), self._loop).result()
-
-    def release(self, key: Key) -> None:
-        self._granted.pop(key, None)
-
-    def age(self) -> float | None:
-        """The seconds since the scheduler last granted a permit that is still held, if one is."""
-        return monotonic() - max(self._granted.values()) if self._granted else None
+        if (
+            self._client.ask_from_thread(messages.EFFECT, key=self._key, run_id=self._run_id, effect=effect)
+            is False
+        ):
+            return False
+        self._good_until = float("inf") if self._lasts else monotonic() + FRESH
+        return True

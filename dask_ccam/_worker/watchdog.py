@@ -26,9 +26,11 @@ MAX_EXCUSE = 5.0  # seconds; a loop that is stuck for longer is as bad as a froz
 class Watchdog:
     """A thread that tells the scheduler, while pulses are overdue, that its process still runs."""
 
-    def __init__(self, worker: Worker, last_pulse: Callable[[], tuple[float, float] | None]) -> None:
+    def __init__(
+        self, worker: Worker, address: str, last_pulse: Callable[[], tuple[float, float] | None]
+    ) -> None:
         """`last_pulse` gives the time of the last pulse and their interval, or None if none is due."""
-        self._worker = worker
+        self._worker, self._address = worker, address
         self._last_pulse = last_pulse
         self._wanted = threading.Event()
         self._stopped = False
@@ -78,7 +80,7 @@ class Watchdog:
 
     async def _vouch(self, wall: float, cpu: float) -> None:
         await self._connect()  # a connection that was dropped while idle has only now been noticed
-        sign = {"worker": self._worker.contact_address, "wall": wall, "cpu": cpu}
+        sign = {"worker": self._address, "wall": wall, "cpu": cpu}
         try:
             if self._comm:
                 await self._comm.write({"op": messages.ALIVE, "reply": False, **sign})

@@ -17,12 +17,12 @@ from dask._task_spec import DataNode, List, Task, TaskRef
 from dask.utils import M, apply
 from joblib._dask import Batch
 from joblib._utils import _TracebackCapturingWrapper
-from real_graphs import CALLS, PURE, SHUFFLES, WRITES, array, bag, frame, tasks_of
+from real_graphs import CALLS, PURE, SHUFFLES, WRITES, array, frame, tasks_of
 
 import dask_ccam
 from dask_ccam._effects import identity
 from dask_ccam._effects.identity import classify
-from dask_ccam._effects.markers import once, repeatable
+from dask_ccam._effects.markers import once, repeatable, restartable
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 X = TaskRef("x")
@@ -51,11 +51,6 @@ class Model:
         return x
 
 
-class Settings:
-    def __init__(self, save):
-        self.save = save
-
-
 class Pipeline:
     __slots__ = ("steps",)
 
@@ -80,13 +75,36 @@ def test_reading_and_arithmetic_are_pure(tmp_path, name):
         assert set(identities(collection, optimize)) == {identity.PURE}
 
 
+START_OVER = {
+    "store", "store and load", "to_zarr", "xarray to_zarr", "to_netcdf", "np.save", "to_csv", "to_json",
+    "to_parquet", "to_orc", "to_textfiles",
+}  # fmt: skip
+
+
 @pytest.mark.parametrize("name", WRITES)
 def test_every_write_is_found(tmp_path, name):
     collection = WRITES[name](tmp_path)
     for optimize in (False, True):
         verdicts = [each.verdict for each in identities(collection, optimize)]
-        assert verdicts.count("effects") >= 4
+        assert verdicts.count("effects") + verdicts.count("restartable") >= 4
+        assert verdicts.count("effects") == 0 if name in START_OVER else verdicts.count("effects") >= 3
         assert "unknown" not in verdicts
+        assert name not in START_OVER or not any(each.unknown for each in identities(collection, optimize))
+
+
+def test_a_file_that_is_appended_to_cannot_start_over(tmp_path):
+    parts = frame().to_csv([f"{tmp_path}/{i}.csv" for i in range(4)], mode="a", compute=False)
+    assert [each.verdict for each in identities(dask.delayed(parts))].count("effects") == 4
+
+
+def test_a_users_code_in_a_write_is_named():
+    for collection, name in (
+        (da.store(array().map_blocks(load_store_sales), np.empty((4, 4)), compute=False), "load_store_sales"),
+        (da.store(array(), Source(), compute=False), "Source"),
+    ):
+        assert [each.unknown for each in identities(collection) if each.verdict == "restartable"] == [
+            name
+        ] * 4
 
 
 @pytest.mark.parametrize("name", SHUFFLES)
@@ -98,7 +116,7 @@ def test_all_parts_of_a_shuffle_are_found(name):
 
 def test_a_write_fused_with_a_shuffle_is_both():
     stored = da.store(SHUFFLES["rechunk"](None), np.empty((4, 4)), compute=False)
-    assert [each.shuffles for each in identities(stored) if each.verdict == "effects"] == [True] * 4
+    assert [each.shuffles for each in identities(stored) if each.verdict == "restartable"] == [True] * 4
 
 
 @pytest.mark.parametrize("name", CALLS)
@@ -109,18 +127,8 @@ def test_a_users_function_is_found_in_every_collection(name):
 
     assert notable(load_store_sales) == {("unknown", "load_store_sales", False)}
     assert notable(once(load_store_sales)) == {("effects", "load_store_sales", True)}
+    assert notable(restartable(load_store_sales)) == {("restartable", "load_store_sales", True)}
     assert notable(repeatable(load_store_sales)) == {("pure", "load_store_sales", True)}
-
-
-@pytest.mark.parametrize("name", CALLS)
-def test_separate_submissions_are_siblings(name):
-    def functions(func):
-        return {each.functions for each in identities(CALLS[name](func)) if each.verdict == "unknown"}
-
-    first, again = (functions(lambda x: x) for _ in range(2))
-    assert first == again
-    assert len(first) <= 2
-    assert not first & functions(lambda x: +x)
 
 
 def logged(func):
@@ -199,7 +207,18 @@ def test_writers(func):
 
 @pytest.mark.parametrize(
     "func",
-    [Model, Model(), Model().predict, operator.methodcaller("sum"), M.sum, M.upload, [].append, open, eval],
+    [
+        Model,
+        Model(),
+        Model().predict,
+        operator.methodcaller("sum"),
+        M.sum,
+        M.upload,
+        [].append,
+        open,
+        eval,
+        np.random.rand,
+    ],
 )
 def test_what_only_calls_a_users_code_is_unknown(func):
     assert call(func, X).verdict == "unknown"
@@ -216,51 +235,8 @@ def test_a_users_object_or_computed_function_is_unknown():
         assert classify(tasks_of(collection).get(getattr(collection, "key", None), last)).verdict == "unknown"
 
 
-def closing_over(save):
-    return lambda x: x if save else -x
-
-
-@pytest.mark.parametrize(
-    "build",
-    [
-        lambda save: dask.delayed(load_store_sales)(1, save),
-        lambda save: dask.delayed(load_store_sales)(1, save=save),
-        lambda save: dask.delayed(functools.partial(load_store_sales, save=save))(1),
-        lambda save: dask.delayed(toolz.curry(load_store_sales, save=save))(1),
-        lambda save: dask.delayed(closing_over(save))(1),
-        lambda save: dask.delayed(Model(save))(1),
-        lambda save: dask.delayed(load_store_sales)(1, Settings(save)),
-        lambda save: dask.delayed(Model(save).predict)(1),
-        lambda save: array().map_blocks(load_store_sales, save),
-        lambda save: array().map_blocks(load_store_sales, save=save),
-        lambda save: array().map_overlap(load_store_sales, 1, save=save),
-        lambda save: frame().map_partitions(load_store_sales, save),
-        lambda save: frame().map_partitions(load_store_sales, save=save),
-        lambda save: bag().map(load_store_sales, save),
-        lambda save: bag().map(load_store_sales, save=save),
-    ],
-)
-def test_a_flag_tells_siblings_apart(build):
-    on, again, off = (
-        {each.functions for each in identities(build(save)) if each.verdict == "unknown"}
-        for save in (True, True, False)
-    )
-    assert on == again and len(on) == 1
-    assert not on & off
-
-
-def test_a_redefined_helper_makes_another_function():
-    def define(helper):
-        scope = {"__name__": "__main__"}
-        exec(f"def step(x): return helper(x)\ndef helper(x): return {helper}", scope)
-        return call(scope["step"], X).functions
-
-    assert define("x") == define("x") != define("print(x)")
-
-
 def test_a_users_object_is_known_by_the_functions_that_it_holds():
     assert call(Pipeline(abs, np.save), X).verdict == "effects"
-    assert call(Pipeline(lambda x: x), X).functions != call(Pipeline(lambda x: -x), X).functions
 
 
 @pytest.mark.parametrize("scope", [{}, {"__name__": "__main__"}])
@@ -301,19 +277,26 @@ def test_trouble_means_unknown():
     hostile.func = Hostile()
     for spec in (hostile, Task("key", len, cycle), Task("key", len, [abs] * 10**5), None):
         assert classify(spec).verdict == "unknown"
-        assert classify(spec).functions != classify(spec).functions
 
 
-def test_large_data_is_only_sampled():
+def test_large_data_is_unknown_unless_it_is_flat():
     records = [{"a": 1, "b": [2.0, None]}] * 10**6
-    assert classify(Task("key", len, records)) == classify(DataNode("key", [np.save])) == identity.PURE
+    assert classify(Task("key", len, records)).verdict == "unknown"
+    assert classify(Task("key", sum, [*range(10**5), Source(), *range(10**5)])).verdict == "unknown"
+    assert (
+        classify(Task("key", len, [*range(10**6)])) == classify(DataNode("key", [np.save])) == identity.PURE
+    )
 
 
 def test_a_function_that_refers_to_itself():
     def factorial(n):
         return n * factorial(n - 1)
 
-    assert call(factorial, 3).functions == call(factorial, 4).functions
+    assert call(factorial, 3).verdict == "unknown"
+
+
+def closing_over(value):
+    return lambda x: x + value
 
 
 def test_no_function_is_kept_alive():

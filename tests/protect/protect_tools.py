@@ -6,6 +6,7 @@ import signal
 from collections import defaultdict
 from pathlib import Path
 
+import dask
 import psutil
 from cluster_tools import wait_until
 
@@ -69,3 +70,22 @@ def settle(client):
     busy = lambda dask_worker: dask_worker.state.executing_count + len(dask_worker.state.ready)  # noqa: E731
     wait_until(lambda: not any(client.run(busy).values()))
     wait_until(lambda: all(row["state"] == "healthy" for row in report(client)["workers"].values()))
+
+
+def on(address):
+    return {"workers": [address], "allow_other_workers": True}
+
+
+def waited_for(client, words=""):
+    """Wait until the report gives a reason with these words."""
+    wait_until(lambda: any(words in row["reason"] for row in report(client)["waiting"]))
+
+
+def silent_for(client, address, seconds):
+    wait_until(lambda: report(client)["workers"][address]["silence"] > seconds)
+
+
+@contextlib.contextmanager
+def protected(fence_after="0.3s"):
+    with dask.config.set({"ccam.fence-after": fence_after}), dask_ccam.protect():
+        yield

@@ -75,7 +75,6 @@ async def test_the_scheduler_can_protect_every_client(c, s, victim, *others):
 
 
 def load_store_sales(number):
-    calls[number] += 1
     return -number
 
 
@@ -93,6 +92,7 @@ async def test_a_pure_function_is_copied_whatever_its_name(c, s, *workers, monke
 big_chunk_done = threading.Event()
 
 
+@dask_ccam.repeatable
 def skewed(number):
     calls[number] += 1
     if number == 0:
@@ -182,7 +182,7 @@ async def test_retirement_keeps_working(c, s, leaving, *others):
         await wait(future := c.submit(load_store_sales, 1, **on(leaving)))
         await c.retire_workers([leaving.address])
         assert await future == -1
-    assert calls[1] == 1
+    assert s.task_prefixes["load_store_sales"].state_counts["memory"] == 1
 
 
 @ccam_cluster(workers=2)

@@ -4,6 +4,7 @@ import os
 import sqlite3
 import subprocess
 import sys
+import tempfile
 from contextlib import closing
 from functools import partial
 from pathlib import Path
@@ -68,11 +69,9 @@ def client():
         yield client
 
 
-def export(block, write, folder, victim, moment, first, block_id=None):
-    """It keeps no journal, which would itself be evidence of a write."""
-    exposed = first or any(Path(folder).iterdir())
+def export(block, write, folder, victim, moment, block_id=None):
     for step in ("before", "during", "after"):
-        if step == moment and exposed:
+        if step == moment:
             stop_once(victim)
         if step != "after":
             write(f"{folder}/{block_id[0]}-{step}-{os.getpid()}", block)
@@ -80,33 +79,31 @@ def export(block, write, folder, victim, moment, first, block_id=None):
 
 
 def cases():
-    moments = ["before", "during", "after"]
     for i, writer in enumerate(WRITERS):
-        for j, moment in enumerate(moments):
-            for first in (True, False):
-                quick = (i + j) % 3 == 0 and first == i % 2
-                yield pytest.param(writer, moment, first, marks=() if quick else pytest.mark.slow)
+        for j, moment in enumerate(["before", "during", "after"]):
+            yield pytest.param(writer, moment, marks=() if (i + j) % 3 == 0 else pytest.mark.slow)
 
 
-@pytest.mark.parametrize(("writer", "moment", "first"), list(cases()))
-def test_without_protect_a_write_is_waited_for_and_happens_once(client, tmp_path, writer, moment, first):
+@pytest.mark.parametrize(("writer", "moment"), list(cases()))
+def test_a_users_write_is_waited_for_and_happens_once(client, tmp_path, writer, moment):
     a = da.random.default_rng().random((BLOCKS * 10, 10), chunks=10)
-    with victim_of(client) as (address, pid):
-        options = {"chunks": (1, 1), "meta": np.empty((0, 0))}
-        saving = partial(
-            export, write=WRITERS[writer], folder=tmp_path, victim=pid, moment=moment, first=first
-        )
-        future = client.compute(dask_ccam.matmul(a, a[:10]).map_blocks(saving, **options))
-        wait_until(lambda: future.done() or any(row["remedy"] for row in report(client)["waiting"]))
-        if first or not future.done():  # otherwise the victim may have had only the first blocks
-            assert {row["worker"] for row in report(client)["waiting"]} == {address}
-            assert "dask_ccam.repeatable" in repr(dask_ccam.report(client))
-            psutil.Process(pid).resume()
+    before = report(client)["fenced_workers"]
+    with (
+        victim_of(client) as (address, pid),
+        dask.config.set({"ccam.fence-after": "0.1s"}),
+        dask_ccam.protect(),
+    ):
+        saving = partial(export, write=WRITERS[writer], folder=tmp_path, victim=pid, moment=moment)
+        future = client.compute(a.map_blocks(saving, chunks=(1, 1), meta=np.empty((0, 0))))
+        wait_until(lambda: any(row["remedy"] for row in report(client)["waiting"]))
+        assert {row["worker"] for row in report(client)["waiting"]} == {address}
+        assert "dask_ccam.restartable" in repr(dask_ccam.report(client))
+        psutil.Process(pid).resume()
         future.result()
         on_return = sorted(os.listdir(tmp_path))
     settle(client)
     assert sorted(os.listdir(tmp_path)) == on_return and len(on_return) == 2 * BLOCKS
-    assert report(client)["fenced_workers"] == 0
+    assert report(client)["fenced_workers"] == before
 
 
 def journaled(block, folder, victim, child=False):
@@ -118,10 +115,13 @@ def journaled(block, folder, victim, child=False):
     return block
 
 
+starts_over = dask_ccam.restartable(journaled)
+
+
 def test_a_started_write_is_repeated_once_its_worker_and_children_are_dead(client, tmp_path):
     before = report(client)["fenced_workers"]
     with victim_of(client) as (_, pid), dask.config.set({"ccam.fence-after": "0.5s"}), dask_ccam.protect():
-        futures = client.map(journaled, range(BLOCKS), folder=tmp_path, victim=pid, child=True)
+        futures = client.map(starts_over, range(BLOCKS), folder=tmp_path, victim=pid, child=True)
         assert client.gather(futures) == list(range(BLOCKS))
         child = int((tmp_path / "child").read_text())
         for process in (pid, child):
@@ -132,12 +132,13 @@ def test_a_started_write_is_repeated_once_its_worker_and_children_are_dead(clien
     client.wait_for_workers(3)
 
 
-def test_a_write_that_has_not_started_moves_and_is_not_started_after_the_thaw(client, tmp_path):
+@pytest.mark.parametrize("write", [journaled, starts_over, dask_ccam.once(journaled)], ids=list("abc"))
+def test_a_write_that_has_not_started_moves_and_is_not_started_after_the_thaw(client, tmp_path, write):
     before = report(client)["fenced_workers"]
     with victim_of(client) as (_, pid), dask_ccam.protect():
         client.gather(client.map(abs, range(9), pure=False))
         psutil.Process(pid).suspend()
-        client.gather(client.map(dask_ccam.once(journaled), range(BLOCKS), folder=tmp_path, victim=0))
+        client.gather(client.map(write, range(BLOCKS), folder=tmp_path, victim=0))
         assert is_stopped(pid)
     settle(client)
     assert len(journal(tmp_path)) == 2 * BLOCKS and report(client)["fenced_workers"] == before
@@ -148,9 +149,26 @@ class Counter:
         return "pong"
 
 
+def draw():
+    return np.random.default_rng().random(10**4)
+
+
+def draw_and_write():
+    with tempfile.TemporaryFile():
+        return np.ones(10**4)
+
+
+def used(client, address, func):
+    future = client.submit(func, workers=[address], allow_other_workers=True, pure=False)
+    future.result()
+    return future
+
+
 OBSTACLES = {
     "only copy": lambda client, address: client.scatter(np.ones(3), workers=[address], hash=False),
     "an actor": lambda client, address: client.submit(Counter, actor=True, workers=[address]).result(),
+    "was not shown to come out the same": lambda client, address: used(client, address, draw),
+    "is not known to be harmless": lambda client, address: used(client, address, draw_and_write),
     "fence-after is null": lambda client, address: None,
 }
 
@@ -161,7 +179,7 @@ def test_a_worker_that_must_live_is_waited_for_and_the_report_says_why(client, t
     with victim_of(client) as (address, pid), dask.config.set({"ccam.fence-after": limit}):
         kept = OBSTACLES[reason](client, address)
         with dask_ccam.protect():
-            futures = client.map(journaled, range(BLOCKS), folder=tmp_path, victim=pid)
+            futures = client.map(starts_over, range(BLOCKS), folder=tmp_path, victim=pid)
         wait_until(lambda: any(reason in row["reason"] for row in report(client)["waiting"]))
         wait_until(lambda: report(client)["workers"][address]["silence"] > 1)
         assert is_stopped(pid)
@@ -170,6 +188,7 @@ def test_a_worker_that_must_live_is_waited_for_and_the_report_says_why(client, t
     assert len(journal(tmp_path)) == 2 * BLOCKS and report(client)["fenced_workers"] == before
 
 
+@dask_ccam.restartable
 def write_under_the_gil(block, folder):
     import ctypes
 

@@ -23,6 +23,7 @@ def square(x):
     return x * x
 
 
+@dask_ccam.restartable
 def save(block, folder):
     note(folder, block, "begin")
     time.sleep(0.01)

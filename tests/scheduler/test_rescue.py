@@ -2,6 +2,7 @@
 
 import asyncio
 import itertools
+import time
 
 import dask
 import dask.array as da
@@ -278,12 +279,11 @@ async def test_endless_deferred_work_leaves_the_scheduler_its_turn(c, s, worker)
 class Source:
     """An input that is not the same each time that it is read."""
 
-    reads = itertools.count(1)
     broken = False
 
     @staticmethod
     def changing(block):
-        return block * next(Source.reads)
+        return block * time.monotonic_ns()
 
     @staticmethod
     def fragile(block):

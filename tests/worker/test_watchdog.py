@@ -39,9 +39,9 @@ def test_it_connects_again(fault, monkeypatch):
     async def main():
         async with listen("tcp://127.0.0.1:0", serve) as listener:
             scheduler = SimpleNamespace(address=listener.contact_address)
-            worker = SimpleNamespace(scheduler=scheduler, connection_args={}, contact_address="worker")
+            worker = SimpleNamespace(scheduler=scheduler, connection_args={})
             before = set(threading.enumerate())
-            dog = watchdog.Watchdog(worker, last_pulse)
+            dog = watchdog.Watchdog(worker, "worker", last_pulse)
             (thread,) = set(threading.enumerate()) - before
             try:
                 dog.wake()

@@ -103,5 +103,5 @@ class Streams:
             )
             if len(dep.who_has or ()) <= wanted or (dep.waiters and dep.key not in staying):
                 continue
-            if self.hazards.repeatable(dep) and recomputable(dep):
+            if self.hazards.of(dep) is None and recomputable(dep):
                 self.adapter.drop_idle_replicas(dep, keep=_best_holders(dep, worker)[:wanted])

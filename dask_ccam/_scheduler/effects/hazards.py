@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
-import weakref
-from collections.abc import Hashable
+from collections.abc import Callable
+from dataclasses import replace
 
 from distributed.scheduler import TaskState
 
 from dask_ccam._compat.annotations import ANNOTATION
+from dask_ccam._compat.shuffle import is_barrier
+from dask_ccam._effects import libraries
 from dask_ccam._effects.identity import Identity, classify
-from dask_ccam._protocol.messages import EVIDENCE, AskBefore, Effect
 from dask_ccam._scheduler.effects import policy
 from dask_ccam._scheduler.effects.policy import Hazard
-from dask_ccam._scheduler.tasks import Siblings, TaskRecord, TrackedTasks
+from dask_ccam._scheduler.tasks import TrackedTasks
 
 _NO_RECIPE = Hazard(
     "fixed", "it was scattered, so nothing can compute it again", "keep it with dask_ccam.persist"
@@ -20,42 +21,41 @@ _NO_RECIPE = Hazard(
 _ACTOR = Hazard("fixed", "it is an actor, or calls one")
 
 
+def _foreign_input(ts: TaskState) -> str:
+    """The class of an input whose methods a library's function might call."""
+    for typename in {dep.type for dep in ts.dependencies if dep.type}:
+        module, _, name = typename.rpartition(".")
+        if not libraries.holds_data(module, name):
+            return name
+    return ""
+
+
+def sends_shards(ts: TaskState) -> bool:
+    return is_barrier(ts) or any(map(is_barrier, ts.dependents))
+
+
 class Hazards:
-    """Says why a task must not run twice. Evidence lasts as long as the records of its tasks do."""
+    """Says whether a task may get a second copy, and whether that has to be confined."""
 
     def __init__(self, tasks: TrackedTasks) -> None:
         self._tasks = tasks
-        self._siblings = weakref.WeakValueDictionary[Hashable, Siblings]()
+        self.can_unpack: Callable[[TaskState], bool] = lambda barrier: False  # set by who restarts shuffles
 
-    def _known(self, ts: TaskState, record: TaskRecord) -> tuple[Identity, Siblings]:
-        if record.identity is None or record.siblings is None:
-            record.identity = classify(ts.run_spec)
-            kind = ts.group.name, record.identity.functions
-            record.siblings = self._siblings.get(kind) or self._siblings.setdefault(kind, Siblings())
-            self.finished(ts, record)  # it may have, before anyone asked about it
-        return record.identity, record.siblings
-
-    def finished(self, ts: TaskState, record: TaskRecord) -> None:
-        """Learn from the evidence that came with the task's result, if its worker took any."""
-        if record.siblings and ts.metadata and EVIDENCE in ts.metadata:
-            record.siblings.finished += 1
-            record.siblings.saw(ts.metadata[EVIDENCE])
-
-    def inherit(self, ts: TaskState, source: TaskState) -> None:
-        """The result of `source`, a second copy, has been adopted for `ts`."""
-        if (
-            not ts.metadata
-            and source.metadata
-            and source.run_spec is ts.run_spec
-            and EVIDENCE in source.metadata
-        ):
-            ts.metadata = {EVIDENCE: source.metadata[EVIDENCE]}
-            self.finished(ts, self._tasks.record(ts))
-
-    def saw(self, ts: TaskState, effect: Effect) -> None:
-        self._known(ts, self._tasks.record(ts))[1].saw(effect)
+    def identity(self, ts: TaskState) -> Identity:
+        record = self._tasks.record(ts)
+        if record.identity:
+            return record.identity
+        identity = classify(ts.run_spec)
+        vouched = identity.declared or record.mark or identity.verdict == "shuffle"
+        if not (identity.unknown or vouched) and (name := _foreign_input(ts)):
+            known = identity.verdict != "pure"
+            identity = replace(identity, unknown=name) if known else Identity("unknown", name, name)
+        if all(dep.type for dep in ts.dependencies):
+            record.identity = identity
+        return identity
 
     def of(self, ts: TaskState) -> Hazard | None:
+        """Why the task must get no second copy, not even a confined one."""
         if ts.run_spec is None or ts.has_lost_dependencies:
             return _NO_RECIPE
         if ts.actor or any(dep.actor for dep in ts.dependencies):
@@ -65,12 +65,33 @@ class Hazards:
         if ts.processing_on and ts in ts.processing_on.long_running:
             return policy.SECEDED
         record = self._tasks.record(ts)
-        # A second copy may be moved at will, since it is refused every effect.
-        return None if record.side else policy.hazard(*self._known(ts, record))
+        if record.side:  # it is confined if it has to be
+            return None
+        hazard = policy.hazard(self.identity(ts), record.spoiled)
+        return None if hazard is policy.SHUFFLE and self.unpacks_again(ts) else hazard
 
-    def repeatable(self, ts: TaskState) -> bool:
-        return self.of(ts) is None
+    def unpacks_again(self, ts: TaskState) -> bool:
+        """Whether all that the task does with shuffles is to read outputs that healthy workers have."""
+        return not sends_shards(ts) and all(map(self.can_unpack, filter(is_barrier, ts.dependencies)))
 
-    def ask_before(self, ts: TaskState, record: TaskRecord) -> AskBefore | None:
-        found = self.of(ts)
-        return policy.ask_before(self._known(ts, record)[0], found)
+    def is_unproven(self, ts: TaskState) -> bool:
+        """Whether the task calls unknown code that no confined run has shown to be pure."""
+        record = self._tasks.record(ts)
+        return not (record.side or record.shown_pure) and bool(self.identity(ts).unknown)
+
+    def is_harmless(self, ts: TaskState) -> bool:
+        """Whether the task may run again unconfined, even beside its first attempt."""
+        return self.of(ts) in (None, policy.SHUFFLE) and not self.is_unproven(ts)
+
+    def is_library(self, ts: TaskState) -> bool:
+        return bool(self._tasks.side(ts)) or policy.is_library(self.identity(ts))
+
+    def has_differed(self, ts: TaskState) -> bool:
+        record = self._tasks.records.get(ts)
+        return bool(record and record.version and record.version.differed)
+
+    def spoil(self, ts: TaskState, reason: str, final: bool) -> None:
+        record = self._tasks.record(ts)
+        record.failed_copies += 1
+        if final or record.failed_copies >= policy.MAX_FAILED_COPIES:
+            record.spoiled, record.shown_pure = record.spoiled or reason, False

@@ -1,105 +1,176 @@
-"""Let one attempt at a time of a task have effects.
+"""Know which attempts have started, and keep those that were given up from having effects.
 
-A worker that thaws still runs what it was sent. So it asks just before a task with effects starts, and
-one that has not asked can be moved. A task that seemed pure asks before its first effect.
+A worker that thaws still runs what it was sent. So it asks just before it starts a task that is not known to
+be pure, and one that has not asked can be moved.
 """
 
 from __future__ import annotations
 
 import asyncio
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from dask.typing import Key
-from distributed.scheduler import TaskState, WorkerState
+from distributed.scheduler import TaskState
 
-from dask_ccam._compat.scheduler import SchedulerAdapter
+from dask_ccam._compat.scheduler import UNFINISHED, SchedulerAdapter, came_from_its_worker, caused_by_us
 from dask_ccam._protocol import messages
-from dask_ccam._protocol.messages import Effect, Orders
+from dask_ccam._protocol.messages import Orders
 from dask_ccam._scheduler.boundary import ErrorBoundary
+from dask_ccam._scheduler.effects import policy
 from dask_ccam._scheduler.effects.hazards import Hazards
+from dask_ccam._scheduler.extension import Extension
 from dask_ccam._scheduler.health.agents import Agents
-from dask_ccam._scheduler.tasks import TaskRecord, TrackedTasks
+from dask_ccam._scheduler.tasks import Run, TaskRecord, TrackedTasks
+
+
+@dataclass(eq=False, slots=True)
+class Earlier:
+    """An attempt that may have effects and may still be running, though its task has left its worker."""
+
+    run: Run
+    ended: asyncio.Future[None]
+    withdrawn: bool  # by a shuffle's restart, and not by the user or by Dask
+    writes: bool
+    restartable: bool
 
 
 @dataclass(eq=False)
 class Permits:
-    """Grants a permit to the attempt that the scheduler is waiting for, once any earlier one has ended."""
+    """Grants a permit to the attempt that the scheduler is waiting for, once any earlier write has ended."""
 
     adapter: SchedulerAdapter
     tasks: TrackedTasks
     hazards: Hazards
     agents: Agents
     boundary: ErrorBoundary
+    extensions: Sequence[Extension]
 
     def __post_init__(self) -> None:
-        # Attempts that Dask or the user cancelled after they had started, with their workers.
-        self.earlier: dict[Key, tuple[str, asyncio.Future[None]]] = {}
+        self.earlier: dict[Key, Earlier] = {}
 
     def brief(self, ts: TaskState, record: TaskRecord, orders: Orders) -> None:
-        assert ts.processing_on
-        agent = self.agents.states.get(ts.processing_on.address)
-        if when := self.hazards.ask_before(ts, record):
-            orders["ask_before"] = when
-        record.awaits_permit = when == "start" and agent is not None and agent.hired
-        # What follows from a write cannot be made again without it.
-        if when == "start" or self._follows_effects(ts):
-            orders["receipt"] = record.follows_effects = True
+        """The orders of an attempt that is the user's."""
+        assert record.run
+        identity, group = self.hazards.identity(ts), ts.group
+        if record.instead:
+            orders["instead"], record.instead = record.instead, None
+        usual = self.adapter.usual_seconds(ts) if group.duration else None
+        if policy.needs_permit(identity, len(group), usual) and not ts.actor:
+            orders["ask"] = True
+            # A worker that is still running an earlier attempt goes on with that one.
+            resumed = ts.key in self.earlier and self.earlier[ts.key].run.worker == record.run.worker
+            record.run.awaits_permit = self.agents.states[record.run.worker].hired and not resumed
+        record.has_started |= not record.run.awaits_permit
+        if identity.verdict == "restartable":
+            orders["gate"] = "each"
+        elif identity.verdict in ("pure", "unknown") and not identity.declared:
+            orders["gate"] = "first"
+        harmless = identity.verdict in ("pure", "shuffle")
+        if identity.shuffles and not harmless:
+            orders["keep_outcome"] = True
+        # What follows from an effect cannot be made again without it.
+        if not harmless or self._follows_effects(ts):
+            record.follows_effects = True
+            orders["receipt"] = policy.receipt_limit(len(group))
 
     def _follows_effects(self, ts: TaskState) -> bool:
         return any(dep and dep.follows_effects for dep in map(self.tasks.records.get, ts.dependencies))
 
-    async def request(self, worker: str, key: Key, run_id: int, effect: Effect | None = None) -> bool:
-        if (earlier := self.earlier.get(key)) and earlier[0] != worker:
-            await asyncio.wait([earlier[1]])
-        granted = self.boundary.call(self._grant, worker, key, run_id, effect)
-        return self.adapter.is_current(key, worker, run_id) if granted is None else granted
+    def must_wait(self, ts: TaskState) -> bool:
+        """Whether the task is best kept off the workers until an earlier attempt has ended."""
+        earlier = self.earlier.get(ts.key)
+        if earlier is None:
+            return False
+        sidelined = self.adapter.scheduler.workers.get(earlier.run.worker) in self.adapter.sidelined
+        return earlier.withdrawn or (earlier.writes and sidelined)
 
-    def _grant(self, worker: str, key: Key, run_id: int, effect: Effect | None) -> bool:
-        if not self.adapter.is_current(key, worker, run_id):
+    async def request(self, worker: str, key: Key, run_id: int) -> bool:
+        if (earlier := self.earlier.get(key)) and earlier.writes and earlier.run.worker != worker:
+            await asyncio.wait([earlier.ended])
+        ts = self.adapter.scheduler.tasks.get(key)
+        if (
+            ts
+            and (record := self.tasks.active.get(ts))
+            and record.identity
+            and record.identity.verdict == "restartable"
+        ):
+            for extension in self.extensions:
+                await extension.before_start(ts, worker)
+        self.boundary.flush()
+        if not (ts and self.adapter.is_current(key, worker, run_id)):
             return False
-        ts = self.adapter.scheduler.tasks[key]
-        record = self.tasks.record(ts)
-        if record.side:
-            original = self.adapter.scheduler.tasks.get(record.adopt_as) if record.adopt_as else None
-            if record.mark or original is None:  # a feature's own task, which repeats nothing
-                return True
-            if effect:
-                self.hazards.saw(original, effect)
-            return False
-        if effect:
-            self.hazards.saw(ts, effect)
-            record.follows_effects = True
+        if (record := self.tasks.records.get(ts)) and record.run:
+            record.run.awaits_permit, record.has_started = False, True
         self.agents.hear(worker)
-        record.awaits_permit, record.permitted = False, True
         return True
 
-    def left_worker(self, ts: TaskState, record: TaskRecord, worker: str, ended: bool) -> None:
-        permitted, record.permitted, record.awaits_permit = record.permitted, False, False
-        if permitted and ts.state == "memory" and self.hazards.repeatable(ts):  # it was only the first
-            record.follows_effects = self._follows_effects(ts)
-        if permitted and not ended and worker in self.agents.states and not self.hazards.repeatable(ts):
-            self.earlier[ts.key] = worker, asyncio.ensure_future(self._outlast(worker, ts.key))
+    def effect(self, worker: str, key: Key, run_id: int, effect: str) -> bool:
+        """Whether an attempt may go on to an effect. One that the user cancelled does, as in plain Dask."""
+        agent, ts = self.agents.states.get(worker), self.adapter.scheduler.tasks.get(key)
+        if agent is None or run_id in agent.given_up:
+            return False
+        self.agents.hear(worker)
+        if ts is None or (record := self.tasks.records.get(ts)) is None:
+            return True
+        if record.side or (record.run and record.run.ours):
+            original = self.adapter.scheduler.tasks.get(record.side.repeats or key) if record.side else ts
+            if original:
+                self.hazards.spoil(original, effect, final=True)
+            return False
+        if self.hazards.identity(ts).verdict != "restartable":
+            self.hazards.spoil(ts, effect, final=True)
+            record.follows_effects = True
+        return True
 
-    async def _outlast(self, worker: str, key: Key) -> None:
+    def left_worker(self, ts: TaskState, record: TaskRecord, stimulus_id: str) -> None:
+        run, record.run = record.run, None
+        if run is None or run.awaits_permit or run.confined or ts.state in ("memory", "erred"):
+            return
+        if came_from_its_worker(stimulus_id) or run.worker not in self.adapter.scheduler.workers:
+            return
+        by_us = caused_by_us(stimulus_id)
+        if self.hazards.is_harmless(ts):
+            if by_us or run.ours:
+                self.agents.states[run.worker].given_up.append(run.id)
+            return
+        verdict = self.hazards.identity(ts).verdict
+        restartable = verdict == "restartable" and not self.hazards.is_unproven(ts)
+        self.forget(ts.key)
+        ended = asyncio.ensure_future(self._outlast(ts, record, run))
+        self.earlier[ts.key] = Earlier(run, ended, by_us, verdict != "unknown", restartable)
+
+    async def _outlast(self, ts: TaskState, record: TaskRecord, run: Run) -> None:
         try:
-            while worker in self.adapter.scheduler.workers:
+            while run.worker in self.adapter.scheduler.workers:
                 try:
-                    return await self.adapter.ask(worker, messages.AWAIT_END, key=key)
+                    outcome = await self.adapter.ask(
+                        run.worker, messages.AWAIT_END, key=ts.key, run_id=run.id
+                    )
                 except OSError:
                     await asyncio.sleep(0.1)
+                else:
+                    if ts.state in UNFINISHED and self.earlier[ts.key].withdrawn:
+                        record.instead = outcome
+                    return
         finally:
-            if self.earlier.get(key, ("", None))[1] is asyncio.current_task():
-                del self.earlier[key]
+            if ts.key in self.earlier and self.earlier[ts.key].run is run:
+                del self.earlier[ts.key]
 
-    def revoke(self, ws: WorkerState) -> None:
-        """No attempt that was permitted on this worker is still running."""
-        for ts in ws.processing:
-            self.tasks.record(ts).permitted = False
-        for key, (worker, waiting) in list(self.earlier.items()):
-            if worker == ws.address:
-                del self.earlier[key]
-                waiting.cancel()
+    def give_up(self, key: Key) -> None:
+        """A second copy stands for an earlier attempt, if there is one."""
+        if (earlier := self.earlier.get(key)) and (agent := self.agents.states.get(earlier.run.worker)):
+            agent.given_up.append(earlier.run.id)
+        self.forget(key)
+
+    def forget(self, key: Key) -> None:
+        if earlier := self.earlier.pop(key, None):
+            earlier.ended.cancel()
+
+    def worker_removed(self, address: str) -> None:
+        for key in [key for key, earlier in self.earlier.items() if earlier.run.worker == address]:
+            self.forget(key)
 
     def close(self) -> None:
-        for _, waiting in self.earlier.values():
-            waiting.cancel()
+        for key in list(self.earlier):
+            self.forget(key)

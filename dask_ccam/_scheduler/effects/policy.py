@@ -1,4 +1,4 @@
-"""Whether a task may run twice, given what it is and what its like have done."""
+"""Whether a task may get a second copy, and what its first attempt has to ask for."""
 
 from __future__ import annotations
 
@@ -6,15 +6,23 @@ from dataclasses import dataclass
 from typing import Literal
 
 from dask_ccam._effects.identity import Identity
-from dask_ccam._protocol.messages import AskBefore
-from dask_ccam._scheduler.tasks import Siblings
+
+MAX_FAILED_COPIES = 2
+# A permit costs a round trip, which a great many short tasks would feel.
+MANY = 100
+SHORT = 0.025  # seconds
+# The scheduler keeps a receipt for as long as the result is in memory.
+RECEIPT = 16_000  # bytes
+RECEIPTS_OF_A_LAYER = 16_000_000
+SMALLEST_RECEIPT = 500
 
 
 @dataclass(frozen=True, slots=True)
 class Hazard:
-    """Why a task must not run twice."""
+    """Why a task must not get a second copy."""
 
-    kind: Literal["effects", "shuffle", "fixed"]  # a fixed task is left to Dask altogether
+    # A write can start over once its first attempt is dead. A fixed task is left to Dask altogether.
+    kind: Literal["write", "effects", "shuffle", "fixed"]
     reason: str
     remedy: str = ""
 
@@ -24,30 +32,39 @@ SECEDED = Hazard("fixed", "it has seceded, and may have submitted tasks of its o
 SHUFFLE = Hazard("shuffle", "it is part of a peer-to-peer shuffle")
 
 
-def hazard(identity: Identity, siblings: Siblings) -> Hazard | None:
+def hazard(identity: Identity, spoiled: str) -> Hazard | None:
+    """`spoiled` is what went wrong with an earlier copy, or the effect that the first attempt has had."""
     name = identity.name or "its function"
     if identity.exempt:
         return EXEMPT
     if identity.verdict == "effects":
-        return Hazard("effects", f"{name} is marked with once()" if identity.declared else f"{name} writes")
-    if identity.verdict == "shuffle":
-        return SHUFFLE
-    if identity.declared:
-        return None
-    unknown, effect = identity.verdict == "unknown", siblings.effect
-    if effect and (unknown or effect[0] == "file"):
-        reason = f"{name} may have effects: {effect[1]}"
-    elif unknown and not siblings.finished:
-        reason = f"{name} may have effects: no task like it has finished yet"
-    else:
-        return SHUFFLE if identity.shuffles else None
-    return Hazard("effects", reason, f"mark {name} with dask_ccam.repeatable if it may run twice at once")
+        why = "is marked with once()" if identity.declared else "writes, and cannot start over"
+        return Hazard("effects", f"{name} {why}")
+    if spoiled and identity.unknown:
+        return Hazard(
+            "effects",
+            f"{identity.unknown} is not known to be harmless: {spoiled}",
+            f"mark {identity.unknown} with dask_ccam.restartable if it can start over, "
+            "or with dask_ccam.repeatable if it may run twice at once",
+        )
+    if identity.verdict == "restartable":
+        return Hazard("write", f"{name} writes")
+    if spoiled:
+        return Hazard("effects", f"{name} gets no second copy: {spoiled}")
+    return SHUFFLE if identity.shuffles else None
 
 
-def ask_before(identity: Identity, found: Hazard | None) -> AskBefore | None:
-    """When the task's worker must ask for a permit. A task that seems pure may still surprise."""
-    if found:
-        return "start" if found.kind == "effects" else None
-    if identity.declared:
-        return None
-    return "weak" if identity.verdict == "unknown" else "file"
+def is_library(identity: Identity) -> bool:
+    """Whether it is known to leave its inputs alone, and to give the same result again."""
+    return not (identity.unknown or identity.declared or identity.verdict == "effects")
+
+
+def needs_permit(identity: Identity, peers: int, usual_seconds: float | None) -> bool:
+    """Unless it is known to be pure, only a task that asks first can be moved off a silent worker."""
+    if identity.exempt or identity.verdict in ("pure", "shuffle"):
+        return False
+    return identity.verdict != "unknown" or peers < MANY or usual_seconds is None or usual_seconds > SHORT
+
+
+def receipt_limit(peers: int) -> int:
+    return max(SMALLEST_RECEIPT, min(RECEIPT, RECEIPTS_OF_A_LAYER // peers))

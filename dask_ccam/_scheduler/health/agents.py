@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import uuid
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
@@ -27,6 +27,7 @@ RENEW = 0.7
 LINGER = 1.0  # iterative jobs pause between steps
 HIRING_GRACE = 1.5  # how long after the first agent the others are waited for
 OWN_STALL = 0.25
+MAX_GIVEN_UP = 1000
 STALLED = 0.25  # share of an interval
 
 
@@ -42,6 +43,9 @@ class AgentState:
     left: dict[Key, Sequence[float]] = field(default_factory=dict)  # of each part of a running task
     clogs: list[float] = field(default_factory=list)  # seconds that cancelled tasks should still take
     ghosts: set[Key] = field(default_factory=set)  # tasks taken from it that it may still be running
+    strangers: set[Key] = field(default_factory=set)  # its running tasks that the plugin does not look after
+    given_up: deque[int] = field(default_factory=lambda: deque(maxlen=MAX_GIVEN_UP))  # runs, by their ids
+    signature: str = field(default_factory=lambda: uuid.uuid4().hex)  # on its locks' leases
 
 
 class Agents:
@@ -103,7 +107,9 @@ class Agents:
         agent = self.states[address]
         while True:
             try:
-                await self._adapter.add_plugin(address, Agent(self._id, self.modules))
+                await self._adapter.add_plugin(
+                    address, Agent(self._id, self.modules, address, agent.signature)
+                )
             except OSError:  # frozen, or about to be removed
                 await asyncio.sleep(0.5)
                 continue
@@ -174,6 +180,7 @@ class Agents:
         agent.left = dict(pulse.get("left", ()))
         agent.clogs = [max(age, self.interval) for _, age in pulse["cancelled"]]
         agent.ghosts = {key for key, _ in pulse["cancelled"]}
+        agent.strangers = set(pulse.get("strangers", ()))
         wall, stalled = pulse["wall"], pulse["lag"] > STALLED * pulse["wall"]
         if stalled:
             self._profiles.workers[address].record_stall(now, wall, pulse["lag"])
@@ -216,6 +223,7 @@ class Agents:
                 self._listen(address, messages.LEASE if listening else 0.0, busy and self._to_probe(address))
                 if not listening:
                     agent.running, agent.left, agent.clogs, agent.ghosts = {}, {}, [], set()
+                    agent.strangers = set()
         # After a stall of the scheduler's own, most pulses are still unread.
         self._unread = (
             now - self._reviewed > OWN_STALL + (self.interval - PULSE_INTERVAL) / 4 and not self._unread

@@ -51,7 +51,7 @@ class Placer:
         self._total[ws.address] += seconds
         if record.race:
             record.race.placed(ts, ws)
-        if record.mark or record.side:
+        if record.mark or record.side or (record.run and record.run.ours):
             self.adapter.keep_from_thieves(ts)
 
     def unbook(self, ts: TaskState, record: TaskRecord) -> str:
@@ -185,8 +185,10 @@ class Placer:
             and not self._unfit(ws, ts)
         ):
             return ws
-        if not (workers := self.usable(ts, record)):
-            return None
+        workers = self.usable(ts, record)
+        return self._best(ts, record, workers) if workers else None
+
+    def _best(self, ts: TaskState, record: TaskRecord, workers: Collection[WorkerState]) -> WorkerState:
         candidates = self._candidates(ts, record, self._shortlist(ts, workers))
         weight = placement.transfer_weight(
             self.tasks.heavy, self.adapter.scheduler.total_nthreads, record.queues
@@ -194,6 +196,18 @@ class Placer:
         return self.adapter.scheduler.workers[
             placement.choose(candidates, self.costs.seconds(ts), weight).address
         ]
+
+    def ask_to_move(self, ts: TaskState) -> bool:
+        """Have a task placed anew if its worker confirms that it has not started."""
+        record = self.tasks.record(ts)
+        others = [ws for ws in self.usable(ts, record) if ws not in self.adapter.sidelined]
+        return bool(others) and self.adapter.ask_to_move(ts, self._best(ts, record, others))
+
+    def with_agent(self, ts: TaskState, record: TaskRecord) -> WorkerState | None:
+        """The best of the workers that follow orders."""
+        destination, record.destination = record.destination, None
+        able = {ws for ws in self.adapter.eligible(ts) if self.agents.states[ws.address].hired}
+        return destination if destination in able else self._best(ts, record, able) if able else None
 
     def idle_workers(self) -> list[WorkerState]:
         return [
@@ -254,7 +268,7 @@ class Placer:
             here.backlog = max(0.0, here.backlog - load[ts] / victim.nthreads)
             if not placement.worth_moving(here, there, load[ts]):
                 continue
-            if not (record.mark or record.rescue) or ordinary or not self.hazards.repeatable(ts):
+            if not (record.mark or record.rescue) or ordinary or not self.hazards.is_harmless(ts):
                 return self.adapter.ask_to_move(ts, thief)
             record.destination = thief
             self.adapter.redo([ts])

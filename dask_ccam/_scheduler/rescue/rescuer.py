@@ -15,11 +15,12 @@ from dask.typing import Key
 from distributed.metrics import monotonic, time
 from distributed.scheduler import TaskState, WorkerState
 
-from dask_ccam._compat.scheduler import SchedulerAdapter
+from dask_ccam._compat.scheduler import SchedulerAdapter, has_run
 from dask_ccam._compat.task_spec import Task
 from dask_ccam._scheduler.costs import Costs
 from dask_ccam._scheduler.effects.hazards import Hazards
-from dask_ccam._scheduler.effects.policy import Hazard
+from dask_ccam._scheduler.effects.permits import Permits
+from dask_ccam._scheduler.effects.policy import SHUFFLE, Hazard
 from dask_ccam._scheduler.extension import Extension
 from dask_ccam._scheduler.health.agents import Agents
 from dask_ccam._scheduler.health.profiles import Profiles
@@ -27,13 +28,12 @@ from dask_ccam._scheduler.history import History
 from dask_ccam._scheduler.placement.placer import Placer
 from dask_ccam._scheduler.rescue import policy
 from dask_ccam._scheduler.rescue.overdue import OverdueTasks
+from dask_ccam._scheduler.rescue.versions import DIFFERENT, Versions
 from dask_ccam._scheduler.rescue.waits import Waits
 from dask_ccam._scheduler.side import SideTasks
-from dask_ccam._scheduler.tasks import TaskRecord, TrackedTasks, mark_of
+from dask_ccam._scheduler.tasks import TrackedTasks, mark_of
 
-MAX_FAILED_COPIES = 2
 _RESTRICTED = Hazard("fixed", "no other worker may run it")
-_FAILED = Hazard("fixed", "its second copies failed, or came out differently")
 SLOW_ROUND_TRIP = 0.02  # seconds at full speed that any answer from a worker takes
 
 
@@ -44,6 +44,8 @@ class SecondCopy:
     key: Key
     straggler: str
     overdue: bool
+    reproducible: bool
+    accepted: bool = False  # its result is being filed
 
 
 @dataclass(eq=False)
@@ -57,6 +59,8 @@ class Rescuer:
     profiles: Profiles
     costs: Costs
     hazards: Hazards
+    permits: Permits
+    versions: Versions
     waits: Waits
     history: History
     placer: Placer
@@ -65,11 +69,13 @@ class Rescuer:
 
     def __post_init__(self) -> None:
         self.copies: dict[TaskState, SecondCopy] = {}
+        self.to_save: dict[WorkerState, list[TaskState]] = {}  # results that a feature wants off a worker
         self._weighed: set[TaskState] = set()  # stranded results that the last review left to be fetched
 
     def clear(self) -> None:
         for ts in list(self.copies):
             self._cancel(ts)
+        self.to_save.clear()
         self._weighed.clear()
         self.waits.clear()
 
@@ -83,6 +89,7 @@ class Rescuer:
         for ws in self.adapter.sidelined:
             if ws.address in self.profiles.workers:
                 self._relieve(ws, now, gathered, max(1, threads))
+        self._copy_withdrawn()
         self._copy_overdue(now)
 
     def awaits_input(self, ts: TaskState) -> bool:
@@ -98,10 +105,11 @@ class Rescuer:
         if copy is None:
             return
         task = self.adapter.scheduler.tasks.get(copy.key)
-        begun = task is not None and (task.state == "memory" or task.key in self.agents.running(task))
+        begun = copy.accepted or (task and (task.state == "memory" or task.key in self.agents.running(task)))
         suspect = self.adapter.scheduler.workers.get(copy.straggler) in self.adapter.sidelined
         stranded = task is not None and self.adapter.stranded(task)  # its worker stopped before filing it
-        unsafe = not (self.tasks.record(ts).receipt or self.hazards.repeatable(ts))  # by new evidence
+        side = self.tasks.side(task)
+        unsafe = not (side and side.identical) and self.hazards.of(ts) not in (None, SHUFFLE)
         if stranded or unsafe or not self.side.wanted_by_user(ts) or not (begun or suspect or copy.overdue):
             self._cancel(ts)
 
@@ -126,7 +134,7 @@ class Rescuer:
         )
 
     def _held_up(self, ws: WorkerState, gathered: Collection[TaskState]) -> Iterator[TaskState]:
-        active = self.tasks.active
+        active, to_save = self.tasks.active, set(self.to_save.get(ws, ()))
         since = self.profiles.workers[ws.address].since
         lasting = monotonic() - since > policy.HICCUP
         for ts in ws.processing:
@@ -140,7 +148,7 @@ class Rescuer:
         for ts in ws.has_what:
             if self.adapter.available(ts):
                 continue
-            if (ts in gathered and self.tasks.record(ts).rescue) or any(
+            if ((ts in gathered or ts in to_save) and self.tasks.record(ts).rescue) or any(
                 waiter in active
                 and active[waiter].rescue
                 and waiter.processing_on not in self.adapter.sidelined
@@ -197,9 +205,7 @@ class Rescuer:
             # A task that awaits its permit gets no copy, so a move is its only way out.
             hurried = not silent or bool(record.adopt_as) or record.awaits_permit
             movable = ts.processing_on is ws and (record.side or not started)
-            if movable and self.move_when_due(ts, ws, hurried):
-                continue
-            if record.awaits_permit and not self.hazards.repeatable(ts):
+            if movable and (self.move_when_due(ts, ws, hurried) or record.awaits_permit):
                 continue
             if (silent or not record.copies) and policy.worth_rescuing(
                 *self._outlook(ts, ws, now), redo + committed / threads, idle > 0
@@ -230,6 +236,9 @@ class Rescuer:
     def move_when_due(self, ts: TaskState, ws: WorkerState, hurried: bool) -> bool:
         """Have a task that may start elsewhere placed anew, unless its worker is owed more patience."""
         record = self.tasks.record(ts)
+        if not (record.awaits_permit or (record.run and record.run.confined) or self.hazards.is_harmless(ts)):
+            # Only its worker can say that it has not started.
+            return self.profiles.state(ws.address) == "slow" and self.placer.ask_to_move(ts)
         lost = monotonic() - self.profiles.workers[ws.address].since
         if lost < policy.wait_before_move(record.moves, hurried):
             return False
@@ -243,37 +252,59 @@ class Rescuer:
     def copy(self, ts: TaskState, ws: WorkerState, overdue: bool = False) -> None:
         """Start a second copy of a task that may be repeated, or that has left a receipt."""
         record = self.tasks.record(ts)
-        if ts in self.copies or record.adopt_as:
-            return
-        if record.failed_copies >= MAX_FAILED_COPIES:
-            self._leave(ts, ws, _FAILED, silent=True)
+        if ts in self.copies or (record.side and record.side.repeats) or record.adopt_as:
             return
         assert ts.run_spec is not None
         key = f"ccam-rescue-{self.side.new_name()}"
         spec = Task(key, pickle.loads, record.receipt) if record.receipt else ts.run_spec
-        self.copies[ts] = SecondCopy(key, ws.address, overdue)
+        self.copies[ts] = SecondCopy(
+            key, ws.address, overdue, has_run(ts) and not record.receipt and self.costs.is_reproducible(ts)
+        )
         self._doubt()
         self.side.submit(
             {key: spec},
             [key],
-            on_done=lambda _, ok: self._copy_done(ts, record, ok),
+            on_done=lambda _, ok: self._copy_done(ts, ok),
             like=ts.key,
             adopt_as=ts.key,
             identical=bool(record.receipt),
+            repeats=None if record.receipt or record.side else ts.key,
             prepare=lambda copy: self.adapter.rank_before(
                 copy, self.tasks.active.keys() & (ts.waiters or ())
             ),
         )
 
-    def _copy_done(self, ts: TaskState, record: TaskRecord, ok: bool) -> None:
-        record.failed_copies += not ok and self.side.wanted_by_user(ts)
+    def _copy_done(self, ts: TaskState, ok: bool) -> None:
+        if not ok and self.side.wanted_by_user(ts):
+            self.hazards.spoil(ts, "its second copies failed", final=False)
         if ts in self.copies:
             self._cancel(ts)
+
+    def offer(self, source: Key, digest: int | None) -> bool:
+        """Whether a second copy's result may be filed. If so, the first attempt can no longer count."""
+        side = self.tasks.side(self.adapter.scheduler.tasks.get(source))
+        ts = self.adapter.scheduler.tasks.get(side.repeats) if side and side.repeats else None
+        if ts is None or (copy := self.copies.get(ts)) is None or copy.key != source:
+            return False
+        # The first attempt may have finished meanwhile, or begun to write.
+        if self.side.wanted_by_user(ts) and self.hazards.of(ts) in (None, SHUFFLE):
+            self.tasks.record(ts).shown_pure = copy.accepted = True
+            if self.versions.allow(ts, digest, copy.reproducible):
+                self.permits.give_up(ts.key)
+                if ts.processing_on:
+                    self.adapter.redo([ts])
+                return True
+            self.hazards.spoil(ts, DIFFERENT, final=True)
+        self._cancel(ts)
+        return False
+
+    def is_being_replaced(self, ts: TaskState) -> bool:
+        return ts in self.copies and self.copies[ts].accepted
 
     def overtaken(self, ts: TaskState) -> bool:
         """Whether the task's second copy has finished."""
         copy = self.adapter.scheduler.tasks.get(self.copies[ts].key) if ts in self.copies else None
-        return copy is not None and copy.state == "memory"
+        return self.is_being_replaced(ts) or (copy is not None and copy.state == "memory")
 
     def credit(self, source: TaskState, target: TaskState) -> None:
         if (copy := self.copies.get(target)) and copy.key == source.key:
@@ -284,6 +315,17 @@ class Rescuer:
         self.history.note(time(), straggler, message)
         if profile := self.profiles.workers.get(straggler):
             profile.rescued_tasks += 1
+
+    def _copy_withdrawn(self) -> None:
+        """A shuffle's restart has taken these tasks from their workers, which may still be running them."""
+        scheduler = self.adapter.scheduler
+        for key, earlier in list(self.permits.earlier.items()):
+            ts, ws = scheduler.tasks.get(key), scheduler.workers.get(earlier.run.worker)
+            if ts in self.tasks.active and ws in self.adapter.sidelined and self.permits.must_wait(ts):
+                if hazard := self.hazards.of(ts):
+                    self.waits.add(ts, ws, hazard)
+                else:
+                    self.copy(ts, ws)
 
     def _copy_overdue(self, now: float) -> None:
         """Copy the tasks that take too long on workers that look well."""
@@ -296,7 +338,7 @@ class Rescuer:
                 and any(idle is not ws for idle in self.placer.idle_workers())
                 and self.has_elsewhere(ts, ws)
                 and not self.tasks.active[ts].copies  # a task that is slow for its data is slow anywhere
-                and self.hazards.repeatable(ts)
+                and self.hazards.of(ts) is None
             ):
                 self.tasks.active[ts].hit |= stuck
                 self.tasks.active[ts].copies += 1

@@ -16,6 +16,7 @@ from dask_ccam._compat.scheduler import SchedulerAdapter
 from dask_ccam._protocol import messages
 from dask_ccam._scheduler.boundary import ErrorBoundary
 from dask_ccam._scheduler.health.agents import Agents
+from dask_ccam._scheduler.rescue.versions import Versions
 from dask_ccam._scheduler.tasks import TrackedTasks
 
 REPEAT = 0.25
@@ -32,10 +33,12 @@ class Routes:
     adapter: SchedulerAdapter
     tasks: TrackedTasks
     agents: Agents
+    versions: Versions
     boundary: ErrorBoundary
 
     def __post_init__(self) -> None:
         self._gather = self.adapter.scheduler.handlers["gather"]
+        self._who_has = self.adapter.scheduler.handlers["who_has"]
         self.gathered: Counter[TaskState] = Counter()
         self._sent: dict[str, tuple[float, dict[Key, set[str]]]] = {}
         self._until = self._watch_until = 0.0
@@ -76,6 +79,12 @@ class Routes:
         sidelined = {ws.address for ws in self.adapter.sidelined}
         return any(sidelined.intersection(addresses) for addresses in ours)
 
+    def who_has(self, keys: Collection[Key] | None = None) -> Any:
+        """A client asks this before it fetches results by itself."""
+        known = map(self.adapter.scheduler.tasks.get, keys or ())
+        self.versions.fetched(ts for ts in known if ts and ts.who_has and ts in self.tasks.records)
+        return self._who_has(keys=keys)
+
     @property
     def busy(self) -> bool:
         return bool(self.gathered) or monotonic() < self._watch_until
@@ -96,6 +105,7 @@ class Routes:
         finally:
             self.gathered -= Counter(tasks)
         if rest := [key for key in keys if key not in data]:
+            self.versions.fetched(ts for ts in tasks if ts.who_has and ts.key not in data)
             reply = await self._gather(keys=rest, serializers=serializers)
             return {**reply, "data": data | reply["data"]} if reply["status"] == "OK" else reply
         return {"status": "OK", "data": data}
@@ -122,7 +132,15 @@ class Routes:
                     await asyncio.wait(fetches, timeout=GATHER_POLL)
                 for future, (source, batch) in list(fetches.items()):
                     if future.done():
-                        data.update(future.result())
+                        # What came from a worker that no longer counts as a holder may be an old version.
+                        came = future.result()
+                        current = [
+                            ts
+                            for ts in batch
+                            if ts.key in came and any(ws.address == source for ws in ts.who_has or ())
+                        ]
+                        data.update((ts.key, came[ts.key]) for ts in current)
+                        self.versions.fetched(current)
                         tried.update((ts.key, source) for ts in batch)
                     elif all(source in self.adapter.sources(ts) for ts in batch):
                         continue

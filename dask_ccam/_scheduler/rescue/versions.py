@@ -1,8 +1,11 @@
-"""Notice when a recomputed input differs, and redo what was made from the old one."""
+"""Keep one version of every result, though a second attempt may differ, or meet a changed input."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+import asyncio
+import contextlib
+from collections import defaultdict
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from functools import partial
 
@@ -10,119 +13,247 @@ from dask.typing import Key
 from distributed.metrics import time
 from distributed.scheduler import TaskState
 
-from dask_ccam._compat.scheduler import SchedulerAdapter
-from dask_ccam._protocol.messages import Findings
+from dask_ccam._compat.scheduler import SchedulerAdapter, has_run
+from dask_ccam._protocol import messages
+from dask_ccam._protocol.messages import Orders
 from dask_ccam._scheduler.boundary import Defer
 from dask_ccam._scheduler.costs import Costs
+from dask_ccam._scheduler.effects.hazards import Hazards
+from dask_ccam._scheduler.health.agents import Agents
 from dask_ccam._scheduler.history import History
 from dask_ccam._scheduler.race.races import Races
-from dask_ccam._scheduler.tasks import TaskRecord, TrackedTasks, Version
+from dask_ccam._scheduler.tasks import Submission, TaskRecord, TrackedTasks, Version
 
-MAX_RESTARTS = 3  # of one input
+DIFFERENT = "it was not shown to come out the same again, and its first result has been used"
+DIGEST_PATIENCE = 2.0  # seconds that a client waits for the digests of what it holds
 
 
 @dataclass(eq=False)
 class Versions:
-    """Compares the fingerprints that workers take of shared inputs."""
+    """Has digests taken before results are read, and says whether a new result may replace an old one."""
 
     adapter: SchedulerAdapter
     tasks: TrackedTasks
+    agents: Agents
+    hazards: Hazards
     races: Races
     costs: Costs
     history: History
     defer: Defer
 
-    def _version(self, key: Key) -> Version | None:
-        """An input's version, as far as jobs that are still running have read it."""
-        ts = self.adapter.scheduler.tasks.get(key)
-        record = self.tasks.records.get(ts) if ts else None
-        if record is None or record.version is None:
-            return None
+    def __post_init__(self) -> None:
+        self._digesting: dict[str, asyncio.Future[None]] = {}
+
+    def of(self, ts: TaskState) -> Version:
+        record = self.tasks.record(ts)
+        if record.version is None:  # anyone may have read what was made while the plugin did not look
+            record.version = Version(escaped=has_run(ts) and not record.seen_made)
         readers = record.version.readers
-        if over := [submission for submission in readers if not submission.unfinished]:
-            for submission in over:
-                del readers[submission]
-            if not readers:
-                record.version = Version()
+        for submission in [submission for submission in readers if not submission.unfinished]:
+            del readers[submission]
+            record.version.escaped = True
         return record.version
 
-    def is_witnessed(self, key: Key) -> bool:
-        return self._version(key) is not None
+    def digest(self, ts: TaskState) -> int | None:
+        record = self.tasks.records.get(ts)
+        return record.version.digest if record and record.version else None
 
-    def to_witness(self, ts: TaskState) -> list[Key]:
-        """The inputs that other tasks read too; only through those can versions mix."""
-        keys = []
-        for dep in ts.dependencies:
-            if len(dep.dependents) > 1 and dep.run_spec is not None:
-                record = self.tasks.record(dep)
-                if not (record.side or record.mark):
-                    record.version = self._version(dep.key) or Version()
-                    keys.append(dep.key)
-        return keys
-
-    def finished(self, ts: TaskState, record: TaskRecord, worker: str, findings: Findings) -> None:
-        """Check the inputs and the result of a task that has entered the graph."""
-        for source, digest in findings.get("inputs", ()):
-            if (version := self._version(source)) is None:
-                continue
-            if version.digest in (None, digest) or not version.recomputed:
-                version.digest = digest
-                version.readers.setdefault(record.submission, set()).add(ts.key)
-            else:
-                self.defer(partial(self._read_stale, ts.key, source, worker))
-        if "result" in findings and (version := self._version(ts.key)):
-            if version.digest not in (None, findings["result"]):
-                self.history.note(time(), worker, f"{ts.key} came out differently")
-                self.defer(partial(self._redo, ts.key, set().union(*version.readers.values())))
-                version.readers = {submission: set() for submission in version.readers}
-            version.digest, version.recomputed = findings["result"], True
-
-    def derived(self, ts: TaskState, record: TaskRecord, sources: Iterable[Key]) -> None:
-        """A decoded block has read these inputs, by way of its parity."""
-        for source in sources:
-            if version := self._version(source):
-                version.readers.setdefault(record.submission, set()).add(ts.key)
-
-    def _read_stale(self, reader: Key, source: Key, worker: str) -> None:
-        ts, version = self.adapter.scheduler.tasks.get(source), self._version(source)
-        if version is None or version.restarts >= MAX_RESTARTS:
-            return
-        # Two versions are about. Starting afresh is the one sure way to be left with one.
-        if ts and any(ws.address == worker for ws in ts.who_has or ()):
-            version.restarts += 1
-            self._redo(source, [source, reader])
-        else:
-            self._redo(source, [reader])
-
-    def spoils(self, ts: TaskState, findings: Findings) -> bool:
-        """Whether a second copy differs from a result that has gone into something which cannot be redone."""
-        version = self._version(ts.key)
-        if version is None or version.digest is None or findings.get("result") in (None, version.digest):
+    def _is_shared(self, ts: TaskState) -> bool:
+        """Only through a result with several readers can versions mix."""
+        if ts.who_wants:
+            return True
+        if len(ts.dependents) < 2:
             return False
-        return self._tainted(set().union(*version.readers.values())) is None
+        readers = (
+            t for t in ts.dependents if not ((side := self.tasks.side(t)) and (side.repeats or side.pin))
+        )
+        return bool(next(readers, None) and next(readers, None))
 
-    def _tainted(self, keys: Iterable[Key]) -> list[TaskState] | None:
-        """These tasks and their descendants. None if redoing them would repeat an effect."""
-        tainted = [ts for key in keys if (ts := self.adapter.scheduler.tasks.get(key))]
-        seen = set(tainted)
+    def _is_exposed(self, ts: TaskState) -> bool:
+        """Whether a task that has read the result may have changed it."""
+        if self.digest(ts) is None and ts in self.tasks.records and self.of(ts).untouched:
+            return False
+        return any(
+            self._has_begun(reader) and not self.hazards.is_library(reader) for reader in ts.dependents
+        )
+
+    def _has_begun(self, ts: TaskState) -> bool:
+        record = self.tasks.records.get(ts)
+        if record and record.has_started:
+            return True
+        return has_run(ts) or (ts.processing_on is not None and not (record and record.run))
+
+    # Orders
+
+    def brief(self, ts: TaskState, record: TaskRecord, original: TaskState | None, orders: Orders) -> None:
+        """`original` is the task that this one repeats for the plugin's sake, if it does."""
+        if original:
+            orders["expect"] = [
+                (dep.key, self.digest(dep)) for dep in ts.dependencies if self._is_exposed(dep)
+            ]
+            orders["lasting"] = [dep.key for dep in ts.dependencies if self._is_shared(dep)]
+            if original is ts or record.adopt_as:
+                orders["digest"] = "always"
+            return
+        if record.side:
+            target = self.adapter.scheduler.tasks.get(record.adopt_as) if record.adopt_as else None
+            if target and self.digest(target) is not None and not record.side.parts:
+                orders["digest"] = "always"
+            return
+        library = self.hazards.is_library(ts)
+        for dep in () if library else ts.dependencies:
+            self.of(dep).untouched = False
+        if not library or self.digest(ts) is not None or (not record.mark and self._is_shared(ts)):
+            orders["digest"] = "if cheap"
+        if witness := [dep.key for dep in ts.dependencies if self._lacks_digest(dep, library)]:
+            orders["witness"] = witness
+
+    def _lacks_digest(self, dep: TaskState, read_by_library: bool) -> bool:
+        record = self.tasks.records.get(dep)
+        if dep.actor or (record and record.version and record.version.digest is not None):
+            return False
+        if not read_by_library:
+            return True
+        return (
+            dep.run_spec is not None
+            and not (record and (record.mark or record.side))
+            and self._is_shared(dep)
+        )
+
+    def witnessed(self, digests: Iterable[tuple[Key, int]]) -> None:
+        for key, digest in digests:
+            if (ts := self.adapter.scheduler.tasks.get(key)) and ts.who_has:
+                version = self.of(ts)
+                version.digest = digest if version.digest is None else version.digest
+
+    async def take_digests(self) -> None:
+        """Of the results that clients hold, so that a recomputed one can be shown to be equal."""
+        batches: defaultdict[str, list[Key]] = defaultdict(list)
+        for ts in {ts for client in self.adapter.scheduler.clients.values() for ts in client.wants_what}:
+            if ts.who_has and ts.run_spec is not None and self._lacks_digest(ts, read_by_library=True):
+                batches[self.adapter.sources(ts)[0]].append(ts.key)
+        asked = []
+        for worker, keys in batches.items():
+            if worker not in self._digesting and self.agents.states[worker].hired:
+                asked.append(asyncio.ensure_future(self._ask_for_digests(worker, keys)))
+                self._digesting[worker] = asked[-1]
+        if asked:
+            await asyncio.wait(asked, timeout=DIGEST_PATIENCE)
+
+    async def _ask_for_digests(self, worker: str, keys: list[Key]) -> None:
+        try:
+            with contextlib.suppress(Exception):  # the worker, or its agent, has left
+                self.witnessed(await self.adapter.ask(worker, messages.DIGEST, keys=keys))
+        finally:
+            del self._digesting[worker]
+
+    # Reading
+
+    def read(self, reader: TaskState, submission: Submission | None, inputs: Iterable[TaskState]) -> None:
+        """A task has finished with these. It has no `submission` if the plugin does not look after it."""
+        for ts in inputs:
+            if ts in self.tasks.records and not self.tasks.side(ts) and self._is_shared(ts):
+                if submission:
+                    self.of(ts).readers.setdefault(submission, set()).add(reader.key)
+                else:
+                    self.of(ts).escaped = True
+
+    def fetched(self, tasks: Iterable[TaskState]) -> None:
+        """A client has these results, or is about to."""
+        for ts in tasks:
+            self.of(ts).escaped = True
+
+    # Replacing
+
+    def made(self, ts: TaskState, record: TaskRecord, worker: str, digest: int | None) -> None:
+        """A task has finished by itself, perhaps not for the first time."""
+        old, record.seen_made = record.version, True
+        if old is None:
+            record.version = None if digest is None else Version(digest)
+            return
+        ours = bool(record.run and record.run.ours)
+        if digest is not None and digest == old.digest:
+            return
+        known = None not in (digest, old.digest)
+        if known:
+            self.history.note(time(), worker, f"{ts.key} came out differently")
+        if not known and (not ours or self.costs.is_reproducible(ts)):
+            old.digest = digest
+        elif not ours:
+            self.defer(partial(self._redo_readers, ts, self._readers(ts)))
+            record.version = Version(digest, differed=True)
+        elif (tainted := self._to_take_back(ts)) is None:
+            self.hazards.spoil(ts, DIFFERENT, final=True)
+            self.defer(partial(self._drop, ts))
+        else:
+            record.version = Version(digest, differed=True)
+            self.defer(partial(self._take_back, ts, tainted))
+
+    def adopted(self, ts: TaskState, digest: int | None) -> None:
+        version = self.of(ts)
+        version.digest, version.untouched = digest, len(ts.who_has or ()) == 1
+
+    def allow(self, ts: TaskState, digest: int | None, reproducible: bool) -> bool:
+        """Whether a second copy's result may stand for the task's. If so, what that outdates is redone."""
+        if not has_run(ts):
+            return True
+        old = self.of(ts).digest
+        if (digest == old) if old is not None else reproducible:
+            return True
+        if None not in (digest, old):
+            self.history.note(time(), "", f"{ts.key} came out differently")
+        if (tainted := self._to_take_back(ts)) is None:
+            return False
+        # Releasing it is the one sure way to cancel the transfers of the old version.
+        under_way = self._is_shared(ts) and any(reader.processing_on for reader in tainted)
+        self.tasks.record(ts).version = Version(digest, differed=True)
+        self._take_back(ts, tainted)
+        if under_way and ts.who_has:
+            self.adapter.redo([ts])
+        return True
+
+    def _readers(self, ts: TaskState) -> list[TaskState]:
+        keys = set().union(*self.of(ts).readers.values())
+        return [reader for key in keys if (reader := self.adapter.scheduler.tasks.get(key))]
+
+    def _to_take_back(self, ts: TaskState) -> list[TaskState] | None:
+        """What was made or is being made from a result. None if some of that cannot be redone."""
+        if self.of(ts).escaped:
+            return None
+        readers = self._readers(ts)
+        if self._is_shared(ts) and ts.who_has:
+            readers += [t for t in ts.waiters or () if t.processing_on and not self.tasks.side(t)]
+        return self._with_descendants(readers, ts)
+
+    def _with_descendants(self, tasks: Collection[TaskState], source: TaskState) -> list[TaskState] | None:
+        tainted, seen = list(tasks), set(tasks)
         for ts in tainted:
             fresh = ts.dependents - seen
             seen |= fresh
             tainted += [dependent for dependent in fresh if not self.tasks.side(dependent)]
-            begun = ts.state == "memory" or (ts.processing_on and not self.tasks.record(ts).awaits_permit)
-            if begun and self.costs.redo_seconds(ts) is None:
-                return None
-        return tainted
+        begun = [ts for ts in tainted if self._has_begun(ts)]
+        if any(has_run(ts) and self.of(ts).escaped for ts in begun):
+            return None
+        return tainted if self.costs.is_harmless_to_redo(begun, given=source) else None
 
-    def _redo(self, source: Key, keys: Iterable[Key]) -> None:
+    def _take_back(self, source: TaskState, tainted: Iterable[TaskState]) -> None:
         for race in self.races:
-            if source in race.inputs:
+            if source.key in race.inputs:
                 self.races.stop(race)
-        if (tainted := self._tainted(keys)) is None:
-            self.adapter.warn(
-                f"{source} came out differently when it was computed again. Tasks with effects have used the "
-                "first version and are not repeated, so this job mixes the two, as plain Dask would."
-            )
-        for ts in tainted or ():
+        for ts in tainted:
             if ts.state == "memory":
                 self.adapter.redo([ts])
+
+    def _redo_readers(self, source: TaskState, readers: list[TaskState]) -> None:
+        """Dask has computed a lost result again."""
+        if (tainted := self._with_descendants(readers, source)) is None:
+            self.adapter.warn(
+                f"{source.key} came out differently when it was computed again. What has used the first "
+                "version is not known to be safe to repeat, so this job mixes the two, as plain Dask does."
+            )
+        self._take_back(source, tainted or ())
+
+    def _drop(self, ts: TaskState) -> None:
+        """Whatever waits for it is then held back, and so fails."""
+        if ts.state == "memory":
+            self.adapter.redo([ts])

@@ -1,0 +1,72 @@
+"""The side tasks that show a fence or a shuffle's restart to be harmless, before it happens."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from dask.typing import Key
+from distributed.metrics import monotonic
+from distributed.scheduler import TaskState
+
+from dask_ccam._scheduler.effects.hazards import Hazards
+from dask_ccam._scheduler.side import SideTasks
+from dask_ccam._scheduler.tasks import TrackedTasks
+
+LAPSE = 1.5  # seconds after which an errand that nobody has asked for again is dropped
+
+
+@dataclass(eq=False)
+class Errands:
+    """Each lasts for as long as reviews keep asking for it."""
+
+    tasks: TrackedTasks
+    side: SideTasks
+    hazards: Hazards
+
+    def __post_init__(self) -> None:
+        self._trials: dict[TaskState, tuple[Key, float]] = {}
+        self._kept: dict[TaskState, tuple[Key, float]] = {}
+
+    def prove(self, ts: TaskState) -> bool:
+        """Whether the task's unknown code is pure. If that is open, it is tried, up to the task's write."""
+        if not self.hazards.is_unproven(ts):
+            return True
+        if ts in self._trials:
+            self._trials[ts] = self._trials[ts][0], monotonic()
+        elif ts.run_spec is not None and not self.tasks.record(ts).spoiled:
+            key = f"ccam-trial-{self.side.new_name()}"
+            self._trials[ts] = key, monotonic()
+            self.side.submit(
+                {key: ts.run_spec},
+                [key],
+                on_done=lambda _, ok: self._tried(ts, ok),
+                like=ts.key,
+                repeats=ts.key,
+            )
+        return False
+
+    def _tried(self, ts: TaskState, ok: bool) -> None:
+        if not ok:
+            self.hazards.spoil(ts, "its trials failed", final=False)
+        if trial := self._trials.pop(ts, None):
+            self.side.release([trial[0]])
+
+    def keep(self, ts: TaskState) -> None:
+        """Have a result in memory, which is computed again under confinement if it has to be."""
+        self._kept[ts] = self._kept[ts][0] if ts in self._kept else self.side.pin(ts.key), monotonic()
+
+    def is_kept(self, ts: TaskState) -> bool:
+        return ts in self._kept
+
+    def review(self) -> None:
+        for errands in (self._trials, self._kept):
+            lapsed = [ts for ts, (_, asked) in errands.items() if monotonic() > asked + LAPSE]
+            self.side.release([errands.pop(ts)[0] for ts in lapsed])
+
+    def clear(self) -> None:
+        for errands in (self._trials, self._kept):
+            self.side.release([key for key, _ in errands.values()])
+            errands.clear()
+
+    def leftovers(self) -> list[object]:
+        return [*self._trials, *self._kept]

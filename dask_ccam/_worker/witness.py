@@ -1,0 +1,45 @@
+"""Take the digests of a worker's results, within a small share of its time."""
+
+from __future__ import annotations
+
+import threading
+import weakref
+from collections.abc import Callable, Iterable
+from time import monotonic, thread_time
+from typing import Any
+
+from dask.typing import Key
+
+from dask_ccam._compat.worker import TaskState
+from dask_ccam._worker.fingerprint import fingerprint
+
+SHARE = 0.03  # of the time, for Python objects; arrays are always cheap enough
+BURST = 0.5  # seconds that can be saved up
+LEAST = 0.001  # seconds that any value gets
+
+Digests = list[tuple[Key, int]]
+
+
+class Witness:
+    """Call it from any thread."""
+
+    def __init__(self) -> None:
+        self._credit, self._when = BURST, monotonic()
+        self._reported: weakref.WeakSet[TaskState] = weakref.WeakSet()
+        self._lock = threading.Lock()
+
+    def cheap_digest(self, value: Any) -> int | None:
+        now, start = monotonic(), thread_time()
+        self._credit, self._when = min(BURST, self._credit + SHARE * (now - self._when)), now
+        digest = fingerprint(value, max(LEAST, self._credit))
+        self._credit = max(0.0, self._credit - (thread_time() - start))
+        return digest
+
+    def report(self, results: Iterable[tuple[TaskState, Any]], send: Callable[[Digests], object]) -> None:
+        """Send the digests of those that are new. Another reader waits, since it might change them."""
+        with self._lock:
+            new = [(ts, value) for ts, value in results if ts not in self._reported]
+            self._reported.update(ts for ts, _ in new)
+            digests = [(ts.key, self.cheap_digest(value)) for ts, value in new]
+            if known := [(key, digest) for key, digest in digests if digest is not None]:
+                send(known)
