@@ -20,8 +20,13 @@ def sign_leases(signature: str) -> None:
     distributed.semaphore.uuid = signed  # type: ignore[assignment]
 
 
-def free_leases(scheduler: Scheduler, signatures: tuple[str, ...]) -> None:
+def leases_of(scheduler: Scheduler, signatures: tuple[str, ...]) -> list[tuple[str, str]]:
+    """Each with the name of its lock or semaphore."""
     semaphores = scheduler.extensions.get("semaphores")
-    for name, leases in list(semaphores.leases.items()) if semaphores else ():
-        for lease in [lease for lease in leases if lease.startswith(signatures)]:
-            semaphores.release(name, lease)  # type: ignore[union-attr]
+    held = semaphores.leases.items() if semaphores else ()
+    return [(name, lease) for name, leases in held for lease in leases if lease.startswith(signatures)]
+
+
+def free_leases(scheduler: Scheduler, signatures: tuple[str, ...]) -> None:
+    for name, lease in leases_of(scheduler, signatures):
+        scheduler.extensions["semaphores"].release(name, lease)

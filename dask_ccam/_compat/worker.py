@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import logging
+import sys
 from collections.abc import Awaitable, Callable, Collection, Mapping
 from dataclasses import dataclass
 from time import monotonic, time
@@ -13,11 +14,13 @@ from dask.typing import Key
 from dask.utils import typename
 from distributed import Worker
 from distributed.protocol import pickle
+from distributed.threadpoolexecutor import ThreadPoolExecutor
 from distributed.worker_state_machine import (
     GatherDepNetworkFailureEvent,
     GatherDepSuccessEvent,
     RescheduleEvent,
     TaskState,
+    UnpauseEvent,
 )
 
 from dask_ccam._compat.patches import Patches
@@ -29,12 +32,16 @@ PRIVATE_NAMES = (
     "distributed.worker:Worker.batched_send",
     "distributed.worker:Worker.transfer_outgoing_count",
     "distributed.worker_state_machine:WorkerState.in_flight_tasks",
+    "distributed.worker_state_machine:WorkerState.nthreads",
+    "distributed.worker_state_machine:WorkerState.ready",
     "distributed.worker_state_machine:TaskState.run_spec",
     "distributed.worker_state_machine:TaskState.run_id",
     "distributed.worker_state_machine:TaskState.metadata",
 )
 
 CANCELLED = ("cancelled", "resumed")  # the latter: now wanted as an input, from another worker
+
+_SPARE = "ccam-spare"  # the name of an executor
 
 Execute = Callable[[], Awaitable[Any]]
 
@@ -91,6 +98,8 @@ class WorkerAdapter:
 
     def close(self) -> None:
         self._patches.undo()
+        if spare := self.worker.executors.pop(_SPARE, None):
+            spare.shutdown(wait=False)
         logging.getLogger("distributed.worker").removeFilter(self._filter)
 
     def answer(self, op: str, handler: Callable[..., Any]) -> None:
@@ -158,6 +167,26 @@ class WorkerAdapter:
         return "ThreadPoolExecutor" in str(type(executor)) and not (
             ts.run_spec is None or ts.run_spec.is_coro
         )
+
+    def run_out_of_turn(self, deserves: Callable[[TaskState], bool]) -> None:
+        """Start one such ready task on a spare thread, if that is free and the others are not."""
+        state = self.worker.state
+        if not state.running or len(state.executing) != state.nthreads:
+            return
+        if (
+            ts := next((ts for ts in state.ready.sorted() if deserves(ts) and self.runs_in_thread(ts)), None)
+        ) is None:
+            return
+        if _SPARE not in self.worker.executors:
+            self.worker.executors[_SPARE] = ThreadPoolExecutor(1, thread_name_prefix="Dask-Spare")
+        state.ready.discard(ts)
+        ts.priority, ts.annotations = (-sys.maxsize,), {**(ts.annotations or {}), "executor": _SPARE}
+        state.ready.add(ts)
+        state.nthreads += 1
+        try:
+            self.worker.handle_stimulus(UnpauseEvent(stimulus_id=f"ccam-spare-{time()}"))
+        finally:
+            state.nthreads -= 1
 
     def in_memory(self, key: Key) -> tuple[TaskState, Any] | None:
         """A result that can be had without reading it from disk."""

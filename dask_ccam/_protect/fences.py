@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from distributed.metrics import time
 from distributed.scheduler import TaskState, WorkerState
 
-from dask_ccam._compat.leases import free_leases
+from dask_ccam._compat.leases import free_leases, leases_of
 from dask_ccam._compat.scheduler import SchedulerAdapter
 from dask_ccam._config import read_seconds
 from dask_ccam._protect import nanny, policy
@@ -15,6 +15,7 @@ from dask_ccam._protect.errands import Errands
 from dask_ccam._protect.losses import Losses
 from dask_ccam._protect.nannies import MIN_STILL, Nannies, NannyState
 from dask_ccam._protect.shuffles import Shuffles
+from dask_ccam._protocol import messages
 from dask_ccam._scheduler.effects.policy import Hazard
 from dask_ccam._scheduler.health.agents import Agents
 from dask_ccam._scheduler.health.profiles import Profiles
@@ -96,6 +97,11 @@ class Fences:
             return bill.obstacle
         self.rescuer.to_save[ws] = bill.to_save
         self.shuffles.evicted.add(ws)
+        # The other writers may take every thread, and wait for a lock that only the fence will free.
+        if leases_of(self.adapter.scheduler, (self.agents.states[ws.address].signature,)):
+            for address, agent in self.agents.states.items():
+                if agent.hired and self.adapter.scheduler.workers[address] not in silent:
+                    self.adapter.send(address, messages.MAKE_ROOM)
         if obstacle := self.shuffles.obstacle(ws):
             return obstacle
         for ts in bill.to_save:

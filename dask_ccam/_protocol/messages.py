@@ -15,6 +15,7 @@ ABANDON = "ccam-abandon"
 HANG_UP = "ccam-hang-up"
 DISMISS = "ccam-dismiss"
 PROMISE = "ccam-promise"
+MAKE_ROOM = "ccam-make-room"  # for second copies and trials, if every thread is taken
 # Stream operations to the scheduler
 PULSE = "ccam-pulse"
 ADOPTED = "ccam-adopted"

@@ -8,7 +8,7 @@ import hashlib
 import importlib
 import threading
 from collections import defaultdict, deque
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from time import monotonic, process_time
 from typing import TYPE_CHECKING, Any
 
@@ -84,18 +84,22 @@ class Agent(WorkerPlugin):
         watch_direct_gathers(messages.STUCK)
         self._adapter.answer(messages.AWAIT_END, self._await_end)
         self._adapter.answer(messages.DIGEST, self._digest)
-        worker.stream_handlers[messages.LISTEN] = self._listen
-        worker.stream_handlers[messages.ABANDON] = self._abandon
-        worker.stream_handlers[messages.HANG_UP] = self._hang_up
-        worker.stream_handlers[messages.DISMISS] = self._dismiss
-        worker.stream_handlers[messages.PROMISE] = self._promise
+        self._handlers: dict[str, Callable[..., None]] = {
+            messages.LISTEN: self._listen,
+            messages.ABANDON: self._abandon,
+            messages.HANG_UP: self._hang_up,
+            messages.DISMISS: self._dismiss,
+            messages.PROMISE: self._promise,
+            messages.MAKE_ROOM: self._make_room,
+        }
+        worker.stream_handlers.update(self._handlers)
 
     def teardown(self, worker: Worker) -> None:
         if self._timer:
             self._timer.cancel()
         self._watchdog.stop()
         self._adapter.close()
-        for op in (messages.LISTEN, messages.ABANDON, messages.HANG_UP, messages.DISMISS, messages.PROMISE):
+        for op in self._handlers:
             worker.stream_handlers[op] = _ignore
 
     def _dismiss(self, employer: str) -> None:
@@ -118,6 +122,12 @@ class Agent(WorkerPlugin):
         if watch := self._watches.get(key):
             watch.promised |= frozenset(parts)
             watch.helpers.add(helper)
+
+    def _make_room(self) -> None:
+        def repeats(ts: TaskState) -> bool:
+            return not (ts.annotations or {}).get(messages.NAME, {}).keys().isdisjoint(("expect", "adopt_as"))
+
+        self._adapter.run_out_of_turn(repeats)
 
     def _hang_up(self, peer: str) -> None:
         # A shuffle that has just been failed would connect again, until it has closed.

@@ -1,6 +1,6 @@
 """Leases on separate hosts. Run it in a network namespace of its own, with a folder to write in.
 
-Each host is a further namespace, whose cable can be pulled. Its processes then run on, and still reach the files.
+Each host is a further namespace, whose cable can be pulled. Its processes run on, and reach the files.
 """
 
 import contextlib
@@ -53,33 +53,48 @@ def cut_off(address):
 
 def victim(client):
     wait_until(lambda: len(client.cluster.scheduler.workers) == len(HOSTS), 60)
+    if "ccam" in client.cluster.scheduler.plugins:  # the first job is to install it
+        settle(client)
     return min(client.run(os.getpid).items())
 
 
-def until_go(line, folder, pid):
+def until_go(folder, pid):
     while os.getpid() == pid and not Path(folder, "go").exists():
         time.sleep(0.02)
+
+
+def until_chosen(line, folder):
+    while not (chosen := [path.name for path in folder.glob("victim-*")]):
+        time.sleep(0.02)
+    until_go(folder, int(chosen[0].partition("-")[2]))
     return line
+
+
+def is_writing(pid):
+    return any(file.path.endswith(".txt") for file in psutil.Process(pid).open_files())
 
 
 @dask_ccam.restartable
 def write(folder, pid):
     note(folder, 0, "begin")
-    until_go(None, folder, pid)
+    until_go(folder, pid)
     note(folder, 0, "end")
 
 
 def the_first_job_does_not_wait_for_a_host_that_vanishes(client, folder):
-    address, pid = victim(client)
-    lines = db.from_sequence(map(str, range(6)), 1).map(until_go, folder, pid)
+    victim(client)
+    pids = client.run(os.getpid)
+    lines = db.from_sequence(map(str, range(6)), 1).map(until_chosen, folder)
     with protected("1s"):
         futures = client.compute(lines.to_textfiles(f"{folder}/*.txt", compute=False))
-    wait_until(lambda: any(file.path.endswith(".txt") for file in psutil.Process(pid).open_files()))
+    wait_until(lambda: any(map(is_writing, pids.values())))
+    address, pid = next(item for item in pids.items() if is_writing(item[1]))
+    (folder / f"victim-{pid}").touch()
     with cut_off(address):
         client.gather(futures)
         assert is_stopped(pid)
     wait_until(lambda: not psutil.pid_exists(pid), 60)
-    assert [path.read_text() for path in sorted(folder.glob("*.txt"))] == [f"{i}\n" for i in range(6)]
+    assert [path.read_text() for path in sorted(folder.glob("*.txt"))] == list("012345")
 
 
 def a_worker_that_must_live_is_suspended_and_then_resumed(client, folder):
@@ -149,8 +164,6 @@ def main(root):
             for scene in SCENES:
                 (folder := root / scene.__name__).mkdir()
                 scene(client, folder)
-                victim(client)
-                settle(client)
                 print(scene.__name__, flush=True)
             assert report(client)["fenced_workers"] == 2
             assert not cluster.scheduler.plugins["ccam"].boundary.errors

@@ -1,9 +1,10 @@
 """A worker is ended only to free a write that can start over, and only when nothing else is repeated."""
 
+import contextlib
+import os
 import sys
 import time
 from functools import partial
-from pathlib import Path
 
 import dask
 import dask.array as da
@@ -15,6 +16,8 @@ import psutil
 import pytest
 import xarray as xr
 from cluster_tools import process_cluster, wait_until
+from dask._task_spec import Task
+from dask.delayed import Delayed
 from distributed import Client, Lock, Semaphore
 from protect_tools import (
     is_stopped,
@@ -54,12 +57,33 @@ def fenced(client):
     return report(client)["fenced_workers"]
 
 
-def front(value, victim, folder=None):
-    """A user's function before a write. It has an effect if it is given a folder."""
-    if folder:
-        note(folder, "called")
-    stop_once(victim)
-    return value
+class Trap:
+    """Freezes whichever worker is the first to meet the value 0."""
+
+    def __init__(self, client, folder):
+        settle(client)
+        client.run(lambda: os.environ.pop("FROZE", None))
+        self.pids, self.sprung = client.run(os.getpid), folder / "sprung"
+
+    def __call__(self, value, folder=None):
+        """A user's function, which has an effect if it is given a folder."""
+        if folder:
+            note(folder, "called")
+        numbers = np.asarray(value.split() if isinstance(value, str) else value, float)
+        if (numbers == 0).any() and os.getpid() in self.pids.values() and not self.sprung.exists():
+            stop_once(os.getpid())
+        return value
+
+    @contextlib.contextmanager
+    def victim(self):
+        wait_until(lambda: any(map(is_stopped, self.pids.values())))
+        self.sprung.touch()
+        ((address, pid),) = (item for item in self.pids.items() if is_stopped(item[1]))
+        try:
+            yield address, pid
+        finally:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                psutil.Process(pid).resume()
 
 
 def to_zarr(func, path):
@@ -105,25 +129,21 @@ WRITES = {
 
 @pytest.mark.parametrize("write", WRITES)
 def test_a_write_behind_a_pure_function_does_not_wait(client, tmp_path, write):
-    with victim_of(client) as (_, pid), protected():
-        client.compute(write(partial(front, victim=pid), tmp_path / "out")).result(timeout=40)
-        assert not is_running(pid)
+    trap = Trap(client, tmp_path)
+    with protected():
+        future = client.compute(write(trap, tmp_path / "out"))
+    with trap.victim():
+        future.result(timeout=40)
     np.testing.assert_array_equal(WRITES[write](tmp_path / "out"), VALUES)
-
-
-def is_running(pid):
-    return (
-        Path(f"/proc/{pid}").exists()
-        and Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2][1] not in "TZ"
-    )
 
 
 @pytest.mark.parametrize("write", WRITES)
 def test_a_write_behind_a_function_with_effects_is_waited_for(client, tmp_path, write):
-    before = fenced(client)
-    with victim_of(client) as (address, pid), protected():
-        future = client.compute(write(partial(front, victim=pid, folder=tmp_path), tmp_path / "out"))
-        waited_for(client, "front is not known to be harmless")
+    before, trap = fenced(client), Trap(client, tmp_path)
+    with protected():
+        future = client.compute(write(partial(trap, folder=tmp_path), tmp_path / "out"))
+    with trap.victim() as (address, _):
+        waited_for(client, "is not known to be harmless: it opened")
         silent_for(client, address, 2)
     future.result(timeout=40)
     settle(client)
@@ -135,25 +155,20 @@ def rows_of(i, kind, folder):
     if kind == "with effects":
         note(folder, i)
     rng = np.random.default_rng(None if kind == "unseeded" else i)
-    return pd.DataFrame({"id": np.arange(100 * i, 100 * i + 100), "key": rng.integers(0, 1000, 100)})
+    return pd.DataFrame({"id": np.arange(100 * i, 100 * i + 100), "key": rng.integers(1, 1000, 100)})
 
 
 @pytest.mark.parametrize("kind", ["pure", "with effects", "unseeded"])
 def test_a_shuffle_restarts_only_if_what_feeds_it_is_shown_to_be_harmless(client, tmp_path, kind):
-    meta = rows_of(0, "pure", None)[:0]
-    with victim_of(client) as (_, pid), protected():
-        rows = dd.from_map(rows_of, range(12), args=[kind, tmp_path], meta=meta).shuffle(
-            "key", shuffle_method="p2p"
-        )
-        future = client.compute(rows.map_partitions(front, pid, meta=meta))
+    meta, trap = rows_of(0, "pure", None)[:0], Trap(client, tmp_path)
+    rows = dd.from_map(rows_of, range(12), args=[kind, tmp_path], meta=meta)
+    with protected():
+        future = client.compute(rows.shuffle("key", shuffle_method="p2p").map_partitions(trap, meta=meta))
+    with trap.victim():
         if kind == "pure":
             future.result(timeout=40)
         else:
-            waited_for(
-                client,
-                "the shuffle cannot restart: " + ("it needs" if kind == "with effects" else "an input"),
-            )
-        assert is_stopped(pid)
+            waited_for(client, "cannot restart: " + ("it needs" if kind == "with effects" else "an input"))
     assert sorted(future.result(timeout=40).id) == list(range(1200))
     assert len(journal(tmp_path)) == 12 * (kind == "with effects")
 
@@ -218,14 +233,50 @@ def test_the_leases_of_a_fenced_worker_are_freed(client, tmp_path):
     assert (tmp_path / "out").read_text() == "whole"
 
 
-def test_a_netcdf_file_is_whole_after_a_fence(client, tmp_path):
-    before = fenced(client)
-    with victim_of(client) as (_, pid), protected():
-        values = da.from_array(VALUES, (1, 12)).map_blocks(front, pid, meta=VALUES)
-        xr.Dataset({"v": (("i", "j"), values)}).to_netcdf(tmp_path / "out.nc", engine="netcdf4")
+def locking(path, victim):
+    with Lock("file"):
+        stop_once(victim)
+        path.touch()
+
+
+def test_a_trial_finds_a_thread_though_all_wait_for_the_frozen_workers_lock(client, tmp_path):
+    write, same = dask_ccam.restartable(locking), lambda path: path
+    with victim_of(client) as (address, pid), protected("3s"):
+        fused = Task("fused", write, Task(None, same, tmp_path / "0"), pid)
+        with Lock("file"):
+            first = client.compute(Delayed("fused", {"fused": fused}), **on(address))
+            wait_until(
+                lambda: client.cluster.scheduler.extensions["semaphores"].metrics["pending"]["file"] == 1
+            )
+            others = client.map(
+                write,
+                [tmp_path / str(i) for i in range(1, 9)],
+                victim=0,
+                workers=list(set(client.nthreads()) - {address}),
+            )
+            wait_until(
+                lambda: client.cluster.scheduler.extensions["semaphores"].metrics["pending"]["file"] == 5
+            )
+        client.gather([first, *others])
+    assert len(os.listdir(tmp_path)) == 9
+
+
+def test_a_netcdf_file_is_whole_after_a_fence(tmp_path):
+    # With two threads in a worker, xarray can take its locks in opposite orders.
+    with process_cluster(3, CONFIG) as client:
+        client.run(lambda: __import__("test_fences").__name__)
+        trap = Trap(client, tmp_path)
+        dataset = xr.Dataset(
+            {"v": (("i", "j"), da.from_array(VALUES, (1, 12)).map_blocks(trap, meta=VALUES))}
+        )
+        with protected():
+            future = client.compute(dataset.to_netcdf(tmp_path / "out.nc", engine="netcdf4", compute=False))
+        with trap.victim():
+            future.result(timeout=40)
+        del future
+        assert fenced(client) == 1
     with xr.open_dataset(tmp_path / "out.nc") as written:
         np.testing.assert_array_equal(written.v, VALUES)
-    assert fenced(client) == before + 1
 
 
 def test_the_scheduler_can_forbid_every_fence(tmp_path):

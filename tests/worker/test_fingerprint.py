@@ -10,8 +10,8 @@ import pytest
 import scipy.sparse
 import sparse
 import xarray as xr
-from sklearn.linear_model import SGDClassifier
 from distributed.protocol import deserialize, serialize
+from sklearn.linear_model import SGDClassifier
 
 from dask_ccam._worker.fingerprint import fingerprint
 

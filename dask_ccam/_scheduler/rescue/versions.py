@@ -14,11 +14,12 @@ from distributed.metrics import time
 from distributed.scheduler import TaskState
 
 from dask_ccam._compat.scheduler import SchedulerAdapter, has_run
+from dask_ccam._compat.shuffle import is_barrier
 from dask_ccam._protocol import messages
 from dask_ccam._protocol.messages import Orders
 from dask_ccam._scheduler.boundary import Defer
 from dask_ccam._scheduler.costs import Costs
-from dask_ccam._scheduler.effects.hazards import Hazards
+from dask_ccam._scheduler.effects.hazards import Hazards, sends_shards
 from dask_ccam._scheduler.health.agents import Agents
 from dask_ccam._scheduler.history import History
 from dask_ccam._scheduler.race.races import Races
@@ -71,6 +72,8 @@ class Versions:
 
     def _is_exposed(self, ts: TaskState) -> bool:
         """Whether a task that has read the result may have changed it."""
+        if is_barrier(ts):
+            return False
         if self.digest(ts) is None and ts in self.tasks.records and self.of(ts).untouched:
             return False
         return any(
@@ -110,7 +113,7 @@ class Versions:
 
     def _lacks_digest(self, dep: TaskState, read_by_library: bool) -> bool:
         record = self.tasks.records.get(dep)
-        if dep.actor or (record and record.version and record.version.digest is not None):
+        if dep.actor or is_barrier(dep) or (record and record.version and record.version.digest is not None):
             return False
         if not read_by_library:
             return True
@@ -168,10 +171,13 @@ class Versions:
     def made(self, ts: TaskState, record: TaskRecord, worker: str, digest: int | None) -> None:
         """A task has finished by itself, perhaps not for the first time."""
         old, record.seen_made = record.version, True
-        if old is None:
-            record.version = None if digest is None else Version(digest)
-            return
         ours = bool(record.run and record.run.ours)
+        if (old or ours) and sends_shards(ts):  # its result only names the run of the shuffle
+            return
+        if old is None:
+            differed = ours and not self.costs.is_reproducible(ts)
+            record.version = Version(digest, differed=differed) if differed or digest is not None else None
+            return
         if digest is not None and digest == old.digest:
             return
         known = None not in (digest, old.digest)
@@ -210,6 +216,8 @@ class Versions:
         self._take_back(ts, tainted)
         if under_way and ts.who_has:
             self.adapter.redo([ts])
+        # Second copies that wait for it have been told to expect the old version.
+        self.adapter.redo([t for t in ts.waiters or () if (run := self.tasks.record(t).run) and run.ours])
         return True
 
     def _readers(self, ts: TaskState) -> list[TaskState]:
