@@ -17,7 +17,7 @@ class protect(enable):
     ``ccam.fence-after``, is known to be dead. A peer-to-peer shuffle starts again without the straggler.
 
     As a context manager, it puts things back as they were on leaving. Jobs that were submitted meanwhile
-    stay protected.
+    stay protected. Blocks of several threads may overlap: it is on until the last has ended.
 
     See Also
     --------
@@ -29,20 +29,20 @@ class protect(enable):
     ...     dataset.to_zarr("anomalies.zarr")
     """
 
+    _protects = True
+
     def __init__(self) -> None:
         read_seconds("fence-after")  # a bad setting is reported here, not at some later job
-        super().__init__()
         label_graphs(client.graph_label, start_installing)
-        self._was_protecting = client.switch(True)
+        super().__init__()
+
+    def _prepare(self) -> None:
+        super()._prepare()
         if client.graph_label():
             ensure_installed()
 
     def _warn_of_expression_arrays(self) -> None:
         """They are rescued like any other graph."""
-
-    def __exit__(self, *exc_info: object) -> None:
-        client.switch(self._was_protecting)
-        super().__exit__(*exc_info)
 
     def __repr__(self) -> str:
         return "<dask_ccam: jobs are protected until disable()>"

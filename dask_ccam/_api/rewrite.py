@@ -14,6 +14,7 @@ from dask.array.core import Array
 from dask_ccam._api.containers import arrays_in, map_arrays
 from dask_ccam._api.options import LossError, read_flag, read_settings
 from dask_ccam._api.planning import check_promises, install_if_on_cluster, warn
+from dask_ccam._api.scopes import Scope, Scopes
 from dask_ccam._compat.annotations import keep_rescue_annotation
 from dask_ccam._compat.arrays import meta_of
 from dask_ccam._compat.expression_arrays import expression_arrays_are_on
@@ -90,7 +91,7 @@ class enable:
     """Rewrite every product that this process builds from now on, as :func:`optimize` would.
 
     As a context manager, it puts things back as they were on leaving. Arrays that were built
-    meanwhile stay protected.
+    meanwhile stay protected. Blocks of several threads may overlap: it is on until the last has ended.
 
     Examples
     --------
@@ -100,33 +101,49 @@ class enable:
     ...     covariance = da.cov(x)
     """
 
+    _protects = False
+
     def __init__(self) -> None:
         read_settings(lose=False)  # a bad setting is reported here, not at some later product
         read_flag("promote")
-        self._was_enabled = _enabled
         keep_rescue_annotation()
         if read_flag("enabled") and expression_arrays_are_on():
             _refuse_if_strict("Every array", EXPRESSION_ARRAYS)
             self._warn_of_expression_arrays()
-        _switch(True)
+        self._blocks: list[Scope] = []
+        self._call = self._started(_scopes.start(self._protects))
+
+    def _started(self, scope: Scope) -> Scope:
+        try:
+            self._prepare()
+        except BaseException:
+            _scopes.end(scope)  # no `__exit__` will
+            raise
+        return scope
+
+    def _prepare(self) -> None:
+        """Called each time that it comes into force."""
+        _layout_is_known()
 
     def _warn_of_expression_arrays(self) -> None:
         _warn_once("dask_ccam.enable() has no effect on expression arrays (array.query-planning)")
 
     def __enter__(self) -> None:
-        pass
+        self._blocks.append(self._started(_scopes.enter(self._call)))
 
     def __exit__(self, *exc_info: object) -> None:
-        _switch(self._was_enabled)
+        _scopes.leave(self._blocks)
 
     def __repr__(self) -> str:
         return "<dask_ccam: products are rewritten until disable()>"
 
 
 def disable() -> None:
-    """End :func:`enable` and :func:`protect`, for what is built and submitted from now on."""
-    protection.switch(False)
-    _switch(False)
+    """End :func:`enable` and :func:`protect`, for what is built and submitted from now on.
+
+    A ``with`` block that another thread is in stays in force until that thread leaves it.
+    """
+    _scopes.disable()
 
 
 def _rewrite_new_array(array: Any) -> Array | None:
@@ -175,11 +192,12 @@ class _OnlyOurPlugin(dict):
         return list, ()
 
 
-def _switch(on: bool) -> None:
+def _switch(on: bool, protects: bool) -> None:
     global _enabled
-    if on:
-        _layout_is_known()
+    if on and _may_rewrite():
+        _layout_error()  # under the scopes' lock, since it sets `array_plugins` too
     _enabled = on
+    protection.switch(protects)
     others = [each for each in dask.config.get("array_plugins", None) or () if each is not _rewrite_new_array]
     if on:
         # Last, so that the user's plugins meet the replacement once: when it is built.
@@ -189,6 +207,9 @@ def _switch(on: bool) -> None:
     else:
         for spelling in ("array_plugins", "array-plugins"):
             dask.config.config.pop(spelling, None)
+
+
+_scopes = Scopes(_switch)
 
 
 def _accept(verdicts: Sequence[Verdict]) -> bool:
@@ -228,9 +249,13 @@ def _warn_once(message: str) -> None:
         warn(message)
 
 
+def _may_rewrite() -> bool:
+    return not expression_arrays_are_on() and read_flag("enabled")
+
+
 def _layout_is_known() -> bool:
-    if expression_arrays_are_on() or not read_flag("enabled"):
-        return True  # nothing will be rewritten anyway
+    if not _may_rewrite():
+        return True
     if (error := _layout_error()) is not None:
         _give_up(error)
     return error is None

@@ -8,11 +8,9 @@ from dask_ccam._protect import label
 _on = False
 
 
-def switch(on: bool) -> bool:
-    """Returns how it was."""
+def switch(on: bool) -> None:
     global _on
-    was, _on = _on, on
-    return was
+    _on = on
 
 
 def graph_label() -> str | None:
