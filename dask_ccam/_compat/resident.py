@@ -6,6 +6,7 @@ worker. Like scattered data, they have no lineage.
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from time import time
@@ -52,6 +53,8 @@ class ReplicaHooks(Protocol):
 
     def allowed_moves(self, moves: Sequence[Move]) -> list[Move]: ...
 
+    def restarting(self) -> None: ...
+
 
 class KeyAdapter:
     """Reads, holds and releases the scheduler's keys, and edits their lineage."""
@@ -65,6 +68,7 @@ class KeyAdapter:
         s = self.scheduler
         remove_replica, release_keys = s.remove_replica, s._client_releases_keys
         request_removal, find_moves = s.request_remove_replicas, s._rebalance_find_msgs
+        restart = s.restart
 
         # Every loss passes through here, just before Dask chooses between recomputing and forgetting.
         def remove_watched_replica(ts: TaskState, ws: Any) -> None:
@@ -87,6 +91,15 @@ class KeyAdapter:
             allowed = call(hooks.allowed_moves, list(found))
             return [found[move] for move in (found if allowed is None else allowed)]
 
+        # Plugins hear of a restart only after Dask has gone once through its clients, and expects no key left.
+        @functools.wraps(restart)
+        async def restart_announced(*args: Any, **kwargs: Any) -> None:
+            call(hooks.restarting)
+            await restart(*args, **kwargs)
+
+        self._patches.set(s, "restart", restart_announced)
+        if "restart" in s.handlers:
+            self._patches.put(s.handlers, "restart", restart_announced)
         self._patches.set(s, "remove_replica", remove_watched_replica)
         self._patches.set(s, "_client_releases_keys", release_watched_keys)
         self._patches.set(s, "request_remove_replicas", remove_unpinned_replicas)

@@ -3,17 +3,15 @@
 from __future__ import annotations
 
 import asyncio
-import contextlib
 import pickle
 from collections.abc import Iterator
-from concurrent.futures import CancelledError
 from typing import Any, cast
 from uuid import uuid4
 from weakref import WeakValueDictionary
 
 import dask
 from dask.typing import Key
-from distributed import Client, Future, futures_of, wait
+from distributed import Client, Future, futures_of
 from distributed.core import clean_exception
 
 from dask_ccam._resident.client.progress import Progress
@@ -26,7 +24,8 @@ _with_parity: WeakValueDictionary[tuple[str, Key], Future] = WeakValueDictionary
 
 def has_parity(future: Future) -> bool:
     """Whether `persist` has put parity beside this chunk."""
-    return (future.client.id, future.key) in _with_parity
+    known = _with_parity.get((future.client.id, future.key))
+    return known is not None and not known.cancelled()  # a restart cancels it, and its key can come back
 
 
 def members(x: Any) -> Iterator[Any]:
@@ -63,17 +62,20 @@ def futures_in(x: Any) -> list[Future]:
     return list({future.key: future for member in members(x) for future in futures_of(member)}.values())
 
 
+def _array_shape(x: Any) -> tuple[int, ...] | None:
+    # Asked of the type: a dataframe's shape is lazy, and a delayed value has every attribute.
+    is_array = hasattr(type(x), "chunks") and hasattr(type(x), "shape")
+    return tuple(map(int, x.shape)) if is_array and all(size == size for size in x.shape) else None
+
+
 async def add_parity(client: Client, x: Any, redundancy: int, patience: float, rescue: bool) -> None:
     """Wait for the chunks of `x`, and then for their parity."""
     if not (futures := futures_in(x)):
         return
     await require_finished(futures)
-    # A dataframe's shape is lazy.
-    shape = getattr(x, "shape", None) if hasattr(x, "chunks") else None
-    known = shape is not None and all(size == size for size in shape)
     spec = PersistedSpec(
         [future.key for future in futures],
-        tuple(map(int, shape)) if known and shape is not None else (len(futures),),
+        _array_shape(x) or (len(futures),),
         redundancy,
         patience,
         rescue,
@@ -105,8 +107,7 @@ async def require_finished(futures: list[Future]) -> None:
     """Wait for the futures, and raise what one of them raised."""
     for future in futures:
         if not future.done():
-            with contextlib.suppress(CancelledError):
-                await wait(future)
+            await future.exception()  # `distributed.wait` would go through the default client
         if future.cancelled():
             raise DataLost(f"the chunk {future.key!r} was cancelled or lost before it had parity")
         if future.status == "error":

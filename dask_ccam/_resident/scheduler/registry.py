@@ -146,6 +146,9 @@ class ResidentRegistry:
                             refused.add(key)
         return [move for move in moves if move[0] not in refused]
 
+    def restarting(self) -> None:
+        self.clear()
+
     # Calls from the extension
 
     def tick(self) -> None:
