@@ -6,12 +6,10 @@ from collections.abc import Awaitable
 from typing import cast
 
 from dask.array.core import Array
-from dask.utils import parse_timedelta
 from distributed import Client, futures_of, get_client
 
 from dask_ccam._api.install import install
 from dask_ccam._api.options import read_flag
-from dask_ccam._config import setting
 from dask_ccam._protocol.marks import Redundancy
 from dask_ccam._resident.scheme import auto_redundancy
 
@@ -35,17 +33,6 @@ def require_client(client: Client | None, caller: str) -> Client:
 
 def may_rescue() -> bool:
     return read_flag("enabled") and read_flag("rescue")
-
-
-def read_patience() -> float:
-    value = setting("repair-delay")
-    try:
-        seconds = parse_timedelta(value)
-    except (AttributeError, IndexError, KeyError, TypeError, ValueError):
-        seconds = None
-    if seconds is None or not seconds >= 0:
-        raise ValueError(f'ccam.repair-delay must be a duration such as "10s", not {value!r}')
-    return float(seconds)
 
 
 async def prepare_cluster(client: Client, redundancy: Redundancy, most: int) -> tuple[list[str], int]:

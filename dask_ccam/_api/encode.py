@@ -13,11 +13,10 @@ from dask_ccam._api.cluster import (
     may_rescue,
     persist_plainly,
     prepare_cluster,
-    read_patience,
     require_client,
 )
 from dask_ccam._api.matmul import matmul
-from dask_ccam._api.options import read_code, read_flag, read_redundancy
+from dask_ccam._api.options import read_code, read_flag, read_patience, read_redundancy
 from dask_ccam._protocol.marks import Redundancy
 from dask_ccam._resident.client.array import CodedArray
 from dask_ccam._resident.client.lease import Lease

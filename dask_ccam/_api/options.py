@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from numbers import Integral
 from typing import Any
 
-from dask.utils import parse_bytes
+from dask.utils import parse_bytes, parse_timedelta
 
 from dask_ccam._api.arrival import Arrival
 from dask_ccam._codes import CODE_NAMES
@@ -52,6 +52,17 @@ def read_redundancy(redundancy: Redundancy | None = None) -> Redundancy:
     if count is None or not 0 <= count <= MAX_REDUNDANCY:
         raise ValueError(f'{name} must be "auto" or an integer from 0 to {MAX_REDUNDANCY}, not {value!r}')
     return count
+
+
+def read_patience() -> float:
+    value = setting("repair-delay")
+    try:
+        seconds = parse_timedelta(value)
+    except (AttributeError, IndexError, KeyError, TypeError, ValueError):
+        seconds = None
+    if seconds is None or not seconds >= 0:
+        raise ValueError(f'ccam.repair-delay must be a duration such as "10s", not {value!r}')
+    return float(seconds)
 
 
 def as_integer(value: object) -> int | None:

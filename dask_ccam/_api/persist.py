@@ -6,8 +6,8 @@ from typing import Any
 
 from distributed import Client
 
-from dask_ccam._api.cluster import prepare_cluster, read_patience, require_client
-from dask_ccam._api.options import read_flag, read_redundancy
+from dask_ccam._api.cluster import prepare_cluster, require_client
+from dask_ccam._api.options import read_flag, read_patience, read_redundancy
 from dask_ccam._protocol.marks import Redundancy
 from dask_ccam._resident.client.persisting import add_parity, futures_in, members, require_finished, start
 

@@ -12,7 +12,7 @@ import dask.array as da
 from dask.array.core import Array
 
 from dask_ccam._api.containers import arrays_in, map_arrays
-from dask_ccam._api.options import LossError, read_flag, read_settings
+from dask_ccam._api.options import LossError, read_flag, read_patience, read_settings
 from dask_ccam._api.planning import check_promises, install_if_on_cluster, warn
 from dask_ccam._api.scopes import Scope, Scopes
 from dask_ccam._compat.annotations import keep_rescue_annotation
@@ -106,6 +106,7 @@ class enable:
     def __init__(self) -> None:
         read_settings(lose=False)  # a bad setting is reported here, not at some later product
         read_flag("promote")
+        read_patience()
         keep_rescue_annotation()
         if read_flag("enabled") and expression_arrays_are_on():
             _refuse_if_strict("Every array", EXPRESSION_ARRAYS)
@@ -157,7 +158,7 @@ def _rewrite_new_array(array: Any) -> Array | None:
             return None
         settings = read_settings()
         if settings.rescue and settings.redundancy == "auto" and read_flag("promote"):
-            settings = replace(settings, promotes=True)
+            settings = replace(settings, promotes=True, patience=read_patience())
         verdict = judge(found, array.dask, settings)
         if not _accept([verdict]):
             graph = mark_for_rescue(array.dask, [verdict], settings)

@@ -21,6 +21,7 @@ class ProductTerms(Terms):
     group_shape: tuple[int, int]  # block (..., i, j) is in group (..., i // rows, j // columns)
     promotes: bool = False  # an operand that is persisted, and used again and again, may be encoded
     shares: bool = False  # other workers may do some rows of a panel, which changes their last digits
+    patience: float = 0.0  # seconds that a promoted operand waits for a worker that is gone or silent
 
 
 @dataclass(frozen=True)

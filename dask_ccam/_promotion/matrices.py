@@ -11,6 +11,7 @@ from dask.utils import format_bytes, parse_bytes
 from distributed.metrics import monotonic, time
 from distributed.scheduler import TaskState
 
+from dask_ccam._products.marks import ProductTerms
 from dask_ccam._promotion import policy
 from dask_ccam._promotion.operands import ChunkedMatrix
 from dask_ccam._protocol.snapshot import ResidentRow
@@ -24,7 +25,6 @@ from dask_ccam._scheduler.side import SideTasks
 
 MAX_COUNTED = 200  # matrices whose uses are remembered
 PAUSE = 60.0  # seconds without promotions, after one had to be given up
-REPAIR_DELAY = 10.0
 REVIEW_SECONDS = 0.2
 
 
@@ -61,7 +61,7 @@ class Promotions:
         self._uses = Counter[int]()
         self._paused_until = self._next_review = 0.0
 
-    def used(self, matrix: ChunkedMatrix, code: str) -> None:
+    def used(self, matrix: ChunkedMatrix, terms: ProductTerms) -> None:
         chunks = [self._scheduler.tasks.get(key) for key in matrix.all_keys()]
         # Dask does not know the type of what was scattered.
         dense = all(ts and ts.who_has and (ts.type or "numpy.ndarray") == "numpy.ndarray" for ts in chunks)
@@ -73,9 +73,9 @@ class Promotions:
         if (
             uses >= policy.MIN_USES
             and monotonic() >= self._paused_until
-            and (spec := self._plan(matrix, code))
+            and (spec := self._plan(matrix, terms.code))
         ):
-            self._promote(matrix, spec, uses)
+            self._promote(matrix, spec, uses, terms.patience)
 
     def _memory(self) -> list[policy.Memory]:
         workers = self._scheduler.workers.values()
@@ -96,11 +96,11 @@ class Promotions:
             return None
         return CodedSpec(code, redundancy, scheme.n, view, matrix.grid())
 
-    def _promote(self, matrix: ChunkedMatrix, spec: CodedSpec, uses: int) -> None:
+    def _promote(self, matrix: ChunkedMatrix, spec: CodedSpec, uses: int, patience: float) -> None:
         first = matrix.keys[0][0]
         source = first[0] if isinstance(first, tuple) else first
         name = f"{PROMOTED}-{self.side.new_name()[:8]}-{source}"
-        self.residents.create(name, spec, client="", patience=REPAIR_DELAY)
+        self.residents.create(name, spec, client="", patience=patience)
         dataset = self.residents.datasets[name]
         assert isinstance(dataset, RowDataset) and isinstance(dataset.original, Encoding)
         size = format_bytes(math.prod(matrix.shape) * matrix.dtype.itemsize)

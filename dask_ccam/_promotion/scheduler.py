@@ -92,7 +92,7 @@ class PromotionExtension(Extension):
                 continue
             matrix, blocks = found
             if (promotion := self.promotions.by_matrix.get(matrix)) is None:
-                self.defer(partial(self.promotions.used, matrix, finals[0][1].terms.code))
+                self.defer(partial(self.promotions.used, matrix, finals[0][1].terms))
             elif promotion.is_ready:
                 for run in _runs(blocks):
                     self._take_over(BlockRun(promotion, run))

@@ -12,6 +12,7 @@ from numpy.testing import assert_allclose
 import dask_ccam
 from dask_ccam._promotion import policy
 from dask_ccam._promotion.policy import Memory
+from dask_ccam._resident.scheduler.extension import ResidentExtension
 
 RNG = np.random.default_rng(0)
 VALUES = RNG.random((1200, 600))
@@ -101,6 +102,19 @@ async def test_the_blocks_go_with_the_array_and_under_memory_pressure(c, s, *wor
     await until(lambda: not promoted(s))
     assert "short of memory" in totals(s)["events"][-1]["message"]
     await step(c, a)
+
+
+@pytest.mark.parametrize(("delay", "seconds"), [("1h", 3600), (0, 0)])
+@ccam_cluster()
+async def test_repair_waits_as_long_as_the_client_has_set(c, s, *workers, delay, seconds):
+    a = await scattered(c, workers)
+    with dask.config.set({"ccam.repair-delay": delay}), dask_ccam.enable():
+        products = [a @ RNG.random((600, 8)) for _ in range(3)]
+    for product in products:  # the scheduler, which shares this config, has the default again
+        await c.compute(product)
+    await until(lambda: promoted(s))
+    (dataset,) = plugin_of(s).extension(ResidentExtension).residents.datasets.values()
+    assert dataset.patience == seconds
 
 
 @pytest.mark.parametrize(

@@ -119,6 +119,7 @@ def _terms(plan: Plan, token: str) -> ProductTerms:
         plan.group_shape,
         settings.promotes and _is_promotable(plan.product),
         shares=settings.redundancy != 0,
+        patience=settings.patience,
         arrival=settings.arrival,
     )
 

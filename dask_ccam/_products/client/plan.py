@@ -36,6 +36,7 @@ class Settings:
     task_bytes: int | None = None
     lost: tuple[int, ...] = ()  # by testing.lose_blocks
     promotes: bool = field(default=False, compare=False, repr=False)  # see `ProductTerms`
+    patience: float = field(default=0.0, compare=False, repr=False)  # likewise
     arrival: object = field(default=None, compare=False, repr=False)  # see `Terms`
 
     @property
