@@ -28,7 +28,7 @@ if TYPE_CHECKING:
     from dask_ccam._resident.client.reduction import map_reduce
     from dask_ccam._resident.spec import DataLost
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "CodedArray",
     "DataLost",

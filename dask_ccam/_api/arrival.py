@@ -10,17 +10,29 @@ import logging
 import sys
 from typing import Any
 
+from dask_ccam._protocol.versions import SameVersion
+
 logger = logging.getLogger(__name__)
 
 
 class Arrival:
-    """Travels inside a graph, and installs the plugin on the scheduler that unpickles it."""
+    """Travels inside a graph, and installs the plugin on the scheduler that unpickles it.
+
+    A scheduler of another version refuses the graph.
+    """
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return SameVersion(Arrived(), "this client", "the scheduler").__reduce__()
+
+
+class Arrived:
+    """What travels on from there. It checks nothing: a worker that cannot unpickle a task shuts down."""
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _arrive, ()
 
 
-def _arrive() -> Arrival:
+def _arrive() -> Arrived:
     if "distributed.scheduler" in sys.modules:  # a local computation need not import it
         from dask_ccam._api.install import graph_arrived
 
@@ -28,4 +40,4 @@ def _arrive() -> Arrival:
             graph_arrived()
         except Exception:
             logger.exception("dask_ccam's plugin could not be installed; the job runs as plain Dask")
-    return Arrival()
+    return Arrived()

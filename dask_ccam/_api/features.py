@@ -1,5 +1,6 @@
 """The features that join the core on the scheduler."""
 
+from dask_ccam._api import worker_versions
 from dask_ccam._polynomial import scheduler as polynomial
 from dask_ccam._products.scheduler import extension as products
 from dask_ccam._promotion import scheduler as promotion
@@ -14,4 +15,5 @@ FEATURES = (
     rechunk.extension,
     promotion.extension,
     protect.extension,
+    worker_versions.extension,
 )

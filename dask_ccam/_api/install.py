@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import importlib.util
+import pkgutil
 import warnings
 import weakref
 from typing import Any
@@ -14,13 +15,16 @@ from dask_ccam._compat.annotations import keep_rescue_annotation
 from dask_ccam._compat.client import schedulers_with_plugin, watch_direct_gathers
 from dask_ccam._compat.scheduler import SchedulerAdapter, receiving_scheduler
 from dask_ccam._protocol.messages import NAME, STUCK
+from dask_ccam._protocol.versions import VERSION, mismatch
 
 AGENT_PATIENCE = 5.0
+FIRST_VERSION = "0.1.0"  # the only one whose clients do not state theirs
 
 _tried: weakref.WeakSet[Client] = weakref.WeakSet()
 _uninstalled: weakref.WeakSet[Scheduler] = weakref.WeakSet()
 _unsupported: weakref.WeakSet[Scheduler] = weakref.WeakSet()
 _pending: dict[Client, asyncio.Future[None]] = {}
+_mismatches: weakref.WeakKeyDictionary[Client, str] = weakref.WeakKeyDictionary()
 
 
 def preload(scheduler: Scheduler) -> None:
@@ -51,13 +55,19 @@ def graph_arrived() -> None:
         preload(scheduler)
 
 
-async def _start(dask_scheduler: Scheduler) -> None:
+async def _start(dask_scheduler: Scheduler, version: str = FIRST_VERSION) -> str | None:
+    """Returns what keeps a client of that version from using the workers."""
+    from dask_ccam._api.worker_versions import WorkerVersions
+
+    if version != VERSION:
+        raise RuntimeError(mismatch(VERSION, "the scheduler", version, "this client"))
     preload(dask_scheduler)
     plugin: Any = dask_scheduler.plugins.get(NAME)
     loop = asyncio.get_running_loop()
     deadline = loop.time() + AGENT_PATIENCE
     while plugin and not plugin.agents.ready and loop.time() < deadline:
         await asyncio.sleep(0.01)
+    return plugin.extension(WorkerVersions).admit_client() if plugin else None
 
 
 def _stop(dask_scheduler: Scheduler) -> None:
@@ -67,6 +77,17 @@ def _stop(dask_scheduler: Scheduler) -> None:
         plugin.detach()
 
 
+async def scheduler_mismatch(client: Client) -> str | None:
+    """What to say if the scheduler has another version. It is asked without any code of ours."""
+    found = await client.run_on_scheduler(pkgutil.resolve_name, "dask_ccam:__version__")
+    return None if found == VERSION else mismatch(found, "the scheduler", VERSION, "this client")
+
+
+def versions_agree(client: Client) -> bool:
+    """As far as is known. If they do not, the client's jobs are left to plain Dask."""
+    return client not in _mismatches
+
+
 async def _install(client: Client) -> None:
     await client
     if await client.run_on_scheduler(importlib.util.find_spec, "dask_ccam") is None:
@@ -74,8 +95,12 @@ async def _install(client: Client) -> None:
             f"dask_ccam is not installed on the scheduler at {client.scheduler.address}. "
             "Install it on the scheduler and on every worker."
         )
-    await client.run_on_scheduler(_start)
+    problem = await scheduler_mismatch(client) or await client.run_on_scheduler(_start, version=VERSION)
     _tried.add(client)
+    if problem:
+        _mismatches[client] = problem
+        raise RuntimeError(problem)
+    _mismatches.pop(client, None)
     schedulers_with_plugin.add(client.scheduler.address)
     watch_direct_gathers(STUCK)
     keep_rescue_annotation()
@@ -106,39 +131,45 @@ def uninstall(client: Client | None = None) -> Any:
     return client.sync(_uninstall, client)
 
 
-async def _install_or_warn(client: Client) -> None:
+async def _install_or_warn(client: Client, required: bool) -> None:
     try:
         await _install(client)
     except Exception as error:
-        if client.status == "running":
+        if client.status == "running" and not (required and client in _mismatches):
             warnings.warn(f"Jobs will not be protected: {error}", RuntimeWarning, stacklevel=1)
     finally:
         del _pending[client]
 
 
-def start_installing(client: Client) -> asyncio.Future[None] | None:
+def start_installing(client: Client, required: bool = False) -> asyncio.Future[None] | None:
     """On the client's event loop. Returns what to wait for, unless its first use is over."""
     if client not in _tried:
         _tried.add(client)
-        _pending[client] = asyncio.ensure_future(_install_or_warn(client))
+        _pending[client] = asyncio.ensure_future(_install_or_warn(client, required))
     return _pending.get(client)
 
 
-async def _finish_installing(client: Client) -> None:
-    if pending := start_installing(client):
+async def _finish_installing(client: Client, required: bool) -> None:
+    if pending := start_installing(client, required):
         await asyncio.shield(pending)
 
 
-def ensure_installed(client: Client | None = None) -> None:
-    """Install on first use. It never raises, and without a client it does nothing."""
+def ensure_installed(client: Client | None = None, required: bool = False) -> bool:
+    """Install on first use, and warn if that fails. Without a client it does nothing.
+
+    False if the cluster is known to have another version. If our code is `required` there, that raises.
+    """
     keep_rescue_annotation()
     try:
         client = client or Client.current()
     except ValueError:
-        return
-    if client in _tried or client.status != "running":
-        return
+        return True
+    if client.status != "running":
+        return True
     if client.asynchronous:
         start_installing(client)
-    else:
-        client.sync(_finish_installing, client)
+    elif client not in _tried or client in _pending:
+        client.sync(_finish_installing, client, required)
+    if required and client in _mismatches:
+        raise RuntimeError(_mismatches[client])
+    return versions_agree(client)

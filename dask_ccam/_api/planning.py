@@ -57,11 +57,13 @@ def require_room_on_workers(product: Product) -> None:
             require_room(product, max(limits), "the largest worker's memory limit")
 
 
-def install_if_on_cluster() -> None:
-    if (client := current_client()) is not None:
-        from dask_ccam._api.install import ensure_installed
+def install_if_on_cluster(required: bool = True) -> bool:
+    """A cluster of another version raises, or gives False where plain Dask will do."""
+    if (client := current_client()) is None:
+        return True
+    from dask_ccam._api.install import ensure_installed
 
-        ensure_installed(client)
+    return ensure_installed(client, required)
 
 
 def current_client() -> Client | None:

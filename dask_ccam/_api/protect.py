@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dask_ccam._api.install import ensure_installed, start_installing
+from dask_ccam._api.install import ensure_installed, start_installing, versions_agree
 from dask_ccam._api.rewrite import enable
 from dask_ccam._compat.client import label_graphs
 from dask_ccam._config import read_seconds
@@ -33,7 +33,7 @@ class protect(enable):
 
     def __init__(self) -> None:
         read_seconds("fence-after")  # a bad setting is reported here, not at some later job
-        label_graphs(client.graph_label, start_installing)
+        label_graphs(client.graph_label, start_installing, versions_agree)
         super().__init__()
 
     def _prepare(self) -> None:

@@ -75,8 +75,12 @@ def report(client: Client | None = None) -> Any:
 
 
 async def _fetch(client: Client) -> Report:
+    from dask_ccam._api.install import scheduler_mismatch
+
     # Ask first: calling a handler that is not there puts a traceback in the scheduler's log.
     try:
+        if problem := await scheduler_mismatch(client):
+            raise RuntimeError(problem)
         installed = await client.run_on_scheduler(_has_plugin)
     except ImportError:  # not even the package
         installed = False

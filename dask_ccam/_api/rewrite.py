@@ -78,9 +78,8 @@ def _optimize_array(array: Any, settings: Settings) -> Any:
         graph, name = mark_for_rescue(array.dask, verdicts, settings), array.name
         if replaces:
             graph, name = replace_all(graph, name, verdicts)
-        if graph is array.dask:
+        if graph is array.dask or not install_if_on_cluster(required=False):
             return None
-        install_if_on_cluster()
         return Array(graph, name, array.chunks, meta=meta_of(array))
 
     result = _or_plain_dask(rewritten)
@@ -162,11 +161,11 @@ def _rewrite_new_array(array: Any) -> Array | None:
         verdict = judge(found, array.dask, settings)
         if not _accept([verdict]):
             graph = mark_for_rescue(array.dask, [verdict], settings)
-            if graph is not array.dask:
-                install_if_on_cluster()
+            if graph is not array.dask and install_if_on_cluster(required=False):
                 array.dask = graph  # in place, or the user's plugins would meet this name twice
             return None
-        install_if_on_cluster()
+        if not install_if_on_cluster(required=False):
+            return None
         graph, name = replace_top(array.dask, verdict)
         return Array(graph, name, array.chunks, meta=meta_of(array))
 

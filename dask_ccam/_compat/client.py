@@ -26,11 +26,14 @@ schedulers_with_plugin: set[str] = set()  # their addresses
 
 @functools.cache
 def label_graphs(
-    label: Callable[[], str | None], prepare: Callable[[Client], Awaitable[None] | None]
+    label: Callable[[], str | None],
+    prepare: Callable[[Client], Awaitable[None] | None],
+    understood: Callable[[Client], bool],
 ) -> None:
     """Send each graph with the stimulus id that `label` gives, which any scheduler accepts.
 
-    If `prepare` returns an awaitable, that graph and all later messages of its client wait for it.
+    If `prepare` returns an awaitable, that graph and all later messages of its client wait for it. A graph
+    goes without its label unless by then that is `understood` by the client's cluster.
     """
     send, send_on_loop = Client._send_to_scheduler, Client._send_to_scheduler_safe
     held: WeakKeyDictionary[Client, tuple[list[dict[str, Any]], asyncio.Future[None]]] = WeakKeyDictionary()
@@ -40,9 +43,14 @@ def label_graphs(
             msg["stimulus_id"] = stimulus_id
         send(client, msg)
 
+    def send_now(client: Client, msg: dict[str, Any]) -> None:
+        if msg.get("op") == "update-graph" and not understood(client):
+            msg.pop("stimulus_id", None)
+        send_on_loop(client, msg)
+
     def flush(client: Client, _: object) -> None:
         for msg in held.pop(client)[0]:
-            send_on_loop(client, msg)
+            send_now(client, msg)
 
     def send_when_prepared(client: Client, msg: dict[str, Any]) -> None:
         labelled = msg.get("op") == "update-graph" and "stimulus_id" in msg
@@ -56,7 +64,7 @@ def label_graphs(
         ):
             held[client][0].append(msg)
         else:
-            send_on_loop(client, msg)
+            send_now(client, msg)
 
     Client._send_to_scheduler = send_labelled  # type: ignore[method-assign]
     Client._send_to_scheduler_safe = send_when_prepared  # type: ignore[method-assign]

@@ -20,11 +20,14 @@ PRIVATE_NAMES = (
 Serve = Callable[[Comm], Awaitable[None]]
 
 
-async def open_channel(client: Client, address: str, serve: Serve) -> Comm:
-    """Connect to a worker, which runs `serve` on its end. It returns once the worker has answered."""
+async def open_channel(client: Client, address: str, serve: Serve, wrap: Callable[[Any], object]) -> Comm:
+    """Connect to a worker, which runs `serve` on its end. It returns once the worker has answered.
+
+    The first function that the worker unpickles is passed through `wrap`.
+    """
     comm = await connect(address, **client.connection_args)
     try:
-        reply = await send_recv(comm, op="run", function=dumps(_add_handler), args=dumps((serve,)))
+        reply = await send_recv(comm, op="run", function=dumps(wrap(_add_handler)), args=dumps((serve,)))
         raise_if_error(reply)
         await comm.write({"op": _operation(serve)})
     except BaseException:

@@ -9,6 +9,7 @@ from __future__ import annotations
 import asyncio
 from collections import deque
 from collections.abc import Collection
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -21,6 +22,7 @@ from dask_ccam._kernels.modular import Residues
 from dask_ccam._private.plan import Parties
 from dask_ccam._private.shares import Coefficients, Dealer
 from dask_ccam._private.worker import multiply_shares
+from dask_ccam._protocol.versions import SameVersion, version_in
 from dask_ccam._resident.spec import DataLost
 
 MEMBERSHIP_INTERVAL = 1.0  # seconds between asking which workers the scheduler has given up on
@@ -42,6 +44,7 @@ class Exchange:
         self._holders: dict[str, str] = {}  # by party, and never taken back
         self._conversations: dict[str, asyncio.Task[None]] = {}
         self._failures: dict[str, str] = {}
+        self._mismatch = ""
         self._next_step = dict.fromkeys(self._undealt, 0)  # of each share that may still be sent
         self._coefficients: dict[int, asyncio.Future[Coefficients]] = {}
         self._answers: dict[int, list[Residues]] = {}
@@ -72,6 +75,8 @@ class Exchange:
         while len(self._complete) < needed:
             running = {address: task for address, task in self._conversations.items() if not task.done()}
             if len(self._complete) + self._answers_to_come(running) < needed:
+                if self._mismatch:
+                    raise RuntimeError(self._mismatch)
                 raise DataLost(
                     f"A private product needs {needed} answers, and more workers failed than "
                     f"redundancy={self._dealer.plan.spares} covers. Nothing is kept; call it again."
@@ -94,7 +99,8 @@ class Exchange:
 
     async def _converse(self, address: str) -> None:
         try:
-            comm = await open_channel(self._client, address, multiply_shares)
+            checked = partial(SameVersion, sender="this client", receiver=f"the worker {address}")
+            comm = await open_channel(self._client, address, multiply_shares, checked)
             try:
                 if self._undealt and (party := self._candidates[address]) not in self._holders:
                     self._holders[party] = address
@@ -103,6 +109,8 @@ class Exchange:
                 comm.abort()  # closing would wait for a frozen worker to read
         except Exception as error:
             self._failures[address] = f"{type(error).__name__}: {error}"
+            if version_in(str(error)):
+                self._mismatch = str(error)
 
     async def _send_share(self, comm: Comm, share: int) -> None:
         self._answers[share] = []
