@@ -4,13 +4,18 @@ from collections import Counter
 
 import numpy as np
 import pytest
-from cluster_tools import ccam_cluster, start_worker, totals, until
+from cluster_tools import ccam_cluster, plugin_of, start_worker, totals, until
 from holding import Hold, frozen, frozen_with_last_copies, role
 from resident_tools import assert_guarantee, kill, repaired
 
 import dask_ccam
+from dask_ccam._protocol.marks import Mark, Terms
 from dask_ccam._resident import worker as resident_tasks
+from dask_ccam._resident.scheduler.extension import ResidentExtension
+from dask_ccam._resident.scheduler.layout import WorkerSets
+from dask_ccam._resident.scheduler.races import ProductRace
 from dask_ccam._resident.scheduler.shares import Holding, is_late, share_blocks
+from dask_ccam._resident.spec import PLACEHOLDER, ProductRequest
 
 STRIPES = [
     (6, [Holding(f"w{(i + 2 * stripe) % 8}", stripe, i, i if i < 6 else None) for i in range(8)])
@@ -87,11 +92,43 @@ async def test_shares_are_made_again_if_their_last_copies_freeze(c, s, *workers)
 
 @pytest.mark.usefixtures("small_shares")
 @ccam_cluster(nthreads=2, config={"ccam.repair-delay": "0s"})
-async def test_spares_are_not_taken_from_a_newer_code(c, s, *workers, monkeypatch):
-    late, asked = [], []
-    monkeypatch.setattr(
-        "dask_ccam._resident.scheduler.races.is_late", lambda *times: bool(late) and not asked.append(1)
-    )
+async def test_spares_are_not_taken_from_a_newer_code(c, s, *workers):
+    """The races are never started, so that only this test calls their spares."""
+    plugin, dtype = plugin_of(s), np.dtype(float)
+    coded = await dask_ccam.encode(np.random.default_rng(0).random((120, 10)), redundancy=1)
+    residents = plugin.extension(ResidentExtension).residents
+    (encoding,) = (dataset.original for dataset in residents.datasets.values())
+
+    def all_healthy():
+        return WorkerSets(*[frozenset(s.workers)] * 3)
+
+    def race():
+        request = ProductRequest(encoding.view, range(len(encoding.groups)), dtype, flip=False)
+        mark = Mark(Terms("token", dtype, rescue=True), PLACEHOLDER, shape=(120,))
+        speeds = dict.fromkeys(s.workers, 1.0)
+        return ProductRace(encoding, "key", mark, "name", request, np.ones(10), all_healthy(), speeds)
+
+    def blocks_added_by_spares(race):
+        before = len(race.blocks)
+        assert race.spares and race.call_spares_if_late(all_healthy(), plugin.costs)
+        return len(race.blocks) - before
+
+    def is_settled(n):
+        return all(g.code.n == len(encoding.holders(g)) == n and not g.job for g in encoding.groups)
+
+    await kill(s, workers[3])
+    await until(lambda: is_settled(3))
+    assert blocks_added_by_spares(race()) > 0
+    older = race()
+    async with start_worker(s):
+        await until(lambda: is_settled(4))
+        assert blocks_added_by_spares(older) == 0
+    del coded
+
+
+@pytest.mark.usefixtures("small_shares")
+@ccam_cluster(nthreads=2, config={"ccam.repair-delay": "0s"})
+async def test_a_step_is_right_if_the_code_changes_while_it_runs(c, s, *workers):
     rng = np.random.default_rng(0)
     a, x = rng.random((120, 10)), rng.random((10, 3))
     coded = await dask_ccam.encode(a, redundancy=1)
@@ -102,8 +139,5 @@ async def test_spares_are_not_taken_from_a_newer_code(c, s, *workers, monkeypatc
         await until(lambda: hold.held)
         async with start_worker(s):
             await repaired(s, 4, 1)
-            late.append(1)
-            await until(lambda: asked)
-            assert [group["n"] for group in totals(s)["groups"]] == [3]
             hold.free.set()
             assert_guarantee(await future, a, x)
