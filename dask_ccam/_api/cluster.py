@@ -11,6 +11,7 @@ from distributed import Client, futures_of, get_client
 from dask_ccam._api.install import install
 from dask_ccam._api.options import read_flag
 from dask_ccam._protocol.marks import Redundancy
+from dask_ccam._resident.memory import WorkerMemory
 from dask_ccam._resident.scheme import auto_redundancy
 
 
@@ -47,6 +48,14 @@ async def prepare_cluster(client: Client, redundancy: Redundancy, most: int) -> 
             f"the cluster has {len(workers)}. client.wait_for_workers() waits for more."
         )
     return workers, redundancy
+
+
+async def fetch_memory(client: Client) -> list[WorkerMemory]:
+    """Of the workers that have a limit."""
+    workers = (await client.scheduler.identity(n_workers=-1))["workers"].values()
+    return [
+        WorkerMemory.of(w["memory_limit"], w["metrics"], w["nthreads"]) for w in workers if w["memory_limit"]
+    ]
 
 
 async def count_workers(client: Client) -> int:

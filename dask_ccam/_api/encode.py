@@ -10,6 +10,7 @@ from distributed import Client
 
 from dask_ccam._api.cluster import (
     count_workers,
+    fetch_memory,
     may_rescue,
     persist_plainly,
     prepare_cluster,
@@ -49,6 +50,11 @@ def encode(
     -------
     CodedArray
 
+    Raises
+    ------
+    MemoryError
+        If the work on one stripe does not fit within the workers' memory limits. The original is untouched.
+
     Examples
     --------
     >>> A = encode(da.ones((1000, 10)), redundancy=1)  # doctest: +SKIP
@@ -64,17 +70,18 @@ def encode(
     client = require_client(client, "encode")
     if not read_flag("enabled"):
         return client.sync(_persist, client, a)
-    stripe_bytes = parse_bytes(dask.config.get("array.chunk-size"))
-    return client.sync(_encode, client, a, code, redundancy, stripe_bytes, read_patience())
+    chunk_bytes = parse_bytes(dask.config.get("array.chunk-size"))
+    return client.sync(_encode, client, a, code, redundancy, chunk_bytes, read_patience())
 
 
 async def _encode(
-    client: Client, a: Any, code: str, redundancy: Redundancy, stripe_bytes: int, patience: float
+    client: Client, a: Any, code: str, redundancy: Redundancy, chunk_bytes: int, patience: float
 ) -> CodedArray:
     workers, redundancy = await prepare_cluster(client, redundancy, most=2)
-    scheme = scheme_for(a, code, redundancy, workers, stripe_bytes)
+    memory = await fetch_memory(client)
+    scheme = scheme_for(a, code, redundancy, workers, chunk_bytes, memory)
     matrix = CodedMatrix(Lease(client, "coded", patience, may_rescue), scheme, require_codable(a.dtype))
-    await matrix.place(a)
+    await matrix.place(a, memory)
     return CodedArray(matrix)
 
 

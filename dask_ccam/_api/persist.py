@@ -6,7 +6,7 @@ from typing import Any
 
 from distributed import Client
 
-from dask_ccam._api.cluster import prepare_cluster, require_client
+from dask_ccam._api.cluster import fetch_memory, prepare_cluster, require_client
 from dask_ccam._api.options import read_flag, read_patience, read_redundancy
 from dask_ccam._protocol.marks import Redundancy
 from dask_ccam._resident.client.persisting import add_parity, futures_in, members, require_finished, start
@@ -34,6 +34,11 @@ def persist(x: Any, *, redundancy: Redundancy | None = None, client: Client | No
     -------
     An ordinary persisted collection of the same kind. Futures are returned as they are.
 
+    Raises
+    ------
+    MemoryError
+        If the work on one chunk does not fit within the workers' memory limits. The chunks are untouched.
+
     Examples
     --------
     >>> x = persist(da.ones((1000, 10, 10), chunks=100), redundancy=1)  # doctest: +SKIP
@@ -60,6 +65,7 @@ async def _persist_plainly(client: Client, x: Any) -> Any:
 
 async def _persist(client: Client, x: Any, redundancy: Redundancy, patience: float, rescue: bool) -> Any:
     *_, redundancy = await prepare_cluster(client, redundancy, most=2)
+    memory = await fetch_memory(client)  # before its tasks add to it
     persisted = start(client, x)
-    await add_parity(client, persisted, redundancy, patience, rescue)
+    await add_parity(client, persisted, redundancy, patience, rescue, memory)
     return persisted

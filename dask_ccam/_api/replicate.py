@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import numpy as np
@@ -9,12 +10,21 @@ from dask.array.core import Array
 from dask.core import flatten
 from distributed import Client
 
-from dask_ccam._api.cluster import count_workers, may_rescue, persist_plainly, prepare_cluster, require_client
+from dask_ccam._api.cluster import (
+    count_workers,
+    fetch_memory,
+    may_rescue,
+    persist_plainly,
+    prepare_cluster,
+    require_client,
+)
 from dask_ccam._api.options import read_flag, read_redundancy
 from dask_ccam._protocol.marks import Redundancy
 from dask_ccam._resident.client.lease import Lease
 from dask_ccam._resident.client.operands import dense
 from dask_ccam._resident.client.partitions import Partitions, partition_heights, partitioned
+from dask_ccam._resident.client.sending import send_rows
+from dask_ccam._resident.memory import BLOCK_COPIES, fits_in_graph, require_capacity, step_bytes
 from dask_ccam._resident.spec import ReplicatedSpec
 
 
@@ -40,6 +50,11 @@ def replicate(*arrays: Any, redundancy: Redundancy | None = None, client: Client
     -------
     Partitions
         A handle whose length is the number of partitions.
+
+    Raises
+    ------
+    MemoryError
+        If the work on one partition does not fit in the workers' memory. The originals are untouched.
     """
     redundancy = read_redundancy(redundancy)
     checked = [dense(a, "an array to replicate") for a in arrays]
@@ -56,14 +71,22 @@ def replicate(*arrays: Any, redundancy: Redundancy | None = None, client: Client
 async def _replicate(client: Client, arrays: list[np.ndarray | Array], redundancy: Redundancy) -> Partitions:
     addresses, redundancy = await prepare_cluster(client, redundancy, most=1)
     workers = len(addresses)
-    heights = partition_heights(arrays, workers, redundancy + 1)
+    memory = await fetch_memory(client)
+    row_bytes = sum(math.prod(a.shape[1:]) * a.dtype.itemsize for a in arrays)
+    tallest = max(1, step_bytes(memory) // (BLOCK_COPIES * max(1, row_bytes)))
+    heights = partition_heights(arrays, workers, redundancy + 1, tallest)
+    step = f"Copying a partition of {max(heights)} rows"
+    require_capacity(memory, BLOCK_COPIES * max(heights) * row_bytes, step, "Use chunks of fewer rows")
+    empties = _without_rows(arrays)
+    if not fits_in_graph(memory, sum(a.nbytes for a in arrays if not isinstance(a, Array))):
+        arrays = [a if isinstance(a, Array) else await send_rows(client, a, heights) for a in arrays]
     lease = Lease(client, "replicated", may_rescue=may_rescue)
     sources = client.persist([partitioned(a, heights) for a in arrays])
     keys = list(zip(*[flatten(source.__dask_keys__()) for source in sources]))
-    await lease.place(
-        ReplicatedSpec(redundancy, workers, arrays[0].shape, heights, keys), sources, "Replicating"
-    )
-    return Partitions(lease, heights, _without_rows(arrays), workers, redundancy)
+    spec = ReplicatedSpec(redundancy, workers, arrays[0].shape, heights, keys, row_bytes)
+    del arrays  # what was sent is freed partition by partition
+    await lease.place(spec, sources, "Replicating")
+    return Partitions(lease, heights, empties, workers, redundancy)
 
 
 async def _persist(client: Client, arrays: list[np.ndarray | Array]) -> Partitions:

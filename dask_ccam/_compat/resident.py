@@ -91,7 +91,7 @@ class KeyAdapter:
             allowed = call(hooks.allowed_moves, list(found))
             return [found[move] for move in (found if allowed is None else allowed)]
 
-        # Plugins hear of a restart only after Dask has gone once through its clients, and expects no key left.
+        # Before plugins hear of a restart, Dask goes once through its clients and expects no key to be left.
         @functools.wraps(restart)
         async def restart_announced(*args: Any, **kwargs: Any) -> None:
             call(hooks.restarting)
@@ -130,6 +130,12 @@ class KeyAdapter:
             return None
         blamed = ts.exception_blame or ts
         return {"exception": blamed.exception, "traceback": blamed.traceback}
+
+    def shortage(self, key: Key) -> str:
+        """The text of the `MemoryError` that a task has failed with, if it has."""
+        ts = self.scheduler.tasks.get(key)
+        text = (ts and ts.state == "erred" and (ts.exception_blame or ts).exception_text) or ""
+        return text[len("MemoryError('") : -2] if text.startswith("MemoryError(") else ""
 
     def hold(self, owner: str, keys: Collection[Key]) -> None:
         self.scheduler.client_desires_keys(keys=keys, client=owner)

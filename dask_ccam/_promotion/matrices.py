@@ -15,6 +15,7 @@ from dask_ccam._products.marks import ProductTerms
 from dask_ccam._promotion import policy
 from dask_ccam._promotion.operands import ChunkedMatrix
 from dask_ccam._protocol.snapshot import ResidentRow
+from dask_ccam._resident.memory import step_bytes
 from dask_ccam._resident.scheduler.dataset import RowDataset
 from dask_ccam._resident.scheduler.encoding import Encoding
 from dask_ccam._resident.scheduler.registry import ResidentRegistry
@@ -88,7 +89,8 @@ class Promotions:
         redundancy = auto_redundancy(range(count_domains(workers, 1)))
         limit = parse_bytes(dask.config.get("array.chunk-size"))
         stored = matrix.shape[::-1] if matrix.transposed else matrix.shape
-        scheme = MatrixScheme.dense(stored, code, redundancy, workers, limit)
+        step = step_bytes(self.residents.store.memory(workers).values())
+        scheme = MatrixScheme.dense(stored, code, redundancy, workers, limit, step)
         view, row_bytes = scheme.view(matrix.transposed, matrix.dtype), matrix.inner * matrix.dtype.itemsize
         n = min(scheme.n, count_domains(workers, redundancy))
         sizes = matrix.shape[0] * row_bytes, view.stripe_height * row_bytes

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from dask_ccam._codes.storage_code import widest_k
+from dask_ccam._resident.memory import stripe_copies
 from dask_ccam._resident.spec import MIN_BLOCK_BYTES, EncodingView, stripe_view
 
 
@@ -22,22 +23,38 @@ class MatrixScheme:
     redundancy: int
     k: int
     fewest_stripes: int  # to give every worker a block
-    stripe_bytes: int
+    chunk_bytes: int  # the most of a stripe, and of what one task reads or gives
+    step_bytes: int  # the most that one task should hold in all
     sparse: bool = False  # then a stripe's size does not follow from its shape
 
     @classmethod
     def dense(
-        cls, shape: tuple[int, int], code: str, redundancy: int, workers: Collection[str], stripe_bytes: int
+        cls,
+        shape: tuple[int, int],
+        code: str,
+        redundancy: int,
+        workers: Collection[str],
+        chunk_bytes: int,
+        step_bytes: int,
     ) -> MatrixScheme:
         k = min(len(workers) - redundancy, widest_k(code, redundancy))
-        return cls(shape, code, redundancy, k, -(-len(workers) // (k + redundancy)), stripe_bytes)
+        return cls(
+            shape,
+            code,
+            redundancy,
+            k,
+            -(-len(workers) // (k + redundancy)),
+            min(chunk_bytes, step_bytes // 2),
+            step_bytes,
+        )
 
     @property
     def n(self) -> int:
         return self.k + self.redundancy
 
     def view(self, transposed: bool, dtype: np.dtype) -> EncodingView:
-        limit = sys.maxsize if self.sparse else self.stripe_bytes
+        fitting = int(self.step_bytes / stripe_copies(self.k, self.n, dtype))
+        limit = sys.maxsize if self.sparse else min(self.chunk_bytes, fitting)
         # With n stripes, a step can give each worker a share of its blocks that fits its speed.
         large = (
             not self.sparse
@@ -45,6 +62,11 @@ class MatrixScheme:
         )
         fewest = self.fewest_stripes * (self.n if large and self.redundancy else 1)
         return stripe_view(self.shape, dtype, transposed, self.k, fewest, limit)
+
+    def encoding_bytes(self, view: EncodingView) -> float:
+        """What a worker holds while it encodes a dense stripe."""
+        stripe = min(view.stripe_height, view.shape[0]) * view.shape[1] * view.dtype.itemsize
+        return stripe * stripe_copies(self.k, self.n, view.dtype)
 
 
 def auto_redundancy(workers: Collection[object]) -> int:

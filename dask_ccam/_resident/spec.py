@@ -56,6 +56,7 @@ class CodedSpec:
     width: int  # the most blocks of a stripe
     view: EncodingView
     source: ChunkGrid
+    sparse: bool = False
 
 
 @dataclass(frozen=True)
@@ -67,6 +68,7 @@ class ReplicatedSpec:
     shape: tuple[int, ...]  # of the first array
     heights: tuple[int, ...]
     source: Sequence[Sequence[Key]]  # for each partition, a key of each array
+    row_bytes: int  # of all arrays together
 
 
 @dataclass(frozen=True)

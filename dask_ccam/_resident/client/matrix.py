@@ -12,12 +12,21 @@ import dask.array as da
 import numpy as np
 import scipy.sparse
 from dask.array.core import Array
+from dask.sizeof import sizeof
 from distributed import Client
 
 from dask_ccam._compat.task_spec import TaskRef
 from dask_ccam._resident.client.lease import Lease
 from dask_ccam._resident.client.operands import is_sparse
 from dask_ccam._resident.client.placeholders import PlaceholderLayer
+from dask_ccam._resident.client.sending import send_rows
+from dask_ccam._resident.memory import (
+    WorkerMemory,
+    fits_in_graph,
+    require_capacity,
+    step_bytes,
+    stripe_copies,
+)
 from dask_ccam._resident.scheme import MatrixScheme, stored_dtype
 from dask_ccam._resident.spec import EMBEDDED_BYTES, ChunkGrid, CodedSpec, ProductRequest, ReadRequest
 
@@ -44,12 +53,16 @@ class CodedMatrix:
     scheme: MatrixScheme
     dtype: np.dtype
 
-    async def place(self, a: Any) -> None:
+    async def place(self, a: Any, memory: Collection[WorkerMemory]) -> None:
         """Encode `a`, and wait until the blocks are on the workers."""
         scheme, view = self.scheme, self.scheme.view(False, self.dtype)
+        if not isinstance(a, Array) and not fits_in_graph(memory, sizeof(a)):
+            rows = scipy.sparse.csr_array(a) if scheme.sparse else a
+            a = await send_rows(self.client, rows, list(map(len, view.stripes)))
         sources = [self.client.persist(in_row_chunks(a, view.stripe_height))]
         grid = ChunkGrid(sources[0].__dask_keys__(), sources[0].chunks)
-        spec = CodedSpec(scheme.code, scheme.redundancy, scheme.n, view, grid)
+        spec = CodedSpec(scheme.code, scheme.redundancy, scheme.n, view, grid, scheme.sparse)
+        del a  # what was sent is freed stripe by stripe
         await self.lease.place(spec, sources, "Encoding")
 
     @property
@@ -86,7 +99,7 @@ class CodedMatrix:
         rows, inner = view.shape
         if x.size == 0:
             return da.zeros((0, rows) if flip else (rows, 0), dtype=dtype, chunks=-1)
-        widest = max(1, scheme.stripe_bytes // (max(inner, view.stripe_height) * dtype.itemsize))
+        widest = max(1, scheme.chunk_bytes // (max(inner, view.stripe_height) * dtype.itemsize))
         operands: list[Any]
         if isinstance(x, np.ndarray) and x.nbytes <= EMBEDDED_BYTES and x.size <= widest * inner:
             x = np.array(x, order="C")  # solvers go on to overwrite theirs
@@ -98,8 +111,8 @@ class CodedMatrix:
 
         # A placeholder has each worker read about one stripe's worth of bytes, and its result is no larger.
         stripes = view.stripes
-        fitting = scheme.stripe_bytes // (view.stripe_height * max(widths or [1]) * dtype.itemsize)
-        readable = scheme.stripe_bytes * scheme.k // (view.stripe_height * inner * view.dtype.itemsize)
+        fitting = scheme.chunk_bytes // (view.stripe_height * max(widths or [1]) * dtype.itemsize)
+        readable = scheme.chunk_bytes * scheme.k // (view.stripe_height * inner * view.dtype.itemsize)
         run = max(1, min(scheme.k if scheme.sparse else max(scheme.k, readable), fitting))
         runs = [range(first, min(len(stripes), first + run)) for first in range(0, len(stripes), run)]
         heights = [stripes[run[-1]].stop - stripes[run[0]].start for run in runs]
@@ -152,14 +165,33 @@ class UncodedMatrix:
 
 
 def scheme_for(
-    a: Any, code: str, redundancy: int, workers: Collection[str], stripe_bytes: int
+    a: Any,
+    code: str,
+    redundancy: int,
+    workers: Collection[str],
+    chunk_bytes: int,
+    memory: Collection[WorkerMemory],
 ) -> MatrixScheme:
+    """Raises `MemoryError` if even the smallest stripe is too much for the workers."""
+    step = step_bytes(memory)
     if not is_sparse(a):
-        return MatrixScheme.dense(a.shape, code, redundancy, workers, stripe_bytes)
+        scheme = MatrixScheme.dense(a.shape, code, redundancy, workers, chunk_bytes, step)
+        view = scheme.view(False, a.dtype)
+        stripe = f"Encoding a stripe of {min(view.stripe_height, a.shape[0])} rows"
+        require_capacity(memory, scheme.encoding_bytes(view), stripe, "Use a matrix with shorter rows")
+        return scheme
+    stripe_bytes = min(chunk_bytes, int(step / stripe_copies(1, 1 + redundancy, a.dtype)))
     # A mix of k sparse pieces has the entries of them all, so it is no smaller than a copy.
     pieces = a.npartitions if isinstance(a, Array) else a.nnz * (a.dtype.itemsize + 8) // stripe_bytes
     return MatrixScheme(
-        a.shape, "replication", redundancy, 1, max(len(workers), pieces), stripe_bytes, sparse=True
+        a.shape,
+        "replication",
+        redundancy,
+        1,
+        max(len(workers), pieces),
+        min(chunk_bytes, step // 2),
+        step,
+        sparse=True,
     )
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, NoReturn
@@ -48,13 +49,19 @@ class Partitions:
         return display.as_html("Partitions", self._facts(), "partition", self._status())
 
 
-def partition_heights(arrays: Sequence[np.ndarray | Array], workers: int, teams: int) -> tuple[int, ...]:
-    """The row chunks of the first Dask array, unless those are too few to give every worker one."""
+def partition_heights(
+    arrays: Sequence[np.ndarray | Array], workers: int, teams: int, tallest: int = sys.maxsize
+) -> tuple[int, ...]:
+    """The row chunks of the first Dask array, unless those are too few to give every worker one.
+
+    Partitions that are chosen here have at most `tallest` rows.
+    """
     rows, given = len(arrays[0]), next((a.chunks[0] for a in arrays if isinstance(a, Array)), ())
     smallest_team, largest_team = workers // teams, -(-workers // teams)
     if len(given := tuple(filter(None, given))) >= largest_team:
         return given
-    count = min(rows, int(np.lcm(smallest_team, largest_team)) if largest_team <= 6 else 4 * largest_team)
+    even = int(np.lcm(smallest_team, largest_team)) if largest_team <= 6 else 4 * largest_team
+    count = min(rows, even * -(-rows // (even * tallest)))
     return tuple(rows // count + (i < rows % count) for i in range(count))
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import pickle
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Any, cast
 from uuid import uuid4
 from weakref import WeakValueDictionary
@@ -15,6 +15,7 @@ from distributed import Client, Future, futures_of
 from distributed.core import clean_exception
 
 from dask_ccam._resident.client.progress import Progress
+from dask_ccam._resident.memory import WorkerMemory, parity_bytes, require_capacity
 from dask_ccam._resident.spec import DataLost, PersistedSpec
 
 _LONGEST_POLL = 0.1
@@ -68,11 +69,24 @@ def _array_shape(x: Any) -> tuple[int, ...] | None:
     return tuple(map(int, x.shape)) if is_array and all(size == size for size in x.shape) else None
 
 
-async def add_parity(client: Client, x: Any, redundancy: int, patience: float, rescue: bool) -> None:
+async def _largest(client: Client, futures: list[Future]) -> int:
+    try:
+        sizes = await client.scheduler.nbytes(keys=[future.key for future in futures], summary=False)
+    except KeyError:  # one has just been lost, which is reported once the client has heard of it
+        return 0
+    return max(sizes.values())
+
+
+async def add_parity(
+    client: Client, x: Any, redundancy: int, patience: float, rescue: bool, memory: Collection[WorkerMemory]
+) -> None:
     """Wait for the chunks of `x`, and then for their parity."""
     if not (futures := futures_in(x)):
         return
     await require_finished(futures)
+    if memory and redundancy:
+        needed = parity_bytes(await _largest(client, futures), 1, redundancy)
+        require_capacity(memory, needed, "The parity of the largest chunk", "Use smaller chunks")
     spec = PersistedSpec(
         [future.key for future in futures],
         _array_shape(x) or (len(futures),),

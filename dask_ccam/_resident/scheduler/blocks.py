@@ -30,6 +30,7 @@ class BlockGroup:
     aborts: int = 0  # a job may itself make a worker fall silent, so each gets more time than the last
     retry_at: float = 0.0
     error: dict[str, Any] | None = None
+    shortage: str = ""  # why its last job failed, if for want of memory
 
 
 G = TypeVar("G", bound=BlockGroup)
@@ -80,7 +81,7 @@ class BlockSet(ABC, Generic[G]):
             self._drop(group, written if group.next_code == group.code else group.blocks)
             group.blocks |= written
             group.code, group.job, group.error = group.next_code, None, None
-            group.failures = group.aborts = 0
+            group.failures, group.aborts, group.shortage = 0, 0, ""
             return True
         if job.failed or job.is_held_up(workers, patience=2.0**group.aborts):
             job.cancel()
@@ -88,6 +89,6 @@ class BlockSet(ABC, Generic[G]):
             group.aborts += not job.failed
             if job.failed:
                 group.failures += 1
-                group.error = job.error
+                group.error, group.shortage = job.error, job.shortage
                 group.retry_at = monotonic() + min(_LONGEST_PAUSE, 0.02 * 2 ** min(group.failures, 20))
         return False

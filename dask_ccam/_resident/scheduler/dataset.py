@@ -85,6 +85,8 @@ class RowDataset:
         if any(race.stored.groups[i].lost for i in needed):
             if isinstance(race.stored, DerivedEncoding):
                 self._derived.pop(race.stored.view).close()  # a later product may try again
+            if shortage := next((g.shortage for g in race.stored.groups if g.lost and g.shortage), None):
+                raise MemoryError(shortage)
             raise DataLost(self._describe_loss())
         return race
 

@@ -16,6 +16,7 @@ from dask_ccam._codes.storage import restore_stripe
 from dask_ccam._codes.storage_code import StripeCode, stripe_code
 from dask_ccam._compat.task_spec import List, TaskRef
 from dask_ccam._resident import worker as resident_tasks
+from dask_ccam._resident.memory import BLOCK_COPIES, stripe_copies
 from dask_ccam._resident.scheduler.jobs import DatasetContext, WriteJob
 from dask_ccam._resident.scheduler.layout import WorkerSets, plan_stripe, spare_domains
 from dask_ccam._resident.scheduler.rows import RowBlocks, RowGroup, SourceKeys
@@ -65,6 +66,19 @@ class Encoding(RowBlocks):
         """See to it that healthy workers hold every piece of the stripe uncoded."""
         self._plain_needed[stripe] = monotonic()
 
+    def stripe_bytes(self, index: int) -> int:
+        group, store = self.groups[index], self.context.store
+        dense = len(group.rows) * self.view.shape[1] * self.view.dtype.itemsize
+        if not self.spec.sparse:
+            return dense
+        return max(map(store.nbytes, group.blocks.values()), default=0) or self._sparse_source_bytes(index)
+
+    def _sparse_source_bytes(self, index: int) -> int:
+        """The stripe's even share of what its source is known to take."""
+        assert self.source
+        store = self.context.store
+        return sum(store.nbytes(key) // self.source.readers(key) for key in self.source.inputs[index])
+
     def restore(self, group: RowGroup, job: WriteJob, workers: WorkerSets) -> TaskRef | None:
         """Add tasks that put the stripe on the job's builder, if enough of its blocks can be reached."""
         assert group.code
@@ -78,15 +92,23 @@ class Encoding(RowBlocks):
     def _start_jobs(self, workers: WorkerSets, settled: bool) -> None:
         loads = Counter(w for key in self.keys() for w in self.context.store.holders(key))
         loads.update(job.homes[key] for u in self.groups if (job := u.job) for key in job.results.values())
-        # One stripe at a time on a worker bounds the memory that encoding takes.
+        # One stripe at a time on a worker spreads the work.
         builders = set(workers.healthy or workers.responsive) - {u.job.builder for u in self.groups if u.job}
         for index, group in self._idle_groups():
             if builders and (planned := self._plan(index, group, workers, loads, settled)):
                 code, homes = planned
-                job = WriteJob(self.context, self._choose_builder(index, homes, builders))
-                if self._build(index, job, code, homes, workers):
-                    builders.discard(job.builder or "")
-                    loads.update(homes.values())
+                copies = (stripe_copies(c.k, c.n, self.view.dtype) for c in (code, group.code) if c)
+                nbytes = self.stripe_bytes(index) * max(copies)
+                able = self.context.store.with_capacity(builders, nbytes) or builders
+                job = WriteJob(self.context, self._choose_builder(index, homes, able))
+                job.need(job.builder, nbytes)
+                if not self._build(index, job, code, homes, workers):
+                    continue
+                if not job.fits():
+                    return
+                self._start(group, job, code)
+                builders.discard(job.builder or "")
+                loads.update(homes.values())
 
     def _choose_builder(self, index: int, homes: Mapping[int, str], builders: Collection[str]) -> str:
         """The worker to which the least has to move."""
@@ -149,7 +171,8 @@ class Encoding(RowBlocks):
         for i, home in homes.items():
             block = job.add("pick", job.builder, getitem, blocks, i)
             job.results[i] = job.add("block", home, resident_tasks.store_block, block).key
-        self._start(group, job, code)
+            if home != job.builder:
+                job.need(home, BLOCK_COPIES * self.stripe_bytes(index) / code.k)
         return True
 
     def _gather(self, index: int, job: WriteJob, workers: WorkerSets) -> TaskRef | None:
@@ -160,13 +183,22 @@ class Encoding(RowBlocks):
         view, span = self.view, self.groups[index].rows
         heights, widths = grid.chunks[::-1] if view.transposed else grid.chunks
 
+        store, largest = self.context.store, Counter[str]()
+
         def cut(i: int, rows: slice, j: int) -> TaskRef:
             key = grid.keys[j][i] if view.transposed else grid.keys[i][j]
             where = rows, slice(None), view.transposed, view.dtype
+            # A chunk may have to be read back from disk, but can go again once it is cut.
+            for holder in store.holders(key):
+                largest[holder] = max(largest[holder], store.nbytes(key))
+                if holder != job.builder:
+                    job.need(holder, store.nbytes(key) * (rows.stop - rows.start) / heights[i])
             return job.add("cut", homes.get(key), resident_tasks.cut, TaskRef(key), *where)
 
         columns = [j for j, width in enumerate(widths) if width]
         parts = List(*(List(*(cut(i, rows, j) for j in columns)) for i, rows in overlaps(heights, span)))
+        for holder, nbytes in largest.items():
+            job.need(holder, nbytes)
         return job.add("stripe", job.builder, resident_tasks.assemble, parts, (len(span), view.shape[1]))
 
 
@@ -180,12 +212,13 @@ class DerivedEncoding(Encoding):
         super().__init__(original.context, original.spec, view, None)
         self._original = original
         self._restored: dict[int, WriteJob] = {}
-        self._failures = 0
+        self._failures, self._shortage = 0, ""
 
     def advance(self, workers: WorkerSets, settled: bool) -> None:
         for index, job in list(self._restored.items()):
             if job.failed or self._is_stranded(job, workers):
                 self._failures += job.failed
+                self._shortage = job.shortage
                 self._restored.pop(index).cancel()
         super().advance(workers, settled)
         if self._restored and all(map(self.is_whole, self.groups)):
@@ -194,6 +227,9 @@ class DerivedEncoding(Encoding):
     def close(self) -> None:
         super().close()
         self._release_restored()
+
+    def _sparse_source_bytes(self, index: int) -> int:
+        return sum(map(self._original.stripe_bytes, range(len(self._original.groups)))) // len(self.groups)
 
     def _release_restored(self) -> None:
         self._failures = 0
@@ -211,7 +247,7 @@ class DerivedEncoding(Encoding):
             range(len(heights)) if self.view.transposed else [i for i, _ in overlaps(heights, group.rows)]
         )
         if any(originals[i].lost for i in needed) or self._failures > 4 * len(originals):
-            group.lost = True
+            group.lost, group.shortage = True, self._shortage
             return None
         if not all([self._restore_original(i, workers) for i in needed]):
             return None
@@ -229,7 +265,10 @@ class DerivedEncoding(Encoding):
             job = WriteJob(
                 self.context, min(workers.healthy or workers.responsive, key=lambda w: (loads[w], w))
             )
-            if stripe := self._original.restore(group, job, workers):
+            assert group.code
+            copies = stripe_copies(group.code.k, group.code.n, self._original.view.dtype)
+            job.need(job.builder, copies * self._original.stripe_bytes(index))
+            if (stripe := self._original.restore(group, job, workers)) and job.fits():
                 job.results[0] = stripe.key
                 self._restored[index] = job
                 job.start()

@@ -23,7 +23,7 @@ def _is_placeholder(record: TaskRecord | None) -> bool:
 class ResidentExtension(Extension):
     """Keeps resident data whole, and delivers the results of the placeholders that read it."""
 
-    worker_modules = ("dask_ccam._resident.worker", "dask_ccam._resident.parity")
+    worker_modules = ("dask_ccam._resident.worker", "dask_ccam._resident.parity", "dask_ccam._resident.room")
 
     def __init__(self, tasks: TrackedTasks, residents: ResidentRegistry, placeholders: Placeholders) -> None:
         self.residents, self.placeholders = residents, placeholders

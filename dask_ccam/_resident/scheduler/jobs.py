@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from time import monotonic
@@ -10,8 +11,10 @@ from uuid import uuid4
 
 from dask.typing import Key
 
-from dask_ccam._compat.task_spec import GraphNode, Task, TaskRef
+from dask_ccam._compat.task_spec import GraphNode, List, Task, TaskRef
+from dask_ccam._resident.room import after, make_room
 from dask_ccam._resident.scheduler.layout import WorkerSets
+from dask_ccam._resident.scheduler.reservations import Reservations
 from dask_ccam._resident.scheduler.store import KeyStore
 from dask_ccam._resident.worker import export
 from dask_ccam._scheduler.side import SideTasks
@@ -24,6 +27,7 @@ class DatasetContext:
     name: str
     store: KeyStore
     side: SideTasks
+    reservations: Reservations
     wake: Callable[[], None]  # have the data set looked after soon
 
     @property
@@ -42,8 +46,11 @@ class WriteJob:
     homes: dict[Key, str] = field(default_factory=dict)
     results: dict[int, Key] = field(default_factory=dict)
     errands: list[Key] = field(default_factory=list)  # tasks that must finish too, but are not kept
+    needs: Counter[str] = field(default_factory=Counter)  # the bytes that it takes on each worker
     failed: bool = False
     error: dict[str, Any] | None = None
+    shortage: str = ""  # why it failed, if for want of memory
+    _own: list[Key] = field(default_factory=list)  # its tasks, without those that recompute a source
     _created: float = field(default_factory=monotonic)
     _token: str = field(default_factory=lambda: uuid4().hex)
 
@@ -55,18 +62,40 @@ class WriteJob:
         # Keys are never reused: a worker may wait forever for one that it was fetching from a frozen peer.
         key = (f"ccam-{kind}-{self._token}", len(self.tasks))
         self.tasks[key] = Task(key, func, *args)
+        self._own.append(key)
         if home is not None:
             self.homes[key] = home
         return TaskRef(key)
 
-    def read(self, key: Key, workers: WorkerSets, func: Callable[[Any], Any] = export) -> TaskRef:
+    def need(self, worker: str | None, nbytes: float) -> None:
+        if worker and nbytes >= 1:
+            self.needs[worker] += int(nbytes)
+
+    def read(
+        self, key: Key, workers: WorkerSets, func: Callable[[Any], Any] = export, copies: int = 1
+    ) -> TaskRef:
         """`func` of a block, computed where that is. A paused or retiring worker can only send it."""
         holder = min(self.context.store.holders(key), key=workers.rank)
-        return self.add(
-            "export", holder if holder in workers.responsive else self.builder, func, TaskRef(key)
-        )
+        home = holder if holder in workers.responsive else self.builder
+        if home != self.builder:  # whose need includes its inputs
+            self.need(home, copies * self.context.store.nbytes(key))
+        return self.add("export", home, func, TaskRef(key))
+
+    def fits(self) -> bool:
+        """Whether its workers can take it now, beside their other jobs."""
+        return self.context.reservations.allows(self.context.name, self.needs)
+
+    def _reserve(self) -> None:
+        """Nothing moves until each crowded worker has made room."""
+        if crowded := self.context.reservations.take(self, self.context.name, self.needs):
+            own = set(self._own)
+            first = [key for key in self._own if own.isdisjoint(self.tasks[key].dependencies)]
+            rooms = [self.add("room", w, make_room, self.needs[w], others) for w, others in crowded.items()]
+            for key in first:
+                self.tasks[key] = Task(key, after, List(*rooms), self.tasks[key])
 
     def start(self, **options: Any) -> None:
+        self._reserve()
         options = {"on_done": self.on_done, "homes": self.homes, **options}
         self.context.side.submit(self.tasks, self._wanted, **options)
         self.tasks = {}
@@ -75,6 +104,9 @@ class WriteJob:
         if not ok:
             self.failed = True
             self.error = self.error or self.context.store.error(key)
+            self.shortage = self.shortage or self.context.store.shortage(key)
+        if self.failed or self.is_complete():
+            self.context.reservations.release(self)
         self.context.wake()
 
     def is_complete(self) -> bool:
@@ -94,4 +126,5 @@ class WriteJob:
         return self.results
 
     def cancel(self) -> None:
+        self.context.reservations.release(self)
         self.context.side.release(self._wanted)

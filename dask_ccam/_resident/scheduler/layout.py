@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections import Counter, defaultdict
 from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import pairwise
 from typing import TypeVar
 
 from dask_ccam._resident.spec import host_of, hosts_suffice
@@ -146,6 +147,18 @@ def group_chunks(chunks: Mapping[H, tuple[str, int]], k: int) -> list[list[H]]:
             stripe.append(take(max(queues, key=head)))
         stripes.append(stripe)
     return stripes
+
+
+def runs_within(sizes: Sequence[int], budget: float) -> list[slice]:
+    """The fewest runs whose sizes add up to no more than the budget, unless a run is one item."""
+    starts: list[int] = []
+    total = 0
+    for i, size in enumerate(sizes):
+        if not starts or total + size > budget:
+            starts.append(i)
+            total = 0
+        total += size
+    return [slice(*edges) for edges in pairwise([*starts, len(sizes)])]
 
 
 def choose_builder(

@@ -15,6 +15,7 @@ import numpy as np
 from dask_ccam._codes.storage_code import StripeCode
 from dask_ccam._compat.task_spec import List, TaskRef
 from dask_ccam._protocol.snapshot import ResidentRow
+from dask_ccam._resident.memory import BLOCK_COPIES, CHUNK_COPIES, parity_bytes, widest_stripe
 from dask_ccam._resident.packing import pack
 from dask_ccam._resident.parity import encode_parity, fetch
 from dask_ccam._resident.scheduler.blocks import ATTEMPTS, BlockSet
@@ -55,6 +56,7 @@ class PersistedDataset(BlockSet[ChunkStripe]):
         self._loose: dict[PersistedChunk, None] = {}
         self._bare: set[PersistedChunk] = set()  # not yet coded with this redundancy
         self._loads = Counter[str]()
+        self._largest = 0  # of its chunks, in bytes
         self._group_at = self._audit_at = 0.0
         self._audited: tuple[WorkerSets, bool] | None = None
         self._error: dict[str, object] | None = None
@@ -62,6 +64,7 @@ class PersistedDataset(BlockSet[ChunkStripe]):
     def take(self, chunk: PersistedChunk) -> None:
         self.members[chunk] = self._loose[chunk] = None
         self._bare.add(chunk)
+        self._largest = max(self._largest, self.context.store.nbytes(chunk.key))
 
     # ChunkOwner
 
@@ -148,7 +151,9 @@ class PersistedDataset(BlockSet[ChunkStripe]):
     # Forming stripes
 
     def _shape_for(self, workers: WorkerSets) -> tuple[int, int]:
-        return stripe_shape(len(workers.domains(workers.responsive)), self.redundancy)
+        k, parities = stripe_shape(len(workers.domains(workers.responsive)), self.redundancy)
+        limited = self.context.store.memory(workers.present).values()
+        return widest_stripe(limited, self._largest, k, parities), parities
 
     def _audit(self, workers: WorkerSets, settled: bool) -> None:
         """Retirement and rebalancing move blocks without telling anyone."""
@@ -223,15 +228,19 @@ class PersistedDataset(BlockSet[ChunkStripe]):
                 c.stripe is stripe and self._chunks.is_wanted(c) for c in stripe.chunks
             ):
                 self._retire(stripe)
-            elif self._running and not has_room(len(self._running), sum(self._running.values()), workers):
-                return
-            elif not stripe.job and monotonic() >= stripe.retry_at:
-                self._mend(stripe, workers, settled)
+            else:
+                full = self._running and not has_room(
+                    len(self._running), sum(self._running.values()), workers
+                )
+                due = not stripe.job and monotonic() >= stripe.retry_at
+                if full or (due and not self._mend(stripe, workers, settled)):
+                    return
             self._to_review.pop(stripe, None)
         if self._to_review:
             self.context.wake()
 
-    def _mend(self, stripe: ChunkStripe, workers: WorkerSets, settled: bool) -> None:
+    def _mend(self, stripe: ChunkStripe, workers: WorkerSets, settled: bool) -> bool:
+        """False if it has to wait for other jobs to free some memory."""
         assert stripe.code
         k, n, holders = stripe.code.k, stripe.code.n, self.holders(stripe)
         # A chunk keeps its home, so that a reader's passing replica never takes its place.
@@ -243,18 +252,18 @@ class PersistedDataset(BlockSet[ChunkStripe]):
         for i, chunk in enumerate(stripe.chunks):
             chunk.home = homes.get(i)
         if len(homes) == n and stripe.coded:
-            return
+            return True
         unreachable = [
             c for i, c in enumerate(stripe.chunks) if workers.silent.issuperset(holders.get(i, ()))
         ]
         if unreachable and not stripe.coded:
             self._retire(stripe)
-            return
+            return True
         for chunk in unreachable:
             if workers.present.isdisjoint(self.context.store.holders(chunk.key)):
                 self._rebuilder.request(chunk)
         if unreachable:
-            return
+            return True
         # A replacement worker is cheaper to fill than new stripes, so wait for one while that is safe.
         urgent = not stripe.coded or spare_domains(holders, k, workers) <= 0
         placed = {i: [home] for i, home in homes.items()}
@@ -262,35 +271,48 @@ class PersistedDataset(BlockSet[ChunkStripe]):
         if change and change.width != n:
             self._retire(stripe)
         elif change:
-            self._write(stripe, homes, change.homes, workers)
+            return self._write(stripe, homes, change.homes, workers)
         elif not stripe.coded and k == n == len(homes):
             self._on_coded(stripe)
+        return True
 
     def _write(
         self, stripe: ChunkStripe, homes: dict[int, str], new: dict[int, str], workers: WorkerSets
-    ) -> None:
+    ) -> bool:
         """Move chunks to their new homes. If a parity is missing, write all that have a home anew."""
         assert stripe.code
         k, n, homes = stripe.code.k, stripe.code.n, homes | new
-        job = WriteJob(self.context)
+        job, sizes = WriteJob(self.context), [self.context.store.nbytes(c.key) for c in stripe.chunks]
         for i, chunk in enumerate(stripe.chunks):
             if i in new:
-                chunk.home = new[i]
+                job.need(new[i], BLOCK_COPIES * sizes[i])
                 job.errands.append(job.add("fetch", new[i], fetch, TaskRef(chunk.key)).key)
         if any(i >= k for i in new):
             parities = {i: homes[i] for i in range(k, n) if homes.get(i) in workers.responsive}
             busy = Counter(other.job.builder for other in self._running if other.job)
-            job.builder = min(parities.values(), key=lambda w: (w not in workers.healthy, busy[w]))
-            packed = List(*(job.read(chunk.key, workers, pack) for chunk in stripe.chunks))
+            nbytes = parity_bytes(max(sizes), k, n - k)
+            able = self.context.store.with_capacity(parities.values(), nbytes)
+            job.builder = min(
+                parities.values(), key=lambda w: (w not in able, w not in workers.healthy, busy[w])
+            )
+            job.need(job.builder, nbytes)
+            packed = List(*(job.read(chunk.key, workers, pack, CHUNK_COPIES) for chunk in stripe.chunks))
             blocks = job.add("encode", job.builder, encode_parity, packed, n - k)
             for i, home in parities.items():
                 block = job.add("parity", job.builder, getitem, blocks, i - k)
                 job.results[i] = (
                     block if home == job.builder else job.add("parity", home, export, block)
                 ).key
+                if home != job.builder:
+                    job.need(home, BLOCK_COPIES * max(sizes))
+        if not job.fits():
+            return False
+        for i, chunk in enumerate(stripe.chunks):
+            chunk.home = new.get(i, chunk.home)
         self._loads.update(new.values())
-        self._running[stripe] = sum(self.context.store.nbytes(chunk.key) for chunk in stripe.chunks)
+        self._running[stripe] = sum(sizes)
         self._start(stripe, job, stripe.code)
+        return True
 
     def _collect_stripe(self, stripe: ChunkStripe, workers: WorkerSets) -> None:
         job = stripe.job

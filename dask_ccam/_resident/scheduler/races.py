@@ -17,8 +17,9 @@ from dask_ccam._codes.storage_code import StripeCode
 from dask_ccam._compat.task_spec import GraphNode, List, TaskRef
 from dask_ccam._protocol.marks import Mark, MarkedTask
 from dask_ccam._resident import worker as resident_tasks
+from dask_ccam._resident.memory import step_bytes
 from dask_ccam._resident.scheduler.encoding import Encoding
-from dask_ccam._resident.scheduler.layout import WorkerSets
+from dask_ccam._resident.scheduler.layout import WorkerSets, runs_within
 from dask_ccam._resident.scheduler.replicas import Replicas
 from dask_ccam._resident.scheduler.rows import RowBlocks
 from dask_ccam._resident.scheduler.shares import Holding, is_late, share_blocks
@@ -261,10 +262,15 @@ class ReduceRace(ResidentRace):
         self._teams: list[range] = []
         for _, shares in sorted(members.items()):
             if sum(map(len, shares.values())) == count:
-                self._teams.append(range(len(self.blocks), len(self.blocks) + len(shares)))
+                first = len(self.blocks)
                 for worker, share in shares.items():
-                    call = resident_tasks.map_partitions, request, self._refs(share), *args
-                    self._add("map", worker, share, 1, *call)
+                    # A task has all of its inputs in memory at once.
+                    sizes = [len(replicas.groups[i].rows) * replicas.spec.row_bytes for i, _ in share]
+                    budget = step_bytes(replicas.context.store.memory([worker]).values())
+                    for run in runs_within(sizes, budget):
+                        call = resident_tasks.map_partitions, request, self._refs(share[run]), *args
+                        self._add("map", worker, share[run], 1, *call)
+                self._teams.append(range(first, len(self.blocks)))
         self.k = min(map(len, self._teams), default=1)
 
     def _choose(self, arrived: Sequence[int]) -> list[int] | None:

@@ -4,15 +4,17 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from time import monotonic
 
 from dask.typing import Key
+from distributed.metrics import time
 from distributed.scheduler import TaskState
 
 from dask_ccam._compat.scheduler import UNFINISHED, failure_of
 from dask_ccam._compat.task_spec import List
+from dask_ccam._resident.memory import BLOCK_COPIES, parity_bytes
 from dask_ccam._resident.packing import split
 from dask_ccam._resident.parity import rebuild_chunk
 from dask_ccam._resident.scheduler.chunks import ChunkStripe, PersistedChunk, PersistedChunks
@@ -24,6 +26,7 @@ from dask_ccam._scheduler.history import History
 
 _MOST_ERRORS = 2  # the second attempt reads every block that is left
 _DEMAND_SECONDS = 1.0  # that a request for a stranded chunk stands
+_SHORTAGE_SECONDS = 1.0  # between two attempts on workers that had no room
 _JOBS_PER_WORKER = 4
 _BYTES_PER_WORKER = 128 * 2**20
 
@@ -38,6 +41,7 @@ class Rebuild:
     nbytes: int = 0  # that the job reads
     errors: int = 0
     reason: str = ""
+    retry_at: float = 0.0
 
 
 def has_room(jobs: int, nbytes: int, workers: WorkerSets) -> bool:
@@ -47,7 +51,9 @@ def has_room(jobs: int, nbytes: int, workers: WorkerSets) -> bool:
 
 
 def read_block(job: WriteJob, stripe: ChunkStripe, index: int, workers: WorkerSets) -> object:
-    return job.read(stripe.blocks[index], workers, split if index < len(stripe.chunks) else export)
+    return job.read(
+        stripe.blocks[index], workers, split if index < len(stripe.chunks) else export, BLOCK_COPIES
+    )
 
 
 @dataclass(eq=False)
@@ -105,14 +111,16 @@ class Rebuilder:
         running = [rebuild for rebuild in self.pending.values() if rebuild.job]
         builders = Counter(rebuild.job.builder or "" for rebuild in running if rebuild.job)
         nbytes = sum(rebuild.nbytes for rebuild in running)
-        idle = [(c, r) for c, r in self.pending.items() if not r.job and now >= r.start_at]
+        idle = [(c, r) for c, r in self.pending.items() if not r.job and now >= max(r.start_at, r.retry_at)]
         for chunk, rebuild in sorted(idle, key=lambda item: not item[0].ts.waiters):
             if reason := self._hopeless(chunk, rebuild):
                 if chunk.lineage and chunk.ts.state == "no-worker":
                     self.chunks.give_up(chunk, reason)
                     del self.pending[chunk]
             elif has_room(builders.total(), nbytes, workers) and not self.can_wait(chunk):
-                nbytes += self._start(chunk, rebuild, workers, builders)
+                if (reads := self._start(chunk, rebuild, workers, builders)) is None:
+                    return
+                nbytes += reads
 
     def is_stuck(self, chunk: PersistedChunk) -> bool:
         return chunk in self.pending and bool(self._hopeless(chunk, self.pending[chunk]))
@@ -154,8 +162,11 @@ class Rebuilder:
 
     def _start(
         self, chunk: PersistedChunk, rebuild: Rebuild, workers: WorkerSets, builders: Counter[str]
-    ) -> int:
-        """Start a job if enough blocks can be reached. Returns the bytes that it reads."""
+    ) -> int | None:
+        """Start a job if enough blocks can be reached. Returns the bytes that it reads.
+
+        None if it has to wait for other jobs to free some memory.
+        """
         for stripe in reversed(chunk.coded_in):
             k, others = len(stripe.chunks), self._others(chunk, stripe)
             reachable = {i: held for i, held in others.items() if not workers.silent.issuperset(held)}
@@ -163,14 +174,19 @@ class Rebuilder:
                 continue
             basis = sorted(reachable, key=lambda i: (min(map(workers.rank, reachable[i]))[:2], i))
             basis = basis if rebuild.errors else basis[:k]
-            job = WriteJob(
-                self.context, choose_builder(others, workers.surviving(chunk.owner.redundancy), builders)
-            )
+            store, domains = self.context.store, workers.surviving(chunk.owner.redundancy)
+            nbytes = parity_bytes(max(store.nbytes(stripe.blocks[i]) for i in basis), len(basis), 1)
+            if able := store.with_capacity(workers.responsive, nbytes):
+                domains = replace(domains, responsive=able, healthy=workers.healthy & able)
+            job = WriteJob(self.context, choose_builder(others, domains, builders))
+            job.need(job.builder, nbytes)
             if job.builder in self._holders(chunk.key):
                 return 0  # every worker is as bad as its holder
             blocks = List(*(read_block(job, stripe, i, workers) for i in basis))
             value = job.add("rebuild", job.builder, rebuild_chunk, basis, blocks, stripe.chunks.index(chunk))
             job.errands.append(value.key)
+            if not job.fits():
+                return None
             rebuild.job, rebuild.nbytes = (
                 job,
                 len(basis) * self.context.store.nbytes(stripe.blocks[basis[-1]]),
@@ -187,7 +203,11 @@ class Rebuilder:
 
     def _on_done(self, rebuild: Rebuild, job: WriteJob, key: Key, ok: bool) -> None:
         ts = self.context.store.scheduler.tasks.get(key)
-        if ts and ts.exception_blame and failure_of(ts):
+        if shortage := self.context.store.shortage(key):  # the chunk is not lost for that
+            if not rebuild.retry_at:
+                self.history.note(time(), job.builder or "", f"a rebuild waits for memory: {shortage}")
+            rebuild.retry_at = monotonic() + _SHORTAGE_SECONDS
+        elif ts and ts.exception_blame and failure_of(ts):
             rebuild.errors += 1
             rebuild.reason = f"rebuilding it raised {ts.exception_blame.exception_text}"
         self.history.totals["rebuilt_chunks"] += ok

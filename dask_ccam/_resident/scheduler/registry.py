@@ -25,6 +25,7 @@ from dask_ccam._resident.scheduler.jobs import DatasetContext
 from dask_ccam._resident.scheduler.layout import WorkerSets
 from dask_ccam._resident.scheduler.persisted import PersistedDataset
 from dask_ccam._resident.scheduler.rebuilds import Rebuilder
+from dask_ccam._resident.scheduler.reservations import Reservations
 from dask_ccam._resident.scheduler.store import KeyStore
 from dask_ccam._resident.spec import PLACEHOLDER, CodedSpec, PersistedSpec, PersistProgress, ReplicatedSpec
 from dask_ccam._scheduler.plugin import StragglerPlugin
@@ -42,7 +43,7 @@ class ResidentRegistry:
     def __init__(self, plugin: StragglerPlugin) -> None:
         self.store = KeyStore(plugin.scheduler, plugin.profiles)
         self.datasets: dict[str, RowDataset | PersistedDataset] = {}
-        self._side = plugin.side
+        self._side, self._reservations = plugin.side, Reservations(self.store)
         self._boundary, self._history = plugin.boundary, plugin.history
         self.chunks = PersistedChunks(
             self.store,
@@ -77,7 +78,7 @@ class ResidentRegistry:
         return answer
 
     def _context(self, name: str) -> DatasetContext:
-        return DatasetContext(name, self.store, self._side, self.wake)
+        return DatasetContext(name, self.store, self._side, self._reservations, self.wake)
 
     def _add(self, dataset: RowDataset | PersistedDataset) -> None:
         if not self._hooked:
@@ -203,7 +204,7 @@ class ResidentRegistry:
         return [dataset.row(workers) for dataset in self.datasets.values() if not _is_empty(dataset)]
 
     def leftovers(self) -> list[object]:
-        return [*self.datasets, *self.chunks.by_key, *self.rebuilder.pending]
+        return [*self.datasets, *self.chunks.by_key, *self.rebuilder.pending, *self._reservations.leftovers()]
 
     # Upkeep
 

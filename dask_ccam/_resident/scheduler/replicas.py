@@ -13,6 +13,7 @@ import numpy as np
 
 from dask_ccam._codes.storage_code import StripeCode
 from dask_ccam._compat.task_spec import List, TaskRef
+from dask_ccam._resident.memory import BLOCK_COPIES
 from dask_ccam._resident.scheduler.jobs import DatasetContext, WriteJob
 from dask_ccam._resident.scheduler.layout import WorkerSets, form_teams, share_out
 from dask_ccam._resident.scheduler.rows import RowBlocks, SourceKeys
@@ -44,14 +45,17 @@ class Replicas(RowBlocks):
             share_out(team, [held.get(t, ()) for held in expected], self.spec.heights, workers)
             for t, team in enumerate(self.teams)
         ]
-        for index, _ in self._idle_groups():
+        for index, group in self._idle_groups():
             wanted = {t: home for t, share in enumerate(shares) if (home := share[index])}
-            if homes := {t: home for t, home in wanted.items() if home not in holders[index].get(t, ())}:
-                self._copy(index, homes, holders[index], workers)
+            homes = {t: home for t, home in wanted.items() if home not in holders[index].get(t, ())}
+            if homes and (job := self._copy(index, homes, holders[index], workers)):
+                if not job.fits():
+                    return
+                self._start(group, job, self._code)
 
     def _copy(
         self, index: int, homes: dict[int, str], holders: dict[int, list[str]], workers: WorkerSets
-    ) -> None:
+    ) -> WriteJob | None:
         group, job = self.groups[index], WriteJob(self.context)
         arrays: TaskRef | List
         if reachable := [t for t, held in holders.items() if workers.responsive.intersection(held)]:
@@ -59,8 +63,12 @@ class Replicas(RowBlocks):
             arrays = job.read(group.blocks[nearest], workers)
         elif not holders and self._revive(index, job):
             arrays = List(*map(TaskRef, self.spec.source[index]))
+            for key in self.spec.source[index]:
+                for holder in set(self.context.store.holders(key)).difference(homes.values()):
+                    job.need(holder, self.context.store.nbytes(key))
         else:
-            return
+            return None
         for t, home in homes.items():
             job.results[t] = job.add("partition", home, store_partition, arrays, len(group.rows)).key
-        self._start(group, job, self._code)
+            job.need(home, BLOCK_COPIES * len(group.rows) * self.spec.row_bytes)
+        return job

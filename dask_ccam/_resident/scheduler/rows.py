@@ -32,8 +32,12 @@ class SourceKeys:
         self.inputs = inputs
         self._store, self._owner = context.store, context.owner
         self._unplaced = set(range(len(inputs)))
-        self._readers = Counter(key for keys in inputs for key in keys)
+        self._all_readers = Counter(key for keys in inputs for key in keys)
+        self._readers = self._all_readers.copy()  # that are still to be placed
         self._lineage: dict[Key, GraphNode] | None = None
+
+    def readers(self, key: Key) -> int:
+        return self._all_readers[key]
 
     def attach(self) -> bool:
         """Whether the client's graph has arrived."""
@@ -82,7 +86,9 @@ class RowBlocks(BlockSet[RowGroup]):
                     source.placed(index)
             elif job and job.failed:
                 group.error = group.error or (source.error(index) if source else None)
-                group.lost = group.failures >= ATTEMPTS and not self.is_whole(group)
+                # Rows that were placed once can be recomputed when there is room again.
+                waits = bool(source and group.code and group.shortage)
+                group.lost = group.failures >= ATTEMPTS and not (self.is_whole(group) or waits)
             # With no worker left, no job would find this out.
             if source and not (workers.responsive or group.lost or self.is_whole(group)):
                 group.lost = source.tasks(index) is None

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
+
 from distributed import Scheduler
 from distributed.core import Status
 
 from dask_ccam._compat.resident import KeyAdapter
+from dask_ccam._resident.memory import WorkerMemory
 from dask_ccam._resident.scheduler.layout import WorkerSets
 from dask_ccam._scheduler.health.profiles import Profiles
 
@@ -28,6 +31,16 @@ class KeyStore(KeyAdapter):
             healthy=frozenset(w for w in running if states[w] == "healthy"),
             silent=silent,
         )
+
+    def memory(self, addresses: Iterable[str]) -> dict[str, WorkerMemory]:
+        """Of those of the workers that have a limit."""
+        found = (ws for ws in map(self.scheduler.workers.get, addresses) if ws and ws.memory_limit)
+        return {ws.address: WorkerMemory.of(ws.memory_limit, ws.metrics, ws.nthreads) for ws in found}
+
+    def with_capacity(self, addresses: Iterable[str], nbytes: float) -> frozenset[str]:
+        """Those of the workers that can make room for so much."""
+        addresses = frozenset(addresses)
+        return addresses - {w for w, each in self.memory(addresses).items() if each.capacity < nbytes}
 
     def speeds(self) -> dict[str, float]:
         """Of the healthy workers, against their peers'."""
