@@ -10,7 +10,7 @@ import logging
 import sys
 from typing import Any
 
-from dask_ccam._protocol.versions import SameVersion
+from dask_ccam._versions import SameVersion
 
 logger = logging.getLogger(__name__)
 

@@ -15,7 +15,7 @@ from dask_ccam._compat.annotations import keep_rescue_annotation
 from dask_ccam._compat.client import schedulers_with_plugin, watch_direct_gathers
 from dask_ccam._compat.scheduler import SchedulerAdapter, receiving_scheduler
 from dask_ccam._protocol.messages import NAME, STUCK
-from dask_ccam._protocol.versions import VERSION, mismatch
+from dask_ccam._versions import VERSION, mismatch
 
 AGENT_PATIENCE = 5.0
 FIRST_VERSION = "0.1.0"  # the only one whose clients do not state theirs

@@ -5,10 +5,10 @@ from __future__ import annotations
 import logging
 
 from dask_ccam._compat.scheduler import SchedulerAdapter
-from dask_ccam._protocol.versions import VERSION, mismatch, version_in
 from dask_ccam._scheduler.extension import Extension
 from dask_ccam._scheduler.health.agents import Agents
 from dask_ccam._scheduler.plugin import StragglerPlugin
+from dask_ccam._versions import VERSION, mismatch, version_in
 
 logger = logging.getLogger(__name__)
 

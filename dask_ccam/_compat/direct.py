@@ -10,6 +10,8 @@ from distributed.comm import Comm, connect
 from distributed.core import Status, clean_exception, send_recv
 from distributed.protocol.pickle import dumps
 
+from dask_ccam._versions import SameVersion
+
 PRIVATE_NAMES = (
     "distributed.core:Status.dont_reply",
     "distributed.core:clean_exception",
@@ -20,14 +22,12 @@ PRIVATE_NAMES = (
 Serve = Callable[[Comm], Awaitable[None]]
 
 
-async def open_channel(client: Client, address: str, serve: Serve, wrap: Callable[[Any], object]) -> Comm:
-    """Connect to a worker, which runs `serve` on its end. It returns once the worker has answered.
-
-    The first function that the worker unpickles is passed through `wrap`.
-    """
+async def open_channel(client: Client, address: str, serve: Serve) -> Comm:
+    """Connect to a worker, which runs `serve` on its end. It returns once the worker has answered."""
     comm = await connect(address, **client.connection_args)
     try:
-        reply = await send_recv(comm, op="run", function=dumps(wrap(_add_handler)), args=dumps((serve,)))
+        function = dumps(SameVersion(_add_handler, "this client", f"the worker {address}"))
+        reply = await send_recv(comm, op="run", function=function, args=dumps((serve,)))
         raise_if_error(reply)
         await comm.write({"op": _operation(serve)})
     except BaseException:

@@ -9,7 +9,6 @@ from __future__ import annotations
 import asyncio
 from collections import deque
 from collections.abc import Collection
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -22,8 +21,8 @@ from dask_ccam._kernels.modular import Residues
 from dask_ccam._private.plan import Parties
 from dask_ccam._private.shares import Coefficients, Dealer
 from dask_ccam._private.worker import multiply_shares
-from dask_ccam._protocol.versions import SameVersion, version_in
 from dask_ccam._resident.spec import DataLost
+from dask_ccam._versions import version_in
 
 MEMBERSHIP_INTERVAL = 1.0  # seconds between asking which workers the scheduler has given up on
 
@@ -99,8 +98,7 @@ class Exchange:
 
     async def _converse(self, address: str) -> None:
         try:
-            checked = partial(SameVersion, sender="this client", receiver=f"the worker {address}")
-            comm = await open_channel(self._client, address, multiply_shares, checked)
+            comm = await open_channel(self._client, address, multiply_shares)
             try:
                 if self._undealt and (party := self._candidates[address]) not in self._holders:
                     self._holders[party] = address

@@ -19,7 +19,7 @@ from distributed import Client
 
 import dask_ccam
 from dask_ccam._api.install import _start
-from dask_ccam._protocol.versions import SameVersion, version_in
+from dask_ccam._versions import SameVersion, version_in
 
 OURS, OTHER = dask_ccam.__version__, "0.0.7"
 ON_SCHEDULER = f"version {OTHER} on the scheduler, but {OURS} on this client"
