@@ -105,7 +105,8 @@ class Rebuilder:
             done = not self._is_missing(chunk, rebuild, workers, now)
             if (job := rebuild.job) and (done or job.failed or job.is_held_up(workers)):
                 rebuild.job = None
-                job.cancel()
+                # After the word of an adoption that has just happened, or that would go uncounted.
+                self.chunks.defer(job.cancel)
             if done:
                 del self.pending[chunk]
         running = [rebuild for rebuild in self.pending.values() if rebuild.job]
