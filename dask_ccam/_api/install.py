@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import importlib.util
 import pkgutil
 import warnings
@@ -14,7 +15,7 @@ from distributed import Client, Scheduler, get_client
 from dask_ccam._compat.annotations import keep_rescue_annotation
 from dask_ccam._compat.client import schedulers_with_plugin, watch_direct_gathers
 from dask_ccam._compat.scheduler import SchedulerAdapter, receiving_scheduler
-from dask_ccam._protocol.messages import NAME, STUCK
+from dask_ccam._protocol.messages import NAME, STUCK, TAKE_DIGESTS
 from dask_ccam._versions import VERSION, mismatch
 
 AGENT_PATIENCE = 5.0
@@ -152,6 +153,26 @@ def start_installing(client: Client, required: bool = False) -> asyncio.Future[N
 async def _finish_installing(client: Client, required: bool) -> None:
     if pending := start_installing(client, required):
         await asyncio.shield(pending)
+
+
+async def _take_digests(client: Client) -> None:
+    await _finish_installing(client, False)
+    with contextlib.suppress(OSError, ValueError):  # the plugin, or the scheduler, has left
+        await getattr(client.scheduler, TAKE_DIGESTS)()
+
+
+def take_digests() -> None:
+    """Of the data that is on the current cluster already, before a worker that holds some can freeze."""
+    try:
+        client = Client.current()
+    except ValueError:
+        return
+    if client.status != "running" or not client.futures or not versions_agree(client):
+        return
+    if client.asynchronous:
+        client.loop.add_callback(_take_digests, client)
+    else:
+        client.sync(_take_digests, client)
 
 
 def ensure_installed(client: Client | None = None, required: bool = False) -> bool:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dask_ccam._api.install import ensure_installed, start_installing, versions_agree
+from dask_ccam._api.install import ensure_installed, start_installing, take_digests, versions_agree
 from dask_ccam._api.rewrite import enable
 from dask_ccam._compat.client import label_graphs
 from dask_ccam._config import read_seconds
@@ -12,16 +12,17 @@ from dask_ccam._protect import client
 class protect(enable):
     """Keep every job that this process submits from waiting for a straggler, until :func:`disable`.
 
-    It is :func:`enable`, and rescue for all other tasks too. A task without effects gets a second copy.
-    A write moves if it has not started, and otherwise is repeated once its worker, silent for
-    ``ccam.fence-after``, is known to be dead. A peer-to-peer shuffle starts again without the straggler.
+    It is :func:`enable`, and rescue for all other tasks too. A task that has not started moves. One that has
+    gets a second copy, which is confined unless it is known to be pure. A write that can start over does so
+    once its worker, silent for ``ccam.fence-after``, is known to be dead; any other effect is waited for. A
+    peer-to-peer shuffle starts again without the straggler.
 
     As a context manager, it puts things back as they were on leaving. Jobs that were submitted meanwhile
     stay protected. Blocks of several threads may overlap: it is on until the last has ended.
 
     See Also
     --------
-    once, repeatable
+    once, repeatable, restartable
 
     Examples
     --------
@@ -40,6 +41,7 @@ class protect(enable):
         super()._prepare()
         if client.graph_label():
             ensure_installed()
+            take_digests()
 
     def _warn_of_expression_arrays(self) -> None:
         """They are rescued like any other graph."""

@@ -28,6 +28,7 @@ EFFECT = "ccam_effect"  # may it go on to have one?
 OFFER = "ccam_offer"  # may a second copy's result be filed?
 WITNESSED = "ccam_witnessed"
 STUCK = "ccam_stuck"
+TAKE_DIGESTS = "ccam_take_digests"
 # Requests to a worker
 AWAIT_END = "ccam_await_end"
 DIGEST = "ccam_digest"

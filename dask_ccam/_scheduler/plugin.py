@@ -121,6 +121,7 @@ class StragglerPlugin(SchedulerPlugin):
             "who_has": self.routes.who_has,
             messages.PERMIT: self.permits.request,
             messages.EFFECT: self._effect,
+            messages.TAKE_DIGESTS: self.versions.take_digests,
             messages.OFFER: self._offer,
             messages.WITNESSED: self._witnessed,
             messages.STUCK: self.routes.stuck,

@@ -26,7 +26,7 @@ from dask_ccam._scheduler.race.races import Races
 from dask_ccam._scheduler.tasks import Submission, TaskRecord, TrackedTasks, Version
 
 DIFFERENT = "it was not shown to come out the same again, and its first result has been used"
-DIGEST_PATIENCE = 2.0  # seconds that a client waits for the digests of what it holds
+DIGEST_PATIENCE = 1.0  # seconds that a client waits for digests; the rest are taken meanwhile
 
 
 @dataclass(eq=False)
