@@ -34,7 +34,10 @@ _NO_DATA = _names("""
     _io io queue _queue socket _socket ssl sqlite3 subprocess multiprocessing concurrent itertools mmap
     tempfile gzip bz2 lzma zipfile tarfile csv _csv http smtplib ftplib shelve dbm
 """)
-_CODE = _names("function method builtin_function_or_method generator map filter zip enumerate type module")
+_CODE = _names("""
+    function method builtin_function_or_method generator map filter zip enumerate type module
+    partial Compose curry methodcaller vectorize _MapChunk
+""")
 _BUILT_IN = {*vars(builtins), *(kind.__name__ for kind in vars(types).values() if isinstance(kind, type))}
 
 # They write a whole chunk or part file under a fixed name, so a second attempt replaces the first.
@@ -84,8 +87,10 @@ _MUTATORS = _names("insert update pop put fill sort resize setflags setfield par
 
 def holds_data(module: str, name: str) -> bool:
     """Whether a library's pure function stays pure when it is given an instance of this class."""
+    if name in _CODE:
+        return False
     if module in ("builtins", ""):
-        return name in _BUILT_IN and name not in _CODE  # classes made by `exec` call this module theirs too
+        return name in _BUILT_IN  # classes made by `exec` call this module theirs too
     package = module.partition(".")[0]
     return package in _DATA_PACKAGES and package not in _NO_DATA
 

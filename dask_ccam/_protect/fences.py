@@ -117,7 +117,7 @@ class Fences:
 
     async def _fence(self, state: NannyState, reachable: bool) -> None:
         ws, agent = state.worker, self.agents.states.get(state.worker.address)
-        if agent is None or (reachable and state.stirred is None):
+        if agent is None or not (state.stirred if reachable else self.nannies.lease_is_over(state)):
             return
         with self.adapter.innocent([ts for ts in ws.processing if not self.tasks.side(ts)]):
             if not reachable:  # its nanny has suspended it, and is told to end it when it next asks

@@ -5,6 +5,8 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import logging
+import os
+import re
 from time import monotonic
 from typing import Literal
 
@@ -29,6 +31,8 @@ POLL = 0.1
 PATIENCE = 2.0, 16.0  # seconds for a renewal, at first and at most
 REFUSALS = 3  # in a row show that the scheduler's process has ended
 
+_ZARR_SCRAP = re.compile(r"\.[0-9a-f]{32}\.partial$")  # a chunk that it has yet to rename
+
 
 async def probe(address: str) -> Literal["open", "refused", "silent"]:
     """A host's kernel answers even while the process is busy or stopped."""
@@ -50,11 +54,16 @@ def _has_ended(process: psutil.Process) -> bool:
 
 async def end(worker: psutil.Process) -> None:
     """Kill a worker, and first whatever it has started, since its own end tells the scheduler to go on."""
-    with contextlib.suppress(psutil.NoSuchProcess):
+    scraps = []
+    with contextlib.suppress(psutil.NoSuchProcess, psutil.AccessDenied):
         worker.suspend()
         while children := [child for child in worker.children(recursive=True) if not _has_ended(child)]:
             await _kill(children)
+        scraps = [file.path for file in worker.open_files() if _ZARR_SCRAP.search(file.path)]
     await _kill([worker])
+    for path in scraps:
+        with contextlib.suppress(OSError):
+            os.remove(path)
 
 
 async def _kill(processes: list[psutil.Process]) -> None:

@@ -80,6 +80,9 @@ class Costs:
             return 0.0
         return (mark.nbytes if mark else UNKNOWN_RESULT_BYTES) / self.link(ws)
 
+    def _must_run_again(self, ts: TaskState) -> bool:
+        return not (self._adapter.available(ts) or ts.state in UNFINISHED or self._hazards.has_receipt(ts))
+
     def redo(
         self, tasks: Collection[TaskState], started: bool = True, through_shuffles: bool = False
     ) -> float | Hazard:
@@ -109,7 +112,7 @@ class Costs:
                 continue
             for dep in task.dependencies - seen:
                 seen.add(dep)
-                if not self._adapter.available(dep) and dep.state not in UNFINISHED:
+                if self._must_run_again(dep):
                     pending.append(dep)
         return seconds
 
@@ -122,7 +125,7 @@ class Costs:
             yield (task := pending.pop())
             for dep in () if stop(task) else task.dependencies - seen:
                 seen.add(dep)
-                if not self._adapter.available(dep) and dep.state not in UNFINISHED:
+                if self._must_run_again(dep):
                     pending.append(dep)
 
     def is_reproducible(self, ts: TaskState) -> bool:

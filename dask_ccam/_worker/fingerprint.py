@@ -79,6 +79,8 @@ class _Digest(pickle.Pickler):
                 return name
             held = [cell.cell_contents for cell in obj.__closure__ or ()]
             return *name, obj.__code__.co_code, repr(obj.__code__.co_consts), obj.__defaults__, held
+        if hasattr(kind, "__cuda_array_interface__") and hasattr(obj, "__cuda_array_interface__"):
+            raise TypeError("pickling would copy it off its GPU")
         if isinstance(obj, np.ma.MaskedArray):  # what lies under the mask is arbitrary
             values = obj.filled(np.zeros((), obj.dtype).flat[0])
             return "masked", *map(np.ascontiguousarray, (values, np.ma.getmaskarray(obj)))

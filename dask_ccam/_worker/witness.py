@@ -8,14 +8,15 @@ from collections.abc import Callable, Iterable
 from time import monotonic, thread_time
 from typing import Any
 
+import numpy as np
 from dask.typing import Key
 
 from dask_ccam._compat.worker import TaskState
 from dask_ccam._worker.fingerprint import fingerprint
 
 SHARE = 0.03  # of the time, for Python objects; arrays are always cheap enough
-BURST = 0.5  # seconds that can be saved up
-LEAST = 0.001  # seconds that any value gets
+BURST = 1.0  # seconds that can be saved up
+LEAST = 0.001  # seconds that a plain value gets in any case
 
 Digests = list[tuple[Key, int]]
 
@@ -31,8 +32,13 @@ class Witness:
     def cheap_digest(self, value: Any) -> int | None:
         now, start = monotonic(), thread_time()
         self._credit, self._when = min(BURST, self._credit + SHARE * (now - self._when)), now
+        plain = (
+            isinstance(value, np.ndarray | np.generic | int | float) and np.asarray(value).dtype.kind != "O"
+        )
+        if self._credit <= 0 and not plain:  # an object's own way of pickling cannot be cut short
+            return None
         digest = fingerprint(value, max(LEAST, self._credit))
-        self._credit = max(0.0, self._credit - (thread_time() - start))
+        self._credit -= 0.0 if plain else thread_time() - start
         return digest
 
     def report(self, results: Iterable[tuple[TaskState, Any]], send: Callable[[Digests], object]) -> None:

@@ -371,6 +371,17 @@ async def test_a_finished_write_on_a_frozen_worker_is_neither_waited_for_nor_rep
     assert len(Journal.writes) == 6
 
 
+@ccam_cluster()
+async def test_what_follows_a_finished_write_on_the_same_frozen_worker_is_rescued(c, s, victim, *others):
+    Journal.writes.clear()
+    here = {"workers": [victim.address], "allow_other_workers": True}
+    with dask_ccam.protect():
+        await wait(written := c.submit(dask_ccam.once(Journal().__setitem__), 0, 1, **here))
+        with frozen(victim):
+            assert await c.submit(str, written, **here) == "None"
+    assert Journal.writes == [0]
+
+
 @pytest.mark.parametrize("how", ["annotation", "config"])
 @ccam_cluster(config=UNFUSED)
 async def test_users_can_exempt_tasks(c, s, *workers, how):

@@ -86,6 +86,10 @@ class Hazards:
     def is_library(self, ts: TaskState) -> bool:
         return bool(self._tasks.side(ts)) or policy.is_library(self.identity(ts))
 
+    def has_receipt(self, ts: TaskState) -> bool:
+        record = self._tasks.records.get(ts)
+        return bool(record and record.receipt)
+
     def has_differed(self, ts: TaskState) -> bool:
         record = self._tasks.records.get(ts)
         return bool(record and record.version and record.version.differed)

@@ -53,14 +53,18 @@ class Permits:
         """The orders of an attempt that is the user's."""
         assert record.run
         identity, group = self.hazards.identity(ts), ts.group
+        if ts.actor or identity.exempt:
+            record.has_started = True
+            return
         if record.instead:
             orders["instead"], record.instead = record.instead, None
         usual = self.adapter.usual_seconds(ts) if group.duration else None
-        if policy.needs_permit(identity, len(group), usual) and not ts.actor:
+        if policy.needs_permit(identity, len(group), usual):
             orders["ask"] = True
             # A worker that is still running an earlier attempt goes on with that one.
             resumed = ts.key in self.earlier and self.earlier[ts.key].run.worker == record.run.worker
-            record.run.awaits_permit = self.agents.states[record.run.worker].hired and not resumed
+            agent = self.agents.states.get(record.run.worker)
+            record.run.awaits_permit = agent is not None and agent.hired and not resumed
         record.has_started |= not record.run.awaits_permit
         if identity.verdict == "restartable":
             orders["gate"] = "each"

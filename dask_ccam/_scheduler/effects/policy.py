@@ -61,7 +61,7 @@ def is_library(identity: Identity) -> bool:
 
 def needs_permit(identity: Identity, peers: int, usual_seconds: float | None) -> bool:
     """Unless it is known to be pure, only a task that asks first can be moved off a silent worker."""
-    if identity.exempt or identity.verdict in ("pure", "shuffle"):
+    if identity.verdict in ("pure", "shuffle"):
         return False
     return identity.verdict != "unknown" or peers < MANY or usual_seconds is None or usual_seconds > SHORT
 

@@ -80,9 +80,11 @@ class Routes:
         return any(sidelined.intersection(addresses) for addresses in ours)
 
     def who_has(self, keys: Collection[Key] | None = None) -> Any:
-        """A client asks this before it fetches results by itself."""
+        """A client asks this before it fetches results by itself. So does a worker that misses an input."""
         known = map(self.adapter.scheduler.tasks.get, keys or ())
-        self.versions.fetched(ts for ts in known if ts and ts.who_has and ts in self.tasks.records)
+        self.versions.fetched(
+            ts for ts in known if ts and ts.who_has and ts.who_wants and ts in self.tasks.records
+        )
         return self._who_has(keys=keys)
 
     @property

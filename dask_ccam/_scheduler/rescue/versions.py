@@ -103,6 +103,8 @@ class Versions:
             if target and self.digest(target) is not None and not record.side.parts:
                 orders["digest"] = "always"
             return
+        if ts.actor:
+            return
         library = self.hazards.is_library(ts)
         for dep in () if library else ts.dependencies:
             self.of(dep).untouched = False
