@@ -45,5 +45,8 @@ def report(
     except (OSError, TypeError, ValueError) as error:
         raise click.ClickException(f"cannot reach a scheduler at {address}: {error}") from None
     with client:
-        found = dask_ccam.report(client)
+        try:
+            found = dask_ccam.report(client)
+        except RuntimeError as error:  # the scheduler has another version
+            raise click.ClickException(str(error)) from None
     click.echo(json.dumps(found.to_dict(), indent=2) if as_json else repr(found))

@@ -14,11 +14,13 @@ import dask
 import dask.array as da
 import numpy as np
 import pytest
+from click.testing import CliRunner
 from cluster_tools import ccam_cluster, wait_until
 from distributed import Client
 
 import dask_ccam
 from dask_ccam._api.install import _start
+from dask_ccam._cli import ccam
 from dask_ccam._versions import SameVersion, version_in
 
 OURS, OTHER = dask_ccam.__version__, "0.0.7"
@@ -108,6 +110,11 @@ def test_a_client_that_connects_under_protection_is_warned(other_cluster):
         seen = client.run_on_scheduler(lambda dask_scheduler: [t[4] for t in dask_scheduler.transition_log])
     assert len(said) == 1
     assert seen and not [stimulus for stimulus in seen if stimulus.startswith("ccam")]
+
+
+def test_the_report_command_says_so_without_a_traceback(client):
+    result = CliRunner().invoke(ccam, ["report", client.scheduler.address])
+    assert result.exit_code == 1 and f"Error: dask_ccam is {ON_SCHEDULER}" in result.output
 
 
 def test_a_graph_that_was_built_before_its_client_is_refused(other_cluster):
