@@ -25,6 +25,7 @@ from distributed.scheduler import Scheduler, TaskState, WorkerState, heartbeat_i
 from distributed.utils_comm import gather_from_workers
 
 from dask_ccam._compat.patches import Patches
+from dask_ccam._versions import SameVersion
 
 if TYPE_CHECKING:
     from dask_ccam._compat.task_spec import GraphNode
@@ -271,7 +272,8 @@ class SchedulerAdapter:
     async def add_plugin(self, address: str, plugin: Any) -> None:
         """Not through `register_worker_plugin`, which kills a joining worker that lacks the package."""
         op = "plugin-add" if isinstance(plugin, WorkerPlugin) else "plugin_add"
-        reply = await self.ask(address, op, plugin=dumps(plugin), name=plugin.name)
+        pickled = dumps(SameVersion(plugin, "the scheduler", f"the worker {address}"))
+        reply = await self.ask(address, op, plugin=pickled, name=plugin.name)
         if reply.get("status") == "error":
             raise clean_exception(**reply)[1] or RuntimeError(reply["exception_text"])
 

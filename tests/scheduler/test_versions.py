@@ -15,8 +15,8 @@ import dask.array as da
 import numpy as np
 import pytest
 from click.testing import CliRunner
-from cluster_tools import ccam_cluster, wait_until
-from distributed import Client
+from cluster_tools import LOOPBACK, ccam_cluster, plugin_of, process_cluster, wait_until
+from distributed import Client, LocalCluster
 
 import dask_ccam
 from dask_ccam._api.install import _start
@@ -150,3 +150,37 @@ def test_the_version_is_checked_before_anything_else_is_unpickled(monkeypatch):
         pickle.loads(pickle.dumps(SameVersion(Unknown(), "here", "there")))
     assert version_in(repr(raised.value)) == OTHER
     assert version_in("ImportError()") is None
+
+
+@contextlib.contextmanager
+def other_workers(client, folder):
+    """Two of them join."""
+    count, worker = len(client.nthreads()), ("worker", client.scheduler.address, "--no-nanny")
+    with running(folder, *worker), running(folder, *worker):
+        client.wait_for_workers(count + 2)
+        yield
+
+
+@pytest.mark.parametrize("preload", [[], ["dask_ccam"]])
+def test_workers_of_another_version_are_told_of_once(other, preload):
+    text = f"version {OTHER} on the worker .* and 1 more, but {OURS} on the scheduler"
+    with (
+        LocalCluster(n_workers=0, scheduler_kwargs={"preload": preload}, **LOOPBACK) as cluster,
+        Client(cluster) as client,
+        other_workers(client, other),
+    ):
+        with pytest.warns(RuntimeWarning, match=text) as said, dask_ccam.protect():
+            assert ones().sum().compute() == 16
+        assert len(said) == 1
+        with pytest.raises(RuntimeError, match=text):
+            dask_ccam.encode(ones())
+        assert not cluster.scheduler.get_events("warn")
+
+
+def test_workers_of_another_version_that_join_later_are_told_of_once_and_avoided(other):
+    text = f"version {OTHER} on the worker .*, but {OURS} on the scheduler"
+    with process_cluster(1) as client, pytest.warns(UserWarning, match=text), other_workers(client, other):
+        scheduler = client.cluster.scheduler
+        wait_until(lambda: len(plugin_of(scheduler).agents.failed) == 2 and scheduler.get_events("warn"))
+        assert dask_ccam.matmul(ones(), ones()).sum().compute() == 64
+        assert len(scheduler.get_events("warn")) == 1

@@ -19,6 +19,7 @@ from dask_ccam._scheduler.health.links import idle_seconds
 from dask_ccam._scheduler.health.profiles import Profiles
 from dask_ccam._scheduler.health.speed import ANY_WORK, Effort
 from dask_ccam._scheduler.history import History
+from dask_ccam._versions import version_in
 from dask_ccam._worker.agent import Agent
 
 PULSE_INTERVAL = 0.1
@@ -116,6 +117,7 @@ class Agents:
             except Exception as error:
                 agent.error = repr(error)  # all that is left of a handler's error is its text
                 agent.lacks_package = "ModuleNotFoundError" in agent.error or "ImportError" in agent.error
+                agent.lacks_package |= bool(version_in(agent.error))
             break
         del self._hiring[address]
         if agent.error:
@@ -146,6 +148,8 @@ class Agents:
         agent = self.states[address]
         said = any(self.states[other].error == agent.error for other in self.failed)
         self.failed.add(address)
+        if version_in(agent.error):
+            return  # `WorkerVersions` tells of all such workers at once
         if agent.lacks_package:
             self._adapter.warn(f"{self.complaint(address)} It gets none of its tasks.")
         elif not said:
