@@ -1,4 +1,4 @@
-"""What it costs a task to be classified on the scheduler, and to be gated, hashed and confined on a worker."""
+"""What it costs to classify a task on the scheduler, and to gate, hash and confine it on a worker."""
 
 from __future__ import annotations
 
@@ -78,9 +78,8 @@ def main() -> int:
         print(f"{name:34} {each / len(batch):8.1f}")
 
     large = np.random.default_rng(0).random(10**7)
-    print(
-        f"\nA digest of 80 MB takes {microseconds(lambda: fingerprint(large), 3) / microseconds(large.copy, 3):.2f} of a copy's time"
-    )
+    ratio = microseconds(lambda: fingerprint(large), 3) / microseconds(large.copy, 3)
+    print(f"\nA digest of 80 MB takes {ratio:.2f} of a copy's time")
     runs = timeit.repeat(lambda: parent.run(child.Job(lambda: step(block))), number=1, repeat=10)
     print(f"A confined run takes {1000 * min(runs):.0f} ms more than a plain one")
     return int(max(added) > WATCH_LIMIT)

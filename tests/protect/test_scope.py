@@ -174,6 +174,7 @@ async def test_a_gather_inside_a_task_does_not_wait_for_a_frozen_holder(c, s, vi
         assert await c.submit(outer, "inner", workers=[runner.address]) == -1
     await c.unpublish_dataset("inner")
     await runner.client.close()
+    dask.config.config.pop("scheduler", None)  # the two default clients closed in the wrong order
 
 
 @ccam_cluster(workers=3)
