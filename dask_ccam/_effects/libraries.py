@@ -10,12 +10,12 @@ from typing import Literal
 Verdict = Literal["pure", "restartable", "effects", "shuffle", "unknown"]
 
 
-def _names(text: str) -> frozenset[str]:
+def names(text: str) -> frozenset[str]:
     return frozenset(text.split())
 
 
 # Their functions are pure, but for the ones below.
-_PACKAGES = _names("""
+_PACKAGES = names("""
     dask dask_ccam numpy pandas scipy xarray sparse cupy cupyx bottleneck flox numbagg opt_einsum
     toolz cytoolz builtins operator _operator functools _functools itertools math cmath heapq _heapq json copy
 """)
@@ -23,30 +23,31 @@ _PACKAGES = _names("""
 _DATA_PACKAGES = (
     _PACKAGES
     | sys.stdlib_module_names
-    | _names("distributed zarr numcodecs h5py h5netcdf netCDF4 fsspec pyarrow partd cftime dateutil pytz")
+    | names("distributed zarr numcodecs h5py h5netcdf netCDF4 fsspec pyarrow partd cftime dateutil pytz")
 )
 # Whatever these keep in their modules and classes is their own affair, such as caches and registries.
-_SELF_CONTAINED = _DATA_PACKAGES | _names("""
+_SELF_CONTAINED = _DATA_PACKAGES | names("""
     numba llvmlite sklearn joblib threadpoolctl statsmodels skimage PIL shapely matplotlib tornado tlz
+    xgboost lightgbm torch polars tqdm
 """)
 # Objects of the standard library through which a task reaches code, or something that outlives it.
-_NO_DATA = _names("""
+_NO_DATA = names("""
     _io io queue _queue socket _socket ssl sqlite3 subprocess multiprocessing concurrent itertools mmap
     tempfile gzip bz2 lzma zipfile tarfile csv _csv http smtplib ftplib shelve dbm
 """)
-_CODE = _names("""
+_CODE = names("""
     function method builtin_function_or_method generator map filter zip enumerate type module
     partial Compose curry methodcaller vectorize _MapChunk
 """)
 _BUILT_IN = {*vars(builtins), *(kind.__name__ for kind in vars(types).values() if isinstance(kind, type))}
 
 # They write a whole chunk or part file under a fixed name, so a second attempt replaces the first.
-_CHUNK_WRITERS = _names("""
+_CHUNK_WRITERS = names("""
     load_store_chunk _finalize_store ToParquetFunctionWrapper write_partition
     _write_csv write_json_partition _to_textfiles_chunk _write_avro_part
 """)
 # The other functions, methods and classes of those packages that write, or change an argument.
-WRITERS = _names("""
+WRITERS = names("""
     save savez savez_compressed savetxt tofile dump memmap open_memmap write_array flush copyto putmask
     savemat save_npz mmwrite hb_write netcdf_file write
     to_csv to_json to_parquet to_orc to_hdf to_sql to_pickle to_feather to_excel to_stata to_xml to_html
@@ -66,11 +67,11 @@ _QUALIFIED_WRITERS = {
     ("partd.file", "File"),
 }
 # They run code, queries or graphs that they are given as data.
-_OPAQUE = _names("""
+_OPAQUE = names("""
     compute persist compute_as_if_collection read_sql read_sql_query _read_sql_chunk
     open print input exec next anext breakpoint __import__
 """)
-_SHUFFLE_TRANSFERS = _names("_shuffle_transfer assign_index_merge_transfer")
+_SHUFFLE_TRANSFERS = names("_shuffle_transfer assign_index_merge_transfer")
 # They pass a call on, and hold or are given the user's function.
 _WRAPPERS = {
     ("joblib._dask", "Batch"),
@@ -78,11 +79,11 @@ _WRAPPERS = {
     ("joblib.parallel", "BatchedCalls"),
 }
 # Of the methods of built-in types, only these cannot change their object.
-_IMMUTABLE = _names("str bytes int float complex bool tuple frozenset range slice")
-_READERS = _names(
+_IMMUTABLE = names("str bytes int float complex bool tuple frozenset range slice")
+_READERS = names(
     "get keys values items copy count index fromkeys union intersection __getitem__ __contains__"
 )
-_MUTATORS = _names("insert update pop put fill sort resize setflags setfield partition")
+_MUTATORS = names("insert update pop put fill sort resize setflags setfield partition")
 
 
 def holds_data(module: str, name: str) -> bool:

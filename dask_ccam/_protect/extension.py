@@ -107,6 +107,8 @@ class ProtectExtension(Extension):
 
 
 def extension(plugin: StragglerPlugin) -> Extension:
+    if _protects_all():
+        read_seconds("fence-after")  # a bad setting is reported now, not at some later job
     p = plugin
     errands = Errands(p.tasks, p.side, p.hazards)
     shuffles = Shuffles(

@@ -25,6 +25,14 @@ from dask_ccam._scheduler.rescue.waits import Waits
 from dask_ccam._scheduler.tasks import TrackedTasks
 
 
+def _allowed() -> bool:
+    """By the scheduler's own setting."""
+    try:
+        return read_seconds("fence-after") is not None
+    except ValueError:
+        return False
+
+
 @dataclass(eq=False)
 class Fences:
     """Has a silent worker ended by its nanny, or waits out its lease, once that is known to be harmless."""
@@ -42,11 +50,10 @@ class Fences:
     errands: Errands
 
     def __post_init__(self) -> None:
-        self._allowed = read_seconds("fence-after") is not None  # by the scheduler's own setting
         self._signatures: tuple[str, ...] = ()  # of the fenced workers
 
     async def before_write(self, ts: TaskState, worker: str) -> None:
-        if self._allowed and (fence_after := self.tasks.record(ts).submission.fence_after):
+        if _allowed() and (fence_after := self.tasks.record(ts).submission.fence_after):
             await self.nannies.lease(worker, policy.lease_seconds(fence_after, len(self.nannies.states)))
 
     def review(self) -> None:
@@ -69,8 +76,8 @@ class Fences:
     def _free(self, ws: WorkerState, writes: list[TaskState], silent: set[WorkerState]) -> str:
         """Returns what the writes wait for."""
         limits = [limit for ts in writes if (limit := self.tasks.active[ts].submission.fence_after)]
-        if not (self._allowed and limits):
-            return "ccam.fence-after is null" + ("" if self._allowed else " on the scheduler")
+        if not (_allowed() and limits):
+            return "ccam.fence-after is null" + ("" if _allowed() else " on the scheduler")
         state = self.nannies.states.get(ws.address)
         if state is None or not state.hired:
             return "its worker has no nanny that could end it"

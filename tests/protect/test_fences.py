@@ -281,8 +281,9 @@ def test_a_netcdf_file_is_whole_after_a_fence(tmp_path):
 
 def test_the_scheduler_can_forbid_every_fence(tmp_path):
     with process_cluster(2, {"ccam.fence-after": None}) as client:
-        with victim_of(client) as (address, pid), protected():
-            future = client.submit(replace, tmp_path / "out", pid, **on(address))
+        with victim_of(client) as (address, pid):
+            with protected("1s"):  # this scheduler shares the client's settings meanwhile
+                future = client.submit(replace, tmp_path / "out", pid, **on(address))
             waited_for(client, "null on the scheduler")
             silent_for(client, address, 1.5)
         future.result()

@@ -54,6 +54,10 @@ def confined(func, *args, lasting=()):
     return parent.run(Job(functools.partial(func, *args), lasting, [func, *args]))
 
 
+def libc():
+    return ctypes.CDLL(None)
+
+
 def snapshot(folder):
     return {path: path.is_file() and path.read_bytes() for path in folder.rglob("*")}
 
@@ -96,7 +100,15 @@ def in_memory_database(_):
     return sqlite3.connect(":memory:").execute("select 1").fetchall()
 
 
+class Options:
+    @functools.cached_property
+    def scale(self):
+        return 2
+
+
+OPTIONS = Options()
 PURE = {
+    "a cached property": lambda _: OPTIONS.scale,
     "blas": lambda _: scipy.linalg.svdvals(X @ X.T)[0].round(6),
     "pandas": lambda _: FRAME.groupby("key").value.sum().to_dict(),
     "fit": lambda _: Ridge().fit(X, X[:, 1]).intercept_,
@@ -139,7 +151,6 @@ def lock_exclusively(folder):
         fcntl.flock(file, fcntl.LOCK_EX)
 
 
-LIBC = ctypes.CDLL(None)
 ON_FILES = {
     "append": lambda folder: (folder / "old").open("a"),
     "remove": lambda folder: (folder / "old").unlink(),
@@ -149,9 +160,9 @@ ON_FILES = {
     "hdf5": write_hdf5,
     "sqlite": lambda folder: sqlite3.connect(folder / "db").execute("create table t (x)"),
     "subprocess": lambda folder: subprocess.run(["touch", folder / "new"]),
-    "system from c": lambda folder: LIBC.system(f"touch {folder}/new".encode()),
-    "creat from c": lambda folder: LIBC.creat(bytes(folder / "new"), 0o600),
-    "a thread": lambda folder: in_a_thread(LIBC.unlink, bytes(folder / "old")),
+    "system from c": lambda folder: libc().system(f"touch {folder}/new".encode()),
+    "creat from c": lambda folder: libc().creat(bytes(folder / "new"), 0o600),
+    "a thread": lambda folder: in_a_thread(libc().unlink, bytes(folder / "old")),
     "a timer": lambda folder: threading.Timer(0.2, (folder / "new").touch).start(),
     "a lock": lock_exclusively,
     "memmap": lambda folder: np.load(folder / "array.npy", mmap_mode="r+").fill(0),
@@ -183,7 +194,7 @@ def test_a_connection_that_was_open_carries_nothing():
         theirs.sendall(b"reply")
         number = ours.fileno()
         for use in (
-            lambda: LIBC.write(number, b"row", 3),
+            lambda: libc().write(number, b"row", 3),
             lambda: ours.send(b"row"),
             lambda: os.read(number, 5),
         ):
@@ -227,6 +238,7 @@ ON_WHAT_WAS_OPEN = {
     "a bound method": (lambda _: [].append, lambda: HELD.it(1)),
     "an attribute": (lambda _: 0, lambda: setattr(HELD, "it", 1)),
     "a model": (lambda _: LEARNER, lambda: HELD.it.partial_fit(X, X[:, 1])),
+    "a c library": (lambda _: libc(), lambda: HELD.it.srand(1)),
     "an executor": (lambda _: ThreadPoolExecutor(1), lambda: HELD.it.submit(abs, 1)),
 }
 

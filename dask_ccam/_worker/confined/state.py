@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import functools
 import gc
 import io
@@ -56,14 +57,16 @@ _IGNORED = (
     np.ufunc,
     MarkedFunction,
 )
-_STATELESS = frozenset(
-    """
-    lock RLock SemLock Pattern Struct ContextVar code mmap socket epoll PyCapsule ellipsis slice CDLL _FuncPtr
-    NotImplementedType getset_descriptor member_descriptor method_descriptor wrapper_descriptor method-wrapper
-    classmethod_descriptor _tuplegetter _abc_data itemgetter attrgetter methodcaller GenericAlias UnionType
-    cython_function_or_method fused_cython_function fortran _ArrayFunctionDispatcher
-    """.split()  # noqa: SIM905
-)
+_STATELESS = libraries.names("""
+    lock RLock SemLock Pattern Struct ContextVar code mmap socket epoll PyCapsule ellipsis slice
+    NotImplementedType getset_descriptor member_descriptor _tuplegetter _abc_data itemgetter attrgetter
+    methodcaller GenericAlias UnionType fortran
+""")
+# Reading these is no effect, and they reach all of Dask.
+_WORKER_PARTS = libraries.names("""
+    data state loop io_loop rpc scheduler executors memory_manager monitor handlers extensions log
+""")
+_REDUCERS = ("__reduce__", "__reduce_ex__")
 _HEAP_TYPE, _IMMUTABLE_TYPE = 1 << 9, 1 << 8
 
 
@@ -81,6 +84,13 @@ def _has_hidden_state(kind: type) -> bool:
     return not issubclass(kind, (*_CONTAINERS, BaseException)) and any(
         is_native(cls) for cls in kind.__mro__ if cls not in known and cls.__name__ != "Generic"
     )
+
+
+def _is_stateless(obj: Any) -> bool:
+    """Of the objects that are made in C. Every binding library has its own types of function."""
+    name = type(obj).__name__
+    is_function = callable(obj) and hasattr(obj, "__name__")
+    return is_function or name in _STATELESS or name.startswith("pybind11_detail")
 
 
 def _attributes(obj: Any) -> dict[str, Any]:
@@ -245,16 +255,19 @@ class NamedState:
         elif package in ("h5py", "netCDF4", "h5netcdf"):  # they keep what is written in buffers of their own
             if _may_be_written(obj, package):
                 raise Opaque(f"{label}, an open file")
+        elif isinstance(obj, ctypes.CDLL):
+            raise Opaque(f"{label}, a C library")
         elif isinstance(obj, io.IOBase) and not isinstance(obj, io.StringIO | io.BytesIO):
             self._stream(obj, label)
         elif kind is GeneratorType and not lasting:
             self._follow(gc.get_referents(obj), False, label)
         elif not _has_hidden_state(kind):
             self._plain(obj, lasting, label, lenient=ours and package not in sys.stdlib_module_names)
-        elif lasting and kind.__name__ not in _STATELESS:
+        elif lasting and not _is_stateless(obj):
             self._watch_value(label, obj)
         else:
             self._follow(gc.get_referents(obj), False, label)
+            self._follow([getattr(obj, "__self__", None)] if callable(obj) else [], lasting, label)
 
     def _stream(self, stream: Any, label: str) -> None:
         if stream.closed:
@@ -282,18 +295,16 @@ class NamedState:
 
         def read() -> list[Any]:
             now = _attributes(obj)
-            added = [name for name in now if name not in before and (not lenient or name.endswith("_"))]
+            added = [
+                name
+                for name in now.keys() - before.keys()
+                if (not lenient or name.endswith("_"))
+                and not isinstance(getattr(type(obj), name, None), functools.cached_property)
+            ]
             return [*map(now.get, before), *added]
 
         if lasting:
             self._watch(label, read)
-
-
-_REDUCERS = ("__reduce__", "__reduce_ex__")
-# Reading these is no effect, and they reach all of Dask.
-_WORKER_PARTS = frozenset(
-    "data state loop io_loop rpc scheduler executors memory_manager monitor handlers extensions log".split()  # noqa: SIM905
-)
 
 
 def _reseeded() -> Iterator[Any]:
