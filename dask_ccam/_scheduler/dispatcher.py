@@ -37,7 +37,7 @@ from dask_ccam._scheduler.rescue.rescuer import Rescuer
 from dask_ccam._scheduler.rescue.routes import Routes
 from dask_ccam._scheduler.rescue.versions import Versions
 from dask_ccam._scheduler.side import SideTasks
-from dask_ccam._scheduler.tasks import Run, Submission, TaskRecord, TrackedTasks
+from dask_ccam._scheduler.tasks import Submission, TaskRecord, TaskRun, TrackedTasks
 
 REVIEW_SHARE = 0.1  # of the scheduler's time that reviewing a large job may take
 
@@ -144,7 +144,7 @@ class Dispatcher:
     def brief(self, ts: TaskState, record: TaskRecord) -> Orders:
         orders = Orders()
         assert ts.processing_on and ts.run_id is not None
-        record.run = Run(ts.processing_on.address, ts.run_id)
+        record.run = TaskRun(ts.processing_on.address, ts.run_id)
         if original := self.repeats.original(ts, record):
             self.repeats.brief(record, original, orders)
         elif not record.side:

@@ -52,7 +52,7 @@ class Version:
 
 
 @dataclass(slots=True)
-class Run:
+class TaskRun:
     """The attempt of a task that the scheduler is waiting for."""
 
     worker: str
@@ -80,7 +80,7 @@ class TaskRecord:
     race: Any = None  # the RunningRace that it works for
     # Effects
     identity: Identity | None = None
-    run: Run | None = None
+    run: TaskRun | None = None
     has_started: bool = False  # some attempt that was not confined may have
     shown_pure: bool = False  # its unknown code, by a confined run
     spoiled: str = ""  # why it gets no further copy

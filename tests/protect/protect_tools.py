@@ -76,7 +76,7 @@ def on(address):
     return {"workers": [address], "allow_other_workers": True}
 
 
-def waited_for(client, words=""):
+def waited_for(client, words):
     """Wait until the report gives a reason with these words."""
     wait_until(lambda: any(words in row["reason"] for row in report(client)["waiting"]))
 

@@ -154,8 +154,9 @@ def test_a_write_behind_a_function_with_effects_is_waited_for(client, tmp_path, 
 def rows_of(i, kind, folder):
     if kind == "with effects":
         note(folder, i)
+    # Too many for the scheduler to keep, which would spare the restart.
     rng = np.random.default_rng(None if kind == "unseeded" else i)
-    return pd.DataFrame({"id": np.arange(100 * i, 100 * i + 100), "key": rng.integers(1, 1000, 100)})
+    return pd.DataFrame({"id": np.arange(3000 * i, 3000 * i + 3000), "key": rng.integers(1, 1000, 3000)})
 
 
 @pytest.mark.parametrize("kind", ["pure", "with effects", "unseeded"])
@@ -169,7 +170,7 @@ def test_a_shuffle_restarts_only_if_what_feeds_it_is_shown_to_be_harmless(client
             future.result(timeout=40)
         else:
             waited_for(client, "cannot restart: " + ("it needs" if kind == "with effects" else "an input"))
-    assert sorted(future.result(timeout=40).id) == list(range(1200))
+    assert sorted(future.result(timeout=40).id) == list(range(36_000))
     assert len(journal(tmp_path)) == 12 * (kind == "with effects")
 
 

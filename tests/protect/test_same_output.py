@@ -369,8 +369,8 @@ def test_a_collective_is_waited_for(client):
             stop_once(pid)
 
     def thaw():
-        waited_for(client)
-        silent_for(client, address, 2)
+        wait_until(lambda: is_stopped(pid))
+        silent_for(client, address, 3)
         psutil.Process(pid).resume()
 
     x = da.random.default_rng(0).random((600, 4), chunks=(50, 4))

@@ -78,8 +78,8 @@ async def test_a_fence_may_cost_no_more_than_the_redundancy(c, s, *workers, how)
     losses = plugin_of(s).extension(ProtectExtension)._fences.losses
     sums = await keep(how, await scattered(c, VALUES, 10))
     first, second, _ = s.workers.values()
-    await until(lambda: not losses.obstacle(first, {first}))
-    assert "only copy" in losses.obstacle(first, {first, second})
+    await until(lambda: not losses.bill(first, {first}).obstacle)
+    assert "only copy" in losses.bill(first, {first, second}).obstacle
     assert_allclose(await c.compute(sums()), VALUES.sum(axis=0))
 
 

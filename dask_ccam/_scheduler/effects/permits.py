@@ -21,14 +21,14 @@ from dask_ccam._scheduler.effects import policy
 from dask_ccam._scheduler.effects.hazards import Hazards
 from dask_ccam._scheduler.extension import Extension
 from dask_ccam._scheduler.health.agents import Agents
-from dask_ccam._scheduler.tasks import Run, TaskRecord, TrackedTasks
+from dask_ccam._scheduler.tasks import TaskRecord, TaskRun, TrackedTasks
 
 
 @dataclass(eq=False, slots=True)
 class Earlier:
     """An attempt that may have effects and may still be running, though its task has left its worker."""
 
-    run: Run
+    run: TaskRun
     ended: asyncio.Future[None]
     withdrawn: bool  # by a shuffle's restart, and not by the user or by Dask
     writes: bool
@@ -144,7 +144,7 @@ class Permits:
         ended = asyncio.ensure_future(self._outlast(ts, record, run))
         self.earlier[ts.key] = Earlier(run, ended, by_us, verdict != "unknown", restartable)
 
-    async def _outlast(self, ts: TaskState, record: TaskRecord, run: Run) -> None:
+    async def _outlast(self, ts: TaskState, record: TaskRecord, run: TaskRun) -> None:
         try:
             while run.worker in self.adapter.scheduler.workers:
                 try:

@@ -17,6 +17,7 @@ import cloudpickle
 import numpy as np
 from distributed import Worker
 
+from dask_ccam._compat.numba_cache import stop_caching
 from dask_ccam._effects.audit_events import EFFECTS
 from dask_ccam._worker.confined.state import NamedState, Opaque
 
@@ -111,8 +112,7 @@ def _drop_what_is_harmless() -> None:
     sys.stdout, sys.stderr = (open(number, "w", errors="replace", closefd=False) for number in (1, 2))  # noqa: SIM115
     logging.disable(sys.maxsize)
     sys.dont_write_bytecode = True
-    if caching := sys.modules.get("numba.core.caching"):
-        caching.Cache.save_overload = caching._CacheLocator.ensure_cache_path = lambda *_: None
+    stop_caching()
 
 
 def _reseed() -> None:

@@ -96,7 +96,7 @@ class _Child:
         self._poller.register(pipe, select.POLLIN)
         self._status: int | None = None
         self._next_measure = 0.0
-        self._inherited = 0  # bytes of its resident memory that it shares with the worker
+        self._inherited = 0  # bytes of its memory that it shares with the worker
         self._last_free = monotonic()
 
     def close(self) -> None:
