@@ -1,9 +1,12 @@
 """A worker is ended only to free a write that can start over, and only when nothing else is repeated."""
 
+import asyncio
 import contextlib
 import os
+import subprocess
 import sys
 import time
+import uuid
 from functools import partial
 
 import dask
@@ -34,6 +37,7 @@ from protect_tools import (
 )
 
 import dask_ccam
+from dask_ccam._protect import nanny
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs SIGSTOP and confinement")
 CONFIG = {"distributed.scheduler.locks.lease-timeout": "1h", "distributed.worker.preload": ["dask.dataframe"]}
@@ -278,6 +282,15 @@ def test_a_netcdf_file_is_whole_after_a_fence(tmp_path):
         assert fenced(client) == 1
     with xr.open_dataset(tmp_path / "out.nc") as written:
         np.testing.assert_array_equal(written.v, VALUES)
+
+
+def test_a_fence_leaves_no_half_written_chunk_of_zarrs(tmp_path):
+    names = ["0.0", f"0.{uuid.uuid4().hex}.partial"]
+    script = f"import time; files = [open(name, 'w') for name in {names}]; print(flush=True); time.sleep(600)"
+    with subprocess.Popen([sys.executable, "-c", script], cwd=tmp_path, stdout=subprocess.PIPE) as writer:
+        writer.stdout.readline()
+        asyncio.run(nanny.end(psutil.Process(writer.pid)))
+    assert os.listdir(tmp_path) == ["0.0"]
 
 
 def test_the_scheduler_can_forbid_every_fence(tmp_path):

@@ -10,13 +10,16 @@ import traceback
 from collections import Counter
 
 import dask
+import numpy as np
 import pytest
 from cluster_tools import ccam_cluster, plugin_of, start_worker, totals, until
 from distributed import Client, get_client, get_worker, wait
+from distributed.utils import open_port
 from holding import Hold, frozen
 
 import dask_ccam
 from dask_ccam._scheduler.rescue import policy as rescue
+from dask_ccam._worker.confined import parent as confined
 
 calls = Counter()
 
@@ -87,6 +90,33 @@ async def test_a_pure_function_is_copied_whatever_its_name(c, s, *workers, monke
         with Hold(workers, lambda key, mark: key == ("sales", 3)):
             assert await c.submit(load_store_sales, 3, key=("sales", 3)) == -3
     assert (totals(s)["rescued_tasks"], totals(s)["moved_tasks"]) == (1, 0)
+
+
+@ccam_cluster(workers=3)
+async def test_without_confinement_only_known_functions_get_copies(c, s, victim, *others, monkeypatch):
+    monkeypatch.setattr(confined, "obstacle", lambda: "nothing can be confined here")
+    functions = operator.neg, dask_ccam.repeatable(load_store_sales), load_store_sales
+    with dask_ccam.protect():
+        await wait(futures := [c.submit(np.multiply, np.ones(10**4), 1, **on(victim))])
+        futures = [c.submit(func, futures[0], **on(victim)) for func in functions]
+        await wait(futures)
+        with frozen(victim):
+            sums = [c.submit(np.sum, future) for future in futures]
+            await wait(sums[:2])
+            await until(
+                lambda: any("nothing can be confined" in row["reason"] for row in totals(s)["waiting"])
+            )
+            assert not sums[2].done()
+    assert await c.gather(sums) == [-(10**4)] * 3
+
+
+@ccam_cluster(workers=0)
+async def test_a_worker_that_is_known_by_a_host_name_gets_its_permits(c, s):
+    port = open_port("127.0.0.1")
+    async with start_worker(s, port=port, contact_address=f"tcp://localhost:{port}"):
+        await until(lambda: all(agent.hired for agent in plugin_of(s).agents.states.values()))
+        with dask_ccam.protect():
+            assert await c.submit(dask_ccam.once(load_store_sales), 1) == -1
 
 
 big_chunk_done = threading.Event()
