@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import io
 import logging
 import math
@@ -63,9 +64,11 @@ class _Digest(pickle.Pickler):
         self.fast = as_tree
 
     def reducer_override(self, obj: Any) -> Any:
-        if obj is tuple or (parts := self._parts(obj)) is None:
+        if obj is tuple:
             return NotImplemented
-        return tuple, tuple(parts)
+        if (parts := self._parts(obj)) is not None:
+            return tuple, tuple(parts)
+        return _without_caches(obj)
 
     def _parts(self, obj: Any) -> tuple[Any, ...] | None:
         kind = type(obj)
@@ -108,6 +111,23 @@ class _Digest(pickle.Pickler):
             )
         self._sink.deadline += thread_time() - start
         return array.shape, native.str, fortran, digest.intdigest()
+
+
+@functools.lru_cache(maxsize=256)
+def _cached_properties(kind: type) -> frozenset[str]:
+    members = (item for cls in kind.__mro__ for item in vars(cls).items())
+    return frozenset(name for name, member in members if isinstance(member, functools.cached_property))
+
+
+def _without_caches(obj: Any) -> Any:
+    """Reading a Zarr array fills some, for one."""
+    kind: type = type(obj)
+    if not (cached := _cached_properties(kind)) or isinstance(reduced := obj.__reduce_ex__(5), str):
+        return NotImplemented
+    func, args, state, *items = (*reduced, None) if len(reduced) == 2 else reduced
+    if type(state) is dict:
+        state = {name: value for name, value in state.items() if name not in cached} or None
+    return func, args, state, *items
 
 
 def _positions(*indices: Any) -> list[np.ndarray]:
@@ -154,10 +174,11 @@ def _pandas(obj: Any) -> tuple[Any, ...] | None:
     return None
 
 
-def _xarray(obj: Any) -> None:
-    """Its objects hold None in place of an empty dict, until they are first asked for it."""
+def _xarray(obj: Any) -> tuple[Any, ...] | None:
     if type(obj).__name__ in ("Dataset", "Variable", "IndexVariable"):
-        _ = obj.attrs, obj.encoding
+        _ = obj.attrs, obj.encoding  # each is None until it is first asked for
+    # The locks of a file come out of a transfer in any order.
+    return ("lock",) if type(obj).__module__ == "xarray.backends.locks" else None
 
 
 _LIBRARIES: dict[str, Callable[[Any], tuple[Any, ...] | None]] = {

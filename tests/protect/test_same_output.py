@@ -7,6 +7,7 @@ import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 import dask
@@ -118,6 +119,17 @@ def to_worker(i, folder, port):
     get_worker().tally = [*getattr(get_worker(), "tally", ()), i]
 
 
+def to_workers_data(i, folder, port, find=get_worker):
+    find().data[f"{folder.name}-{i}"] = i
+
+
+def take_data(folder, dask_worker):
+    taken = {key: dask_worker.data[key] for key in list(dask_worker.data) if str(key).startswith(folder.name)}
+    for key in taken:
+        del dask_worker.data[key]
+    return list(taken.values())
+
+
 def gathered(client, read):
     return [i for rows in client.run(read).values() for i in rows]
 
@@ -129,6 +141,7 @@ EFFECTS = {
     to_queue: lambda client, folder, server: Queue(folder.name).get(batch=True),
     append: lambda client, folder, server: [int(i) for _, i in journal(folder)],
     to_global: lambda client, folder, server: gathered(client, lambda: __import__(__name__).HELD["log"]),
+    to_workers_data: lambda client, folder, server: gathered(client, partial(take_data, folder)),
     to_worker: lambda client, folder, server: gathered(
         client, lambda dask_worker: getattr(dask_worker, "tally", ())
     ),

@@ -10,6 +10,7 @@ import pytest
 import scipy.sparse
 import sparse
 import xarray as xr
+import zarr
 from distributed.protocol import deserialize, serialize
 from sklearn.linear_model import SGDClassifier
 
@@ -90,6 +91,25 @@ def test_a_value_of_any_type_has_a_digest(name):
     make = ANY_TYPE[name]
     assert fingerprint(make(3)) == fingerprint(make(3)) != fingerprint(make(4))
     assert_survives_a_transfer(make(3))
+
+
+def test_reading_a_stored_array_does_not_change_it(tmp_path):
+    zarr.save_array(tmp_path, np.ones(4))
+    stored = zarr.open_array(tmp_path, mode="r")
+    before = fingerprint(stored)
+    assert stored[:].sum() == 4 and before is not None and fingerprint(stored) == before
+
+
+@pytest.mark.parametrize("engine", ["netcdf4", "scipy", "zarr"])
+def test_reading_a_dataset_or_sending_it_does_not_change_its_source(tmp_path, engine):
+    dataset, path = xr.Dataset({"v": ("x", np.ones(4))}), tmp_path / "data"
+    dataset.to_zarr(path, consolidated=False) if engine == "zarr" else dataset.to_netcdf(path, engine=engine)
+    options = {"consolidated": False} if engine == "zarr" else {}
+    graph = dict(xr.open_dataset(path, engine=engine, chunks=2, **options).v.data.dask)
+    (source,) = (value for key, value in graph.items() if str(key).startswith("original"))
+    copies = [pickle.loads(pickle.dumps(source)) for _ in range(20)]
+    assert np.asarray(copies[0][(slice(2),)]).sum() == 2
+    assert set(map(fingerprint, copies)) == {fingerprint(source)} != {None}
 
 
 def test_only_python_objects_count_against_the_time_allowed():

@@ -32,7 +32,7 @@ from types import (
 from typing import Any
 
 import numpy as np
-from distributed import Client, Worker
+from distributed import Client, Worker, get_worker
 
 from dask_ccam._compat.task_spec import GraphNode
 from dask_ccam._effects import libraries
@@ -206,6 +206,8 @@ class NamedState:
     def _function(self, func: FunctionType, lasting: bool, label: str) -> None:
         held = [*(func.__closure__ or ()), func.__defaults__, func.__kwdefaults__]
         module = str(func.__globals__.get("__name__"))
+        if func is get_worker:  # under any name
+            self._names.add("get_worker")
         if libraries.is_self_contained(module):
             if "<locals>" in func.__code__.co_qualname:  # perhaps a wrapper of the user's function
                 self._follow(func.__closure__ or (), False, label)
@@ -235,6 +237,8 @@ class NamedState:
 
     def _attributes_of_worker(self, worker: Worker) -> None:
         self._watch("an attribute of its worker", lambda: _members(vars(worker)))
+        keys = set(worker.data)
+        self._checks.append(("its worker's data", lambda: set(worker.data) == keys))
         own = {name: value for name, value in vars(worker).items() if name not in _WORKER_PARTS}
         plugins = [p for p in worker.plugins.values() if not libraries.is_self_contained(type(p).__module__)]
         self._namespaces.append(({**own, "plugins": plugins}, True))
