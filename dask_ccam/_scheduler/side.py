@@ -56,6 +56,7 @@ class SideTasks:
         parts: Sequence[Key] = (),
         identical: bool = False,
         pin: bool = False,
+        for_user: bool = False,
         repeats: Key | None = None,
         prepare: Callable[[TaskState], None] | None = None,
     ) -> None:
@@ -74,7 +75,9 @@ class SideTasks:
             return
         for ts in self._adapter.add_tasks(tasks, known.get(like) if like else None, homes):
             record = self._tasks.record(ts)
-            record.side = SideTask(home=homes.get(ts.key), identical=identical, pin=pin, repeats=repeats)
+            record.side = SideTask(
+                home=homes.get(ts.key), identical=identical, pin=pin, for_user=for_user, repeats=repeats
+            )
             if like in known:
                 record.submission = self._tasks.record(known[like]).submission
             if prepare:
@@ -143,7 +146,7 @@ class SideTasks:
                 if dependent.state in UNFINISHED and dependent not in seen:
                     seen.add(dependent)
                     (found.add if self._tasks.side(dependent) else pending.append)(dependent)
-        return found
+        return set() if any(side and side.for_user for side in map(self._tasks.side, found)) else found
 
     def is_pin(self, ts: TaskState) -> bool:
         return bool((side := self._tasks.side(ts)) and side.pin)

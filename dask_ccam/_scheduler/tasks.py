@@ -37,6 +37,7 @@ class SideTask:
     parts: Sequence[Key] = ()  # its value is a list, with an item for each of these to adopt
     identical: bool = False  # its value is the target's, bit for bit, so other holders may keep theirs
     pin: bool = False
+    for_user: bool = False  # it restores lost data, so what it needs runs again as it would for Dask
     repeats: Key | None = None  # the task whose code it runs
 
 

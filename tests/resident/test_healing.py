@@ -162,3 +162,23 @@ async def test_uninstalling_drops_the_blocks(c, s, *workers):
     await dask_ccam.uninstall(c)
     await until(lambda: not any(map(blocks_on, workers)))
     await assert_fails(c.compute(A @ np.ones(9)), RuntimeError, "uninstall")
+
+
+loads = []
+
+
+def noted(block):
+    loads.append(block.shape)
+    return block
+
+
+@ccam_cluster(workers=4, config=PATIENT)
+async def test_lost_rows_are_recomputed_as_dask_would_though_that_has_effects(c, s, *workers):
+    source = da.ones((60, 10), chunks=20).map_blocks(noted, meta=np.empty((0, 0)))
+    total = c.compute(source.sum(), optimize_graph=False)  # so that Dask remembers the source's tasks
+    A = await dask_ccam.encode(c.persist(source, optimize_graph=False), redundancy=1)
+    await total
+    await until(lambda: all(ts.state == "released" for ts in s.tasks.values() if "noted" in str(ts.key)))
+    keeper = next(worker for worker in workers if total.key in worker.data)
+    await kill(s, *(worker for worker in workers if worker is not keeper))
+    np.testing.assert_array_equal(await c.compute(A.to_dask()), np.ones((60, 10)))

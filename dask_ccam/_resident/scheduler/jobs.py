@@ -47,6 +47,7 @@ class WriteJob:
     results: dict[int, Key] = field(default_factory=dict)
     errands: list[Key] = field(default_factory=list)  # tasks that must finish too, but are not kept
     needs: Counter[str] = field(default_factory=Counter)  # the bytes that it takes on each worker
+    revives: bool = False  # it computes its source again, if it has to
     failed: bool = False
     error: dict[str, Any] | None = None
     shortage: str = ""  # why it failed, if for want of memory
@@ -96,7 +97,7 @@ class WriteJob:
 
     def start(self, **options: Any) -> None:
         self._reserve()
-        options = {"on_done": self.on_done, "homes": self.homes, **options}
+        options = {"on_done": self.on_done, "homes": self.homes, "for_user": self.revives, **options}
         self.context.side.submit(self.tasks, self._wanted, **options)
         self.tasks = {}
 

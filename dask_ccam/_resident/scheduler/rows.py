@@ -114,4 +114,5 @@ class RowBlocks(BlockSet[RowGroup]):
         tasks = self.source.tasks(index)
         self.groups[index].lost = tasks is None
         job.tasks.update(tasks or {})
+        job.revives = True
         return tasks is not None
