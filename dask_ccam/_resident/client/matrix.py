@@ -12,14 +12,13 @@ import dask.array as da
 import numpy as np
 import scipy.sparse
 from dask.array.core import Array
-from dask.sizeof import sizeof
 from distributed import Client
 
 from dask_ccam._compat.task_spec import TaskRef
 from dask_ccam._resident.client.lease import Lease
 from dask_ccam._resident.client.operands import is_sparse
 from dask_ccam._resident.client.placeholders import PlaceholderLayer
-from dask_ccam._resident.client.sending import send_rows
+from dask_ccam._resident.client.sending import bytes_of, send_rows
 from dask_ccam._resident.memory import (
     WorkerMemory,
     fits_in_graph,
@@ -56,7 +55,7 @@ class CodedMatrix:
     async def place(self, a: Any, memory: Collection[WorkerMemory]) -> None:
         """Encode `a`, and wait until the blocks are on the workers."""
         scheme, view = self.scheme, self.scheme.view(False, self.dtype)
-        if not isinstance(a, Array) and not fits_in_graph(memory, sizeof(a)):
+        if not isinstance(a, Array) and not fits_in_graph(memory, bytes_of(a)):
             rows = scipy.sparse.csr_array(a) if scheme.sparse else a
             a = await send_rows(self.client, rows, list(map(len, view.stripes)))
         sources = [self.client.persist(in_row_chunks(a, view.stripe_height))]

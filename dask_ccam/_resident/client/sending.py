@@ -10,11 +10,15 @@ from itertools import accumulate, cycle, pairwise
 from typing import Any
 
 from dask.array.core import Array
-from dask.sizeof import sizeof
 from distributed import Client
 
 from dask_ccam._resident.memory import BLOCK_COPIES
 from dask_ccam._resident.room import make_room
+
+
+def bytes_of(a: Any) -> int:
+    """Of a NumPy or SciPy array. The `sizeof` of older Dask versions does not know SciPy's."""
+    return a.nnz * (a.dtype.itemsize + 8) if hasattr(a, "nnz") else a.nbytes
 
 
 async def send_rows(client: Client, a: Any, heights: Sequence[int]) -> Array:
@@ -23,7 +27,7 @@ async def send_rows(client: Client, a: Any, heights: Sequence[int]) -> Array:
     for top, bottom in pairwise([0, *accumulate(heights)]):
         rows = a[top:bottom].copy()  # a worker in this process would share a view
         there = {"workers": [next(turns)], "allow_other_workers": True}
-        home = await client.submit(make_room, BLOCK_COPIES * sizeof(rows), 0, pure=False, **there)
+        home = await client.submit(make_room, BLOCK_COPIES * bytes_of(rows), 0, pure=False, **there)
         (future,) = await client.scatter([rows], workers=[home], hash=False)
         chunks.append(future)
     name = f"sent-{chunks[0].key}"
