@@ -9,12 +9,12 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from time import time
 from typing import Any, Protocol
 
 from dask.typing import Key
 from distributed.scheduler import Scheduler, TaskState
 
+from dask_ccam._clock import time
 from dask_ccam._compat.patches import Patches
 from dask_ccam._compat.task_spec import GraphNode
 

@@ -14,7 +14,6 @@ import math
 import pickle
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from functools import partial
-from time import monotonic, time
 from typing import TYPE_CHECKING, Any, Literal, Protocol
 
 from dask.typing import Key
@@ -24,6 +23,7 @@ from distributed.protocol.pickle import dumps
 from distributed.scheduler import Scheduler, TaskState, WorkerState, heartbeat_interval
 from distributed.utils_comm import gather_from_workers
 
+from dask_ccam._clock import monotonic, time
 from dask_ccam._compat.patches import Patches
 from dask_ccam._versions import SameVersion
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 import asyncio
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
-from time import time
 from typing import Any
 from weakref import WeakSet
 
@@ -16,6 +15,7 @@ from distributed.scheduler import TaskState
 from distributed.shuffle._core import P2PBarrierTask, barrier_key, id_from_key
 from distributed.shuffle._exceptions import P2PConsistencyError
 
+from dask_ccam._clock import time
 from dask_ccam._compat.patches import Patches
 
 _IN_PLUGIN = (

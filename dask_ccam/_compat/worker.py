@@ -7,7 +7,6 @@ import logging
 import sys
 from collections.abc import Awaitable, Callable, Collection, Mapping
 from dataclasses import dataclass
-from time import monotonic, time
 from typing import Any
 
 from dask.typing import Key
@@ -23,6 +22,7 @@ from distributed.worker_state_machine import (
     UnpauseEvent,
 )
 
+from dask_ccam._clock import monotonic, time
 from dask_ccam._compat.patches import Patches
 
 PRIVATE_NAMES = (

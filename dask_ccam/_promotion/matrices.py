@@ -8,9 +8,9 @@ from dataclasses import dataclass
 
 import dask.config
 from dask.utils import format_bytes, parse_bytes
-from distributed.metrics import monotonic, time
 from distributed.scheduler import TaskState
 
+from dask_ccam._clock import monotonic, time
 from dask_ccam._products.marks import ProductTerms
 from dask_ccam._promotion import policy
 from dask_ccam._promotion.operands import ChunkedMatrix

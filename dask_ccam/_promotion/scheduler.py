@@ -15,9 +15,9 @@ from typing import Any
 
 import numpy as np
 from dask.typing import Key
-from distributed.metrics import monotonic
 from distributed.scheduler import TaskState
 
+from dask_ccam._clock import monotonic
 from dask_ccam._compat.scheduler import HOLD, UNFINISHED, Placement
 from dask_ccam._compat.task_spec import DataNode, List, Task, TaskRef
 from dask_ccam._products.marks import ProductMark

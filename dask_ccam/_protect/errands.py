@@ -5,9 +5,9 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from dask.typing import Key
-from distributed.metrics import monotonic
 from distributed.scheduler import TaskState
 
+from dask_ccam._clock import monotonic
 from dask_ccam._scheduler.effects.hazards import Hazards
 from dask_ccam._scheduler.side import SideTasks
 from dask_ccam._scheduler.tasks import TrackedTasks

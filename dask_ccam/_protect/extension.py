@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from functools import partial
 
-from distributed.metrics import monotonic
 from distributed.scheduler import TaskState
 
+from dask_ccam._clock import monotonic
 from dask_ccam._compat.scheduler import SchedulerAdapter
 from dask_ccam._config import read_flag, read_seconds
 from dask_ccam._protect import label as labels

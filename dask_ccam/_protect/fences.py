@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from distributed.metrics import time
 from distributed.scheduler import TaskState, WorkerState
 
+from dask_ccam._clock import time
 from dask_ccam._compat.leases import free_leases, leases_of
 from dask_ccam._compat.scheduler import SchedulerAdapter
 from dask_ccam._config import read_seconds

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from time import time
+from dask_ccam._clock import time
 
 PREFIX = "ccam-protect"
 

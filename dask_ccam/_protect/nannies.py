@@ -10,9 +10,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from distributed.comm import get_address_host
-from distributed.metrics import monotonic
 from distributed.scheduler import WorkerState
 
+from dask_ccam._clock import monotonic
 from dask_ccam._compat.scheduler import SchedulerAdapter
 from dask_ccam._protect import nanny, policy
 from dask_ccam._protect.policy import Activity

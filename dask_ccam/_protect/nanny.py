@@ -7,13 +7,13 @@ import contextlib
 import logging
 import os
 import re
-from time import monotonic
 from typing import Literal
 
 import psutil
 from distributed import Nanny, NannyPlugin
 from distributed.comm import get_address_host_port
 
+from dask_ccam._clock import monotonic
 from dask_ccam._protect import policy
 from dask_ccam._protect.policy import Activity
 from dask_ccam._protocol import messages

@@ -9,9 +9,9 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from distributed.metrics import monotonic, time
 from distributed.scheduler import TaskState, WorkerState
 
+from dask_ccam._clock import monotonic, time
 from dask_ccam._compat.scheduler import UNFINISHED, SchedulerAdapter, has_run
 from dask_ccam._compat.shuffle import ActiveShuffle, ShuffleAdapter, is_barrier, keeps_shards
 from dask_ccam._protect import policy

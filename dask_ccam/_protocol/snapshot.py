@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import math
-import time
 from collections.abc import Mapping
 from typing import Any, Literal, NotRequired, TypedDict
+
+from dask_ccam._clock import time
 
 WorkerState = Literal["healthy", "slow", "unresponsive"]
 SpanKind = Literal["plain", "parity", "decode", "cancelled", "rescued", "other"]
@@ -132,7 +133,7 @@ class Snapshot(TypedDict):
 def empty() -> Snapshot:
     """The report of a cluster on which nothing has happened."""
     return Snapshot(
-        time=time.time(),
+        time=time(),
         decoded_blocks=0,
         recomputed_blocks=0,
         refused_decodes=0,

@@ -7,11 +7,11 @@ import itertools
 from collections import defaultdict
 from dataclasses import dataclass, field
 from functools import partial
-from time import monotonic
 
 from dask.typing import Key
 from distributed.scheduler import TaskState
 
+from dask_ccam._clock import monotonic
 from dask_ccam._compat.scheduler import HOLD, UNFINISHED, Failure, Placement, failure_from
 from dask_ccam._protocol.marks import MarkedTask, find_marked
 from dask_ccam._rechunk.plan import ChunkPlan, Detour, Source

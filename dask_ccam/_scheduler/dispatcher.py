@@ -8,9 +8,9 @@ from functools import partial
 from typing import Any
 
 from dask.typing import Key
-from distributed.metrics import monotonic, time
 from distributed.scheduler import TaskState
 
+from dask_ccam._clock import monotonic, time
 from dask_ccam._compat.scheduler import (
     HOLD,
     QUEUE,

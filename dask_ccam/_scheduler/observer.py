@@ -6,9 +6,9 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from distributed.metrics import monotonic, time
 from distributed.scheduler import TaskState
 
+from dask_ccam._clock import monotonic, time
 from dask_ccam._compat.scheduler import SchedulerAdapter
 from dask_ccam._protocol.snapshot import Span, SpanKind
 from dask_ccam._scheduler.costs import Costs

@@ -9,9 +9,9 @@ from typing import Any, TypeVar
 
 from dask.typing import Key
 from distributed import Scheduler, SchedulerPlugin
-from distributed.metrics import time
 from distributed.scheduler import TaskState
 
+from dask_ccam._clock import time
 from dask_ccam._compat.scheduler import Placement, SchedulerAdapter
 from dask_ccam._protocol import messages
 from dask_ccam._protocol.snapshot import Snapshot

@@ -8,7 +8,6 @@ key as finished.
 from __future__ import annotations
 
 import itertools
-import uuid
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from types import MappingProxyType
@@ -17,6 +16,7 @@ from typing import Any
 from dask.typing import Key
 from distributed.scheduler import TaskState, WorkerState
 
+from dask_ccam._clock import new_id
 from dask_ccam._compat.scheduler import UNFINISHED, SchedulerAdapter
 from dask_ccam._compat.task_spec import GraphNode, Task, TaskRef
 from dask_ccam._scheduler.boundary import Defer
@@ -34,7 +34,7 @@ class SideTasks:
         self._tasks = tasks
         self._adapter = adapter
         self._defer = defer
-        self._salt = uuid.uuid4().hex[:24]
+        self._salt = new_id()[:24]
         self._serial = itertools.count()
 
     def new_name(self) -> str:

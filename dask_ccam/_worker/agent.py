@@ -9,7 +9,6 @@ import importlib
 import threading
 from collections import defaultdict, deque
 from collections.abc import Callable, Mapping
-from time import monotonic, process_time
 from typing import TYPE_CHECKING, Any
 
 from dask.typing import Key
@@ -18,6 +17,7 @@ from distributed import Worker, WorkerPlugin
 from distributed.protocol import pickle
 
 from dask_ccam import _events
+from dask_ccam._clock import monotonic, process_time
 from dask_ccam._compat.client import schedulers_with_plugin, watch_direct_gathers
 from dask_ccam._compat.leases import sign_leases
 from dask_ccam._compat.worker import CANCELLED, Execute, Fetch, WorkerAdapter, rescheduled

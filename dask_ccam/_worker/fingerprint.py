@@ -9,12 +9,13 @@ import math
 import pickle
 import sys
 from collections.abc import Callable
-from time import thread_time
 from types import FunctionType, ModuleType
 from typing import Any
 
 import numpy as np
 import xxhash
+
+from dask_ccam._clock import thread_time
 
 logger = logging.getLogger(__name__)
 

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import asyncio
-from time import monotonic
 from typing import Any
 
 from distributed import Worker
 
+from dask_ccam._clock import monotonic
 from dask_ccam._compat.worker import CANCELLED, TaskState
 from dask_ccam._protocol import messages
 

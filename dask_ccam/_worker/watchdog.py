@@ -10,11 +10,11 @@ import asyncio
 import logging
 import threading
 from collections.abc import Callable
-from time import monotonic, process_time
 
 from distributed import Worker
 from distributed.comm import Comm, connect
 
+from dask_ccam._clock import monotonic, process_time
 from dask_ccam._protocol import messages
 
 logger = logging.getLogger(__name__)

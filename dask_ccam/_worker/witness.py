@@ -5,12 +5,12 @@ from __future__ import annotations
 import threading
 import weakref
 from collections.abc import Callable, Iterable
-from time import monotonic, thread_time
 from typing import Any
 
 import numpy as np
 from dask.typing import Key
 
+from dask_ccam._clock import monotonic, thread_time
 from dask_ccam._compat.worker import TaskState
 from dask_ccam._worker.fingerprint import fingerprint
 

@@ -8,10 +8,10 @@ from dataclasses import dataclass
 from functools import partial
 
 from dask.typing import Key
-from distributed.metrics import monotonic
 from distributed.scheduler import TaskState
 
 from dask_ccam import _codes
+from dask_ccam._clock import monotonic
 from dask_ccam._compat.scheduler import UNFINISHED, SchedulerAdapter
 from dask_ccam._products.coding.group import RUN_BYTES, group_from_tasks
 from dask_ccam._products.coding.race import CodedRace

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from distributed.metrics import time
 from distributed.scheduler import TaskState
 
+from dask_ccam._clock import time
 from dask_ccam._products.marks import ProductMark, ProductTerms
 from dask_ccam._protocol.snapshot import ProductRow
 from dask_ccam._scheduler.tasks import TrackedTasks

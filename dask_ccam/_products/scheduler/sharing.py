@@ -11,9 +11,9 @@ from dataclasses import dataclass, field
 from functools import partial
 
 from dask.typing import Key
-from distributed.metrics import time
 from distributed.scheduler import TaskState, WorkerState
 
+from dask_ccam._clock import time
 from dask_ccam._compat.scheduler import SchedulerAdapter
 from dask_ccam._kernels import STRIPS
 from dask_ccam._products.marks import ProductMark, ProductTask, find_product_task

@@ -7,11 +7,11 @@ import pickle
 from collections.abc import Callable
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any, cast
-from uuid import uuid4
 
 from distributed import Client, futures_of
 from distributed.core import clean_exception
 
+from dask_ccam._clock import new_id
 from dask_ccam._resident.client.progress import Progress
 from dask_ccam._resident.spec import CodedSpec, DataLost, ReplicatedSpec
 
@@ -33,7 +33,7 @@ class Lease:
     ) -> None:
         self.client = client
         self.may_rescue = may_rescue  # asked as each lazy array is built
-        self.name = f"{kind}-{uuid4().hex[:16]}"
+        self.name = f"{kind}-{new_id()[:16]}"
         self.last_status: DatasetStatus | None = None
         self._patience = patience
         self._claim = client.submit(int, key=self.name)

@@ -6,7 +6,6 @@ import math
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
-from uuid import uuid4
 
 import dask.array as da
 import numpy as np
@@ -14,6 +13,7 @@ import scipy.sparse
 from dask.array.core import Array
 from distributed import Client
 
+from dask_ccam._clock import new_id
 from dask_ccam._compat.task_spec import TaskRef
 from dask_ccam._resident.client.lease import Lease
 from dask_ccam._resident.client.operands import is_sparse
@@ -203,7 +203,7 @@ def in_row_chunks(a: Any, height: int) -> Array:
     a = scipy.sparse.csr_array(a)
     # Sliced here, or every task would be sent the whole matrix.
     parts = [a[top : top + height] for top in range(0, a.shape[0], height)]
-    name = f"sparse-{uuid4().hex}"
+    name = f"sparse-{new_id()}"
     chunks = tuple(part.shape[0] for part in parts), a.shape[1:]
     return Array({(name, i, 0): part for i, part in enumerate(parts)}, name, chunks, meta=a[:0, :0])
 

@@ -6,7 +6,6 @@ import asyncio
 import pickle
 from collections.abc import Collection, Iterator
 from typing import Any, cast
-from uuid import uuid4
 from weakref import WeakValueDictionary
 
 import dask
@@ -14,6 +13,7 @@ from dask.typing import Key
 from distributed import Client, Future, futures_of
 from distributed.core import clean_exception
 
+from dask_ccam._clock import new_id
 from dask_ccam._resident.client.progress import Progress
 from dask_ccam._resident.memory import WorkerMemory, parity_bytes, require_capacity
 from dask_ccam._resident.spec import DataLost, PersistedSpec
@@ -94,7 +94,7 @@ async def add_parity(
         patience,
         rescue,
     )
-    names = await client.scheduler.ccam_persist(name=f"persisted-{uuid4().hex[:16]}", spec=pickle.dumps(spec))
+    names = await client.scheduler.ccam_persist(name=f"persisted-{new_id()[:16]}", spec=pickle.dumps(spec))
     pause = 0.005
     with Progress("Coding") as progress:
         while True:

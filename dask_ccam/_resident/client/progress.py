@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import sys
-from time import monotonic
 
 from dask.utils import format_time
 from distributed.utils import is_kernel
+
+from dask_ccam._clock import monotonic
 
 _WIDTH = 30
 _QUIET_SECONDS = 0.5  # shorter waits show no bar

@@ -5,11 +5,11 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
-from time import monotonic
 from typing import Any, Generic, TypeVar
 
 from dask.typing import Key
 
+from dask_ccam._clock import monotonic
 from dask_ccam._codes.storage_code import StripeCode
 from dask_ccam._resident.scheduler.jobs import DatasetContext, WriteJob
 from dask_ccam._resident.scheduler.layout import WorkerSets

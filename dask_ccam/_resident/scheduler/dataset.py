@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from collections import Counter
-from time import monotonic
 
 from dask.typing import Key
 
+from dask_ccam._clock import monotonic
 from dask_ccam._protocol.marks import MarkedTask
 from dask_ccam._protocol.snapshot import ResidentRow
 from dask_ccam._resident.scheduler.condition import Condition, DatasetStatus, domain_views, judge

@@ -10,8 +10,8 @@ from collections import Counter
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from operator import getitem
-from time import monotonic
 
+from dask_ccam._clock import monotonic
 from dask_ccam._codes.storage import restore_stripe
 from dask_ccam._codes.storage_code import StripeCode, stripe_code
 from dask_ccam._compat.task_spec import List, TaskRef

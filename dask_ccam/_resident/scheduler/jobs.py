@@ -5,12 +5,11 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from time import monotonic
 from typing import Any
-from uuid import uuid4
 
 from dask.typing import Key
 
+from dask_ccam._clock import monotonic, new_id
 from dask_ccam._compat.task_spec import GraphNode, List, Task, TaskRef
 from dask_ccam._resident.room import after, make_room
 from dask_ccam._resident.scheduler.layout import WorkerSets
@@ -53,7 +52,7 @@ class WriteJob:
     shortage: str = ""  # why it failed, if for want of memory
     _own: list[Key] = field(default_factory=list)  # its tasks, without those that recompute a source
     _created: float = field(default_factory=monotonic)
-    _token: str = field(default_factory=lambda: uuid4().hex)
+    _token: str = field(default_factory=new_id)
 
     @property
     def _wanted(self) -> list[Key]:

@@ -8,10 +8,10 @@ from __future__ import annotations
 
 from collections import Counter
 from operator import getitem
-from time import monotonic
 
 import numpy as np
 
+from dask_ccam._clock import monotonic
 from dask_ccam._codes.storage_code import StripeCode
 from dask_ccam._compat.task_spec import List, TaskRef
 from dask_ccam._protocol.snapshot import ResidentRow

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 from functools import partial
-from time import monotonic
 
 from dask.utils import key_split
 from distributed.scheduler import TaskState
 
+from dask_ccam._clock import monotonic
 from dask_ccam._compat.scheduler import Failure, SchedulerAdapter, failure_from
 from dask_ccam._protocol.marks import MarkedTask, find_marked
 from dask_ccam._resident.scheduler.dataset import RowDataset

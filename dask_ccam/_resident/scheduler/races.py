@@ -7,11 +7,11 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 from math import prod
-from time import monotonic
 from typing import Any
 
 from dask.typing import Key
 
+from dask_ccam._clock import monotonic
 from dask_ccam._codes.storage import restore_stripe
 from dask_ccam._codes.storage_code import StripeCode
 from dask_ccam._compat.task_spec import GraphNode, List, TaskRef

@@ -6,12 +6,11 @@ from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
-from time import monotonic
 
 from dask.typing import Key
-from distributed.metrics import time
 from distributed.scheduler import TaskState
 
+from dask_ccam._clock import monotonic, time
 from dask_ccam._compat.scheduler import UNFINISHED, failure_of
 from dask_ccam._compat.task_spec import List
 from dask_ccam._resident.memory import BLOCK_COPIES, parity_bytes

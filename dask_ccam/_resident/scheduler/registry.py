@@ -6,13 +6,12 @@ import asyncio
 import pickle
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from time import monotonic
 from typing import Any
 
 from dask.typing import Key
-from distributed.metrics import time
 from distributed.scheduler import TaskState
 
+from dask_ccam._clock import monotonic, time
 from dask_ccam._compat.resident import Move
 from dask_ccam._compat.scheduler import UNFINISHED
 from dask_ccam._protocol.marks import find_marked

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Mapping
-from time import monotonic
 from typing import NamedTuple
 
+from dask_ccam._clock import monotonic
 from dask_ccam._resident import memory
 from dask_ccam._resident.scheduler.store import KeyStore
 

@@ -6,11 +6,11 @@ from abc import abstractmethod
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from time import monotonic
 from typing import Any
 
 from dask.typing import Key
 
+from dask_ccam._clock import monotonic
 from dask_ccam._compat.task_spec import GraphNode
 from dask_ccam._resident.scheduler.blocks import ATTEMPTS, BlockGroup, BlockSet
 from dask_ccam._resident.scheduler.jobs import DatasetContext, WriteJob

@@ -3,15 +3,14 @@
 from __future__ import annotations
 
 import asyncio
-import uuid
 from collections import Counter, deque
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from dask.typing import Key
-from distributed.metrics import monotonic, time
 from distributed.scheduler import TaskState, WorkerState
 
+from dask_ccam._clock import monotonic, new_id, time
 from dask_ccam._compat.scheduler import SchedulerAdapter
 from dask_ccam._protocol import messages
 from dask_ccam._protocol.messages import Pulse
@@ -46,7 +45,7 @@ class AgentState:
     ghosts: set[Key] = field(default_factory=set)  # tasks taken from it that it may still be running
     strangers: set[Key] = field(default_factory=set)  # its running tasks that the plugin does not look after
     given_up: deque[int] = field(default_factory=lambda: deque(maxlen=MAX_GIVEN_UP))  # runs, by their ids
-    signature: str = field(default_factory=lambda: uuid.uuid4().hex)  # on its locks' leases
+    signature: str = field(default_factory=new_id)  # on its locks' leases
 
 
 class Agents:
@@ -62,7 +61,7 @@ class Agents:
         self._scheduler = adapter.scheduler
         self._profiles = profiles
         self._history = history
-        self._id = uuid.uuid4().hex
+        self._id = new_id()
         self._hiring: dict[str, asyncio.Future[None]] = {}
         self._first_hired: float | None = None
         self._vanished: set[str] = set()

@@ -8,9 +8,9 @@ from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from itertools import islice
 
-from distributed.metrics import monotonic
 from distributed.scheduler import TaskState, WorkerState
 
+from dask_ccam._clock import monotonic
 from dask_ccam._compat.scheduler import SchedulerAdapter
 from dask_ccam._scheduler.costs import Costs
 from dask_ccam._scheduler.effects.hazards import Hazards

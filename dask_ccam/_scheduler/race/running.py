@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 
 from dask.typing import Key
-from distributed.metrics import time
 from distributed.scheduler import TaskState, WorkerState
 
+from dask_ccam._clock import time
 from dask_ccam._compat.scheduler import UNFINISHED, Failure, SchedulerAdapter, failure_of
 from dask_ccam._compat.task_spec import GraphNode
 from dask_ccam._protocol.race import Race

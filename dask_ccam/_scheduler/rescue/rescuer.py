@@ -12,9 +12,9 @@ from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 
 from dask.typing import Key
-from distributed.metrics import monotonic, time
 from distributed.scheduler import TaskState, WorkerState
 
+from dask_ccam._clock import monotonic, time
 from dask_ccam._compat.scheduler import SchedulerAdapter, has_run
 from dask_ccam._compat.task_spec import Task
 from dask_ccam._scheduler.costs import Costs

@@ -9,9 +9,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from dask.typing import Key
-from distributed.metrics import monotonic
 from distributed.scheduler import TaskState
 
+from dask_ccam._clock import monotonic
 from dask_ccam._compat.scheduler import SchedulerAdapter
 from dask_ccam._protocol import messages
 from dask_ccam._scheduler.boundary import ErrorBoundary

@@ -10,9 +10,9 @@ from dataclasses import dataclass
 from functools import partial
 
 from dask.typing import Key
-from distributed.metrics import time
 from distributed.scheduler import TaskState
 
+from dask_ccam._clock import time
 from dask_ccam._compat.scheduler import SchedulerAdapter, has_run
 from dask_ccam._compat.shuffle import is_barrier
 from dask_ccam._protocol import messages

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from distributed.metrics import time
 from distributed.scheduler import TaskState, WorkerState
 
+from dask_ccam._clock import time
 from dask_ccam._protocol.snapshot import WaitRow
 from dask_ccam._scheduler.effects.policy import Hazard
 
