@@ -65,7 +65,7 @@ def run(fault: str, seconds: float, size: int, dashboard_address: str, keep: boo
         del product
         iteration = workloads.iteration(client, size)
         title = f"{workloads.STEPS} steps on resident data, {struck}"
-        results.append(comparison.run(title, iteration, comparison.fault(lambda: comparison.worker(0))))
+        results.append(comparison.run(title, iteration, comparison.fault(lambda: iteration.holder)))
         _summarize(results, seconds)
         if keep:
             click.echo(f"\n{_link(client)}\nScheduler: {client.scheduler.address}\nPress Ctrl-C to stop.")

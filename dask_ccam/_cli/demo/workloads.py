@@ -8,6 +8,7 @@ from typing import Any
 
 import dask.array as da
 import numpy as np
+from dask.utils import key_split
 from distributed import Client, as_completed, futures_of, wait
 
 import dask_ccam
@@ -26,6 +27,7 @@ class Workload:
     plain: Computation
     coded: Computation
     expected: np.ndarray
+    holder: str | None = None  # a worker with rows of the matrix; one with only parity would not be missed
 
 
 def product(client: Client, size: int) -> Workload:
@@ -53,7 +55,10 @@ def iteration(client: Client, size: int) -> Workload:
     """Power iteration with a matrix that stays on the workers: as chunks, or encoded once."""
     matrix = client.persist(da.random.default_rng(1).random((size, size), chunks=(-(-size // WORKERS), size)))
     wait(matrix)
+    earlier = client.who_has()
     encoded = dask_ccam.encode(matrix, redundancy=1, client=client)
+    holders = client.who_has()
+    first_block = min(key for key in holders.keys() - earlier.keys() if key_split(key) == "ccam-block")
 
     def job(operand: Any) -> Computation:
         def run(advance: Advance) -> np.ndarray:
@@ -67,7 +72,8 @@ def iteration(client: Client, size: int) -> Workload:
 
         return run
 
-    return Workload(job(matrix), job(encoded), job(_fetch(client, matrix))(lambda done: None))
+    expected = job(_fetch(client, matrix))(lambda done: None)
+    return Workload(job(matrix), job(encoded), expected, holders[first_block][0])
 
 
 def _fetch(client: Client, persisted: da.Array) -> np.ndarray:
