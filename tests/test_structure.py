@@ -84,7 +84,7 @@ def test_every_class_says_what_it_is_for():
 
 
 def test_the_core_knows_no_feature():
-    feature = re.compile(r"product(?!ion)|panel|resident|matmul", re.IGNORECASE)
+    feature = re.compile(r"product(?!ion)|panel|resident|(?<!i)matmul", re.IGNORECASE)
     core = {path: text for path, text in SOURCES.items() if path.startswith(CORE)}
     assert core
     assert {path: words for path, text in core.items() if (words := feature.findall(text))} == {}

@@ -56,7 +56,7 @@ WRITERS = names("""
     store to_hdf5 to_npy_stack to_tiledb to_textfiles to_avro
     _pd_to_hdf _to_sql_chunk write_metadata initialize_write maybe_buffered_partd
     setattr delattr heappush heappop heapify heapreplace heappushpop
-    iadd isub imul itruediv ifloordiv imod ipow iand ior ixor ilshift irshift iconcat
+    iadd isub imul imatmul itruediv ifloordiv imod ipow iand ior ixor ilshift irshift iconcat
 """)
 # Elsewhere their last names belong to pure functions.
 _QUALIFIED_WRITERS = {

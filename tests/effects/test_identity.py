@@ -196,6 +196,7 @@ def test_the_outermost_marker_wins():
         pd.DataFrame().to_csv,
         scipy.io.savemat,
         operator.setitem,
+        operator.imatmul,
         operator.methodcaller("to_csv", "f", index=False),
         M.to_parquet,
         dask.dataframe.io.sql._to_sql_chunk,
