@@ -5,6 +5,7 @@ import contextlib
 import ctypes
 import fcntl
 import functools
+import gc
 import io
 import itertools
 import logging
@@ -339,12 +340,17 @@ def test_a_cancelled_run_is_killed():
 
 
 def test_a_run_stays_within_its_workers_memory():
-    limit = (psutil.Process().memory_info().rss + 100e6) / parent.MEMORY_SHARE
-    worker = SimpleNamespace(thread_id=None, memory_manager=SimpleNamespace(memory_limit=limit))
-    assert parent.run(Job(lambda: np.ones(10**6), worker=worker)).sum() == 10**6
-    for greedy in (lambda: (np.ones(40 * 10**6), time.sleep(600)), lambda: np.ones(9 * 10**6)):
+    def run_with_200_mb_to_spare(call):
+        gc.collect()  # or what earlier tests left may be freed meanwhile, and make room
+        limit = (psutil.Process().memory_info().rss + 200e6) / parent.MEMORY_SHARE
+        worker = SimpleNamespace(thread_id=None, memory_manager=SimpleNamespace(memory_limit=limit))
+        return parent.run(Job(call, worker=worker))
+
+    assert run_with_200_mb_to_spare(lambda: np.ones(10**6)).sum() == 10**6
+    # The second fits, but not together with its copy in the worker.
+    for greedy in (lambda: (np.ones(50 * 10**6), time.sleep(600)), lambda: np.ones(20 * 10**6)):
         with pytest.raises(Mishap, match="memory"):
-            parent.run(Job(greedy, worker=worker))
+            run_with_200_mb_to_spare(greedy)
 
 
 BESIDE_BLAS = """

@@ -18,6 +18,7 @@ import numpy as np
 import psutil
 
 from dask_ccam import _events
+from dask_ccam._compat.spilling import memory_limit
 from dask_ccam._worker.confined import child, forking
 from dask_ccam._worker.confined.child import Job, Mishap, Spoiled
 
@@ -69,7 +70,7 @@ def _run_once(job: Job) -> Any:
     import fcntl
 
     parent = os.getpid()
-    limit = job.worker.memory_manager.memory_limit if job.worker else None
+    limit = memory_limit(job.worker) if job.worker else 0
     pid, pipe = forking.fork(job.worker.thread_id if job.worker else None, _events.checkpoint)
     if not pid:
         child.main(job, pipe, parent)
@@ -90,7 +91,7 @@ def _run_once(job: Job) -> Any:
 class _Child:
     """A confined process, which is killed when its task is cancelled or it takes too much memory."""
 
-    def __init__(self, pid: int, pipe: int, memory_limit: int | None) -> None:
+    def __init__(self, pid: int, pipe: int, memory_limit: int) -> None:
         self._pid, self._pipe, self._memory_limit = pid, pipe, memory_limit
         self._poller = select.poll()
         self._poller.register(pipe, select.POLLIN)
