@@ -9,7 +9,14 @@ from typing import Any
 
 from dask_ccam import _compat
 
-_PLUGIN = ("leases", "scheduler", "shuffle", "task_spec", "worker")  # without these, the plugin cannot run
+_PLUGIN = (
+    "holds",
+    "leases",
+    "scheduler",
+    "shuffle",
+    "task_spec",
+    "worker",
+)  # without these, the plugin cannot run
 
 
 def private_names(*modules: str) -> list[str]:

@@ -24,6 +24,7 @@ from distributed.scheduler import Scheduler, TaskState, WorkerState, heartbeat_i
 from distributed.utils_comm import gather_from_workers
 
 from dask_ccam._clock import monotonic, time
+from dask_ccam._compat.holds import Hold, Holds
 from dask_ccam._compat.patches import Patches
 from dask_ccam._versions import SameVersion
 
@@ -40,7 +41,7 @@ _IN_SCHEDULER = (
     "Scheduler.new_task", "Scheduler.queued", "Scheduler.request_acquire_replicas",
     "Scheduler.request_remove_replicas", "Scheduler.stimulus_queue_slots_maybe_opened",
     "Scheduler.unrunnable", "Scheduler.valid_workers", "TaskState.run_id",
-    "TaskState._queueable", "TaskGroup.states", "Scheduler.decide_worker_rootish_queuing_disabled",
+    "TaskState._queueable", "Scheduler.decide_worker_rootish_queuing_disabled",
     "TaskState.suspicious", "Scheduler._active_graph_updates",
     "WorkerState._network_occ", "WorkerState.needs_what",
 )  # fmt: skip
@@ -55,10 +56,10 @@ PRIVATE_NAMES = (
 OWNER = "dask-ccam"  # the client in whose name side tasks are wanted
 UNFINISHED = frozenset({"waiting", "queued", "no-worker", "processing"})
 _TIED_TO_SHUFFLE = "shuffle_original_restrictions"
-HOLD: Literal["hold"] = "hold"
+HOLD = Hold.FEATURE
 QUEUE: Literal["queue"] = "queue"
 
-Placement = WorkerState | Literal["hold", "queue"] | None
+Placement = WorkerState | Hold | Literal["queue"] | None
 
 Failure = tuple[Any, Any]  # an exception and its traceback, serialized
 
@@ -69,7 +70,7 @@ class Hooks(Protocol):
     name: str  # of the annotation that carries a task's orders
 
     def place(self, ts: TaskState) -> Placement:
-        """A worker for a ready task, HOLD to keep it back, QUEUE to await a thread, or None for Dask's way.
+        """A worker for a ready task, a Hold, QUEUE to await a thread, or None for Dask's way.
 
         A task that leaves the queue cannot be kept back.
         """
@@ -111,12 +112,6 @@ def _stimulus(what: str) -> str:
     return f"ccam-{what}-{time()}"
 
 
-def _recount(ts: TaskState, as_waiting: int) -> None:
-    for counts in (ts.group.states, ts.prefix.states):
-        counts["waiting"] += as_waiting
-        counts["no-worker"] -= as_waiting
-
-
 def _store_adopted(
     state: Scheduler, key: Key, stimulus_id: str, *, worker: str, nbytes: int, type: bytes, typename: str
 ) -> Any:
@@ -137,9 +132,8 @@ class SchedulerAdapter:
         self.scheduler = scheduler
         self.sidelined: frozenset[WorkerState] = frozenset()
         self.doubted: set[str] = set()  # workers to fetch from only if no other will do
+        self.holds = Holds()
         self._patches = Patches()
-        self._held: set[TaskState] = set()  # on purpose, by the plugin
-        self._recounted: set[TaskState] = set()
         self._turn = 0
         self._stealing = scheduler.extensions.get("stealing")
 
@@ -158,8 +152,7 @@ class SchedulerAdapter:
 
     def unhook(self) -> None:
         self.sideline(frozenset())
-        while self._recounted:
-            _recount(self._recounted.pop(), -1)
+        self.holds.clear()
         self._patches.undo()
 
     def _hook_transitions(self, hooks: Hooks) -> None:
@@ -169,12 +162,12 @@ class SchedulerAdapter:
         def start(by_dask: Callable[..., Any], _: Scheduler, key: Key, stimulus_id: str) -> Any:
             ts = s.tasks[key]
             choice = hooks.place(ts)
+            if isinstance(choice, Hold):
+                self.holds.add(ts, choice)
+                return {key: "no-worker"} if ts.state == "waiting" else {}, {}, {}
+            self.holds.discard(ts)
             if choice is None:
                 return by_dask(s, key, stimulus_id)
-            if choice == HOLD:
-                if ts.state == "waiting":
-                    self._held.add(ts)
-                return {key: "no-worker"} if ts.state == "waiting" else {}, {}, {}
             s.unrunnable.pop(ts, None)
             if choice == QUEUE:
                 ts.state = "queued"
@@ -470,20 +463,10 @@ class SchedulerAdapter:
     def retry_all_held(self) -> None:
         self.retry_held(list(self.scheduler.unrunnable))
 
-    def count_held_as_waiting(self, ts: TaskState) -> None:
-        """Call it as a task enters or leaves `no-worker`, so that the dashboard shows no lack of workers."""
-        if ts in self._held:
-            self._held.remove(ts)
-            self._recounted.add(ts)
-            _recount(ts, 1)
-        elif ts in self._recounted:
-            self._recounted.remove(ts)
-            _recount(ts, -1)
-
-    def excuse_held(self, on_purpose: Callable[[TaskState], bool]) -> None:
+    def excuse_held(self) -> None:
         """Keep `no-workers-timeout` from failing tasks that the plugin holds on purpose."""
         unrunnable = self.scheduler.unrunnable
-        for ts in list(filter(on_purpose, unrunnable)) if self.scheduler.no_workers_timeout else ():
+        for ts in filter(self.eligible, self.holds.reasons) if self.scheduler.no_workers_timeout else ():
             del unrunnable[ts]
             unrunnable[ts] = monotonic()
 

@@ -19,9 +19,9 @@ from dask_ccam._scheduler.extension import Extension
 from dask_ccam._scheduler.plugin import StragglerPlugin
 from dask_ccam._scheduler.race.races import Races
 from dask_ccam._scheduler.side import SideTasks
-from dask_ccam._scheduler.tasks import TaskRecord, TrackedTasks
+from dask_ccam._scheduler.tasks import Note, TaskRecord, TrackedTasks
 
-_RACED = "map-raced"  # a record's note, so that a block which is only moved is not coded again
+_RACED = Note[bool]()  # so that a block which is only moved is not coded again
 
 GroupId = tuple[str, int]
 
@@ -60,7 +60,7 @@ class MapExtension(Extension):
     def transition(self, ts: TaskState, record: TaskRecord, start: str, finish: str) -> None:
         if record.side or (group := _group_id(ts, record.mark)) is None:
             return
-        if finish == "waiting" and record.protected and not record.race and _RACED not in record.notes:
+        if finish == "waiting" and record.protected and not self.races.of(ts) and _RACED not in record.notes:
             self._unstarted[group].add(ts)
         elif finish not in UNFINISHED:
             if finish != "released" or not (ts.waiters or ts.who_wants):

@@ -39,11 +39,10 @@ from dask_ccam._scheduler.plugin import StragglerPlugin
 from dask_ccam._scheduler.race.races import Races
 from dask_ccam._scheduler.race.running import RunningRace
 from dask_ccam._scheduler.side import SideTasks
-from dask_ccam._scheduler.tasks import TaskRecord, TrackedTasks
+from dask_ccam._scheduler.tasks import Note, TaskRecord, TrackedTasks
 
 RUN_BYTES = 32 * 2**20  # of the result that one worker decodes at a time
 MAX_RACES = 3  # for one run; then rescue has to do
-_RUN = "promoted-run"  # a record's note
 
 
 @dataclass(eq=False)
@@ -55,6 +54,9 @@ class BlockRun:
     starting: bool = True
     races: int = 0
     running: RunningRace | None = field(default=None, repr=False)
+
+
+_RUN = Note[BlockRun]()
 
 
 def _runs(blocks: Sequence[OutputBlock]) -> Iterator[list[OutputBlock]]:

@@ -43,10 +43,10 @@ class Losses:
         """As far as the scheduler can know."""
         for ts in ws.processing:
             record = self.tasks.records.get(ts)
-            if not (record and (record.side or record.awaits_permit or (record.run and record.run.ours))):
+            if not (record and (record.side or record.awaits_permit or record.is_repeating)):
                 yield ts
         for key, earlier in self.permits.earlier.items():
-            if earlier.run.worker == ws.address and (task := self.adapter.scheduler.tasks.get(key)):
+            if earlier.attempt.worker == ws.address and (task := self.adapter.scheduler.tasks.get(key)):
                 yield task
 
     def writes(self, ws: WorkerState) -> list[TaskState]:
@@ -82,7 +82,7 @@ class Losses:
         known = self.adapter.scheduler.tasks
         cancelled = self.agents.states[ws.address].strangers - {ts.key for ts in ws.processing}
         for key, earlier in self.permits.earlier.items():
-            if earlier.run.worker == ws.address and not (earlier.restartable or key in known):
+            if earlier.attempt.worker == ws.address and not (earlier.restartable or key in known):
                 cancelled.add(key)
         if cancelled:
             return (

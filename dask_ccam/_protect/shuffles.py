@@ -26,9 +26,8 @@ from dask_ccam._scheduler.health.profiles import Profiles
 from dask_ccam._scheduler.history import History
 from dask_ccam._scheduler.rescue.rescuer import Rescuer
 from dask_ccam._scheduler.rescue.waits import Waits
-from dask_ccam._scheduler.tasks import TrackedTasks
+from dask_ccam._scheduler.tasks import Note, TrackedTasks
 
-NOTE = "shuffle"
 AGAIN = "its inputs are being computed again"
 RECONSIDER = 1.0  # seconds; finding that a restart is not safe means reading a whole lineage
 
@@ -40,6 +39,9 @@ class ShuffleTimes:
     started: float
     transferred: float | None = None
     restarts: int = 0
+
+
+_TIMES = Note[ShuffleTimes]()
 
 
 @dataclass(eq=False)
@@ -88,7 +90,7 @@ class Shuffles:
         return None if self.agents.alike or not speeds else policy.output_slots(speeds)
 
     def _times(self, barrier: TaskState) -> ShuffleTimes:
-        return self.tasks.record(barrier).notes.setdefault(NOTE, ShuffleTimes(monotonic()))
+        return self.tasks.record(barrier).notes.setdefault(_TIMES, ShuffleTimes(monotonic()))
 
     def _speed(self, ws: WorkerState) -> float:
         profile = self.profiles.workers[ws.address]

@@ -11,15 +11,8 @@ from dask.typing import Key
 from distributed.scheduler import TaskState
 
 from dask_ccam._clock import monotonic, time
-from dask_ccam._compat.scheduler import (
-    HOLD,
-    QUEUE,
-    UNFINISHED,
-    Placement,
-    SchedulerAdapter,
-    failure_from,
-    has_run,
-)
+from dask_ccam._compat.holds import Hold
+from dask_ccam._compat.scheduler import QUEUE, UNFINISHED, Placement, SchedulerAdapter, failure_from, has_run
 from dask_ccam._protocol import messages
 from dask_ccam._protocol.messages import Findings, Orders
 from dask_ccam._scheduler.boundary import Defer
@@ -30,14 +23,14 @@ from dask_ccam._scheduler.extension import Extension
 from dask_ccam._scheduler.health.agents import Agents
 from dask_ccam._scheduler.health.profiles import Profiles
 from dask_ccam._scheduler.history import History
-from dask_ccam._scheduler.observer import Observer, computing
+from dask_ccam._scheduler.observer import Interval, Observer, computing
 from dask_ccam._scheduler.placement.placer import Placer
 from dask_ccam._scheduler.race.races import Races
 from dask_ccam._scheduler.rescue.rescuer import Rescuer
 from dask_ccam._scheduler.rescue.routes import Routes
 from dask_ccam._scheduler.rescue.versions import Versions
 from dask_ccam._scheduler.side import SideTasks
-from dask_ccam._scheduler.tasks import Submission, TaskRecord, TaskRun, TrackedTasks
+from dask_ccam._scheduler.tasks import Submission, TaskAttempt, TaskRecord, TrackedTasks
 
 REVIEW_SHARE = 0.1  # of the scheduler's time that reviewing a large job may take
 
@@ -66,7 +59,6 @@ class Dispatcher:
 
     def __post_init__(self) -> None:
         self._scheduler = self.adapter.scheduler
-        self._postponed: set[TaskState] = set()  # held until a worker can take them
         self._deadly: set[str] = set()  # workers that died under a side task
         self._victims: dict[str, list[TaskState]] = {}
         self._next_review = 0.0
@@ -93,58 +85,58 @@ class Dispatcher:
     def place(self, ts: TaskState, record: TaskRecord) -> Placement:
         if ts.state == "queued":
             return self.placer.choose(ts, record) if record.queues else None
-        side, mark = record.side, record.mark
+        side, race = record.side, self.races.of(ts)
         if side and ts.suspicious:  # it gets no second worker to kill
             self.defer(partial(self.adapter.give_up, ts))
-            return HOLD
-        if (side and side.pin) or (record.race and self.races.holds(ts, record)):
-            return HOLD
+            return Hold.DEADLY
+        if side and side.pin:
+            return Hold.PIN
+        if race and self.races.holds(ts, record):
+            return Hold.DECODE
         for extension in self._placing:
             if (placement := extension.place(ts, record)) is not None:
                 return placement
         original = self.repeats.original(ts, record)
-        if barred := self.repeats.is_barred(ts, record, original):
+        if self.repeats.is_barred(ts, record, original):
             self.defer(partial(self.repeats.abandon, ts))
-        if barred or self._must_wait(ts, record):
-            self._postponed.add(ts)
-            return HOLD
+            return Hold.BARRED
+        if reason := self._reason_to_wait(ts, record):
+            return reason
         if record.instead or (original and not self.hazards.is_library(original)) or (side and side.repeats):
-            if (ws := self.placer.with_agent(ts, record)) is None:
-                self._postponed.add(ts)
-            return ws or HOLD
-        can_queue = record.queues and not (record.urgent or record.destination or record.race)
+            return self.placer.with_agent(ts, record) or Hold.AGENT
+        can_queue = record.queues and not (record.urgent or record.destination or race)
         if can_queue and self.adapter.must_wait_for_slot(ts):
             return QUEUE
         choice = self.placer.choose(ts, record)
-        if choice is None and mark and (eligible := self.adapter.eligible(ts)):
+        if choice is None and record.mark and (eligible := self.adapter.eligible(ts)):
             self.defer(partial(self._refuse, ts, next(iter(eligible)).address))
-            return HOLD
+            return Hold.AGENT
         return choice
 
-    def _must_wait(self, ts: TaskState, record: TaskRecord) -> bool:
+    def _reason_to_wait(self, ts: TaskState, record: TaskRecord) -> Hold | None:
         home = self._scheduler.workers.get(record.side.home) if record.side and record.side.home else None
         if home in self.adapter.sidelined and self.profiles.state(home.address) == "unresponsive":
-            return True
-        if self.rescuer.is_being_replaced(ts) or self.permits.must_wait(ts):
-            return True
-        return bool(record.mark) and (
-            not self.agents.ready or (record.rescue and self.rescuer.awaits_input(ts))
-        )
+            return Hold.HOME
+        if self.rescuer.is_being_replaced(ts):
+            return Hold.COPY
+        if self.permits.must_wait(ts):
+            return Hold.EARLIER
+        if record.mark and not self.agents.ready:
+            return Hold.AGENT
+        return Hold.INPUT if record.mark and record.rescue and self.rescuer.awaits_input(ts) else None
 
     def _refuse(self, ts: TaskState, worker: str) -> None:
         """None of the workers that may run a task is able to."""
-        agent = self.agents.states.get(worker)
-        if ts.state != "no-worker":
-            return
-        if agent and agent.error:
+        if ts.state == "no-worker" and (agent := self.agents.states.get(worker)) and agent.error:
             self.adapter.fail_held(ts, failure_from(ImportError(self.agents.complaint(worker))))
-        else:
-            self._postponed.add(ts)
 
     def brief(self, ts: TaskState, record: TaskRecord) -> Orders:
         orders = Orders()
         assert ts.processing_on and ts.run_id is not None
-        record.run = TaskRun(ts.processing_on.address, ts.run_id)
+        if record.attempt:  # it has been stolen, which is no transition
+            self.placer.unbook(ts, record.attempt.worker)
+        record.attempt = attempt = TaskAttempt(ts.processing_on.address, ts.run_id)
+        self.placer.book(ts, attempt.worker)
         if original := self.repeats.original(ts, record):
             self.repeats.brief(record, original, orders)
         elif not record.side:
@@ -161,8 +153,8 @@ class Dispatcher:
     def transition(self, key: Key, start: str, finish: str, details: Mapping[str, Any]) -> None:
         if start == finish == "no-worker":
             return  # held again, which Dask reports too; acting on that could retry the task for ever
-        if "no-worker" in (start, finish):
-            self.adapter.count_held_as_waiting(self._scheduler.tasks[key])
+        if start == "no-worker":
+            self.adapter.holds.discard(self._scheduler.tasks[key])
         span = None
         if start == "processing" and finish == "memory":
             span = computing(details.get("startstops", ()))
@@ -172,8 +164,9 @@ class Dispatcher:
             return
         ts = self._scheduler.tasks[key]
         record = self.tasks.records.get(ts)
-        if record and record.booked_on:
-            self._left_worker(ts, record, span, details)
+        attempt = record.attempt if record and finish != "processing" else None
+        if record and attempt and self.placer.unbook(ts, attempt.worker):
+            self._left_worker(ts, record, attempt.worker, span, details)
         elif span:
             self._stranger_finished(ts, details["worker"])
         if finish == "waiting":
@@ -181,18 +174,19 @@ class Dispatcher:
             record = self.tasks.records.get(ts)
         if record is None:
             return
+        if attempt:
+            record.attempt = None
         if finish == "processing" and ts in self.tasks.active:
-            self.placer.book(ts, record)
+            self.placer.placed(ts, record)
         elif finish not in UNFINISHED:
             self.tasks.deactivate(ts)
-            self._postponed.discard(ts)
         for extension in self._listening:
             extension.transition(ts, record, start, finish)
         if start == "memory":
             record.receipt = None
         if record.side:
             self.side.transition(key, record, start, finish)
-        if record.race and finish != "processing":
+        if finish != "processing" and self.races.of(ts):
             self.races.transition(ts, record)
         if finish != "processing" and ts in self.rescuer.copies:
             self.defer(partial(self.rescuer.reconsider, ts))
@@ -204,28 +198,32 @@ class Dispatcher:
         if record is None or record.side is None:
             self.tasks.waiting(ts, record)
             return
-        target = self._scheduler.tasks.get(record.race.targets[0]) if record.race else None
+        target = self._scheduler.tasks.get(race.targets[0]) if (race := self.races.of(ts)) else None
         rescue = target is None or self.tasks.record(target).rescue
         self.tasks.activate(
             ts, record.submission, rescue, urgent=bool(record.adopt_as or record.side.repeats)
         )
 
     def _left_worker(
-        self, ts: TaskState, record: TaskRecord, span: tuple[float, float] | None, details: Mapping[str, Any]
+        self,
+        ts: TaskState,
+        record: TaskRecord,
+        worker: str,
+        span: Interval | None,
+        details: Mapping[str, Any],
     ) -> None:
-        worker = self.placer.unbook(ts, record)
         if span:
             # Left there, a receipt would outlive its result.
             findings = (ts.metadata or {}).pop(messages.NAME, {})
             if "confined" in findings:
                 self.repeats.came_out_pure(ts, record)
-            self.observer.finished(ts, record, details["worker"], span)
-            if record.adopt_as:
-                record.findings = findings
+            self.observer.finished(ts, record, worker, span)
+            if record.side and record.side.adopt_as:
+                record.side.findings = findings
             else:
                 self._accept(ts, record, findings)
                 if not record.side:
-                    self.versions.made(ts, record, details["worker"], findings.get("digest"))
+                    self.versions.made(ts, record, worker, findings.get("digest"))
                     self.versions.read(ts, record.submission, ts.dependencies)
         self.permits.left_worker(ts, record, details.get("stimulus_id", ""))
         if span:
@@ -258,7 +256,7 @@ class Dispatcher:
     ) -> None:
         for key, stored in filed:
             self._adopt(worker, source, key, stored)
-        self._retry_postponed()
+        self.adapter.retry_held(self.adapter.holds.polled())
         self.routes.review()
 
     def _adopt(self, worker: str, source: Key, key: Key, stored: Mapping[str, Any] | None) -> None:
@@ -267,11 +265,12 @@ class Dispatcher:
         first = target is not None and not has_run(target)
         if ws is None or not self.side.adopted(ws, source, key, stored):
             return
-        assert task and target
+        side = self.tasks.side(task)
+        assert task and target and side
         if record := self.tasks.records.get(target):
-            inputs, findings = target.dependencies, self.tasks.record(task).findings or {}
-            if record.race and record.race.credit(task, key):  # it has read the whole group, by way of parity
-                inputs = {ts for key in record.race.inputs if (ts := self._scheduler.tasks.get(key))}
+            inputs, findings, race = target.dependencies, side.findings or {}, self.races.of(target)
+            if race and race.credit(task, key):  # it has read the whole group, by way of parity
+                inputs = {ts for key in race.inputs if (ts := self._scheduler.tasks.get(key))}
             else:
                 self.rescuer.credit(task, target)
             self._accept(target, record, findings)
@@ -279,10 +278,6 @@ class Dispatcher:
             if not record.side:
                 self.versions.adopted(target, findings.get("digest"))
                 self.versions.read(target, record.submission, inputs)
-
-    def _retry_postponed(self) -> None:
-        postponed, self._postponed = self._postponed, set()
-        self.adapter.retry_held(postponed)
 
     def worker_removed(self, address: str) -> None:
         self.history.note(time(), address, "left the cluster")
@@ -313,12 +308,12 @@ class Dispatcher:
 
     def _review(self, troubled: bool) -> None:
         adapter, active = self.adapter, self.tasks.active
-        adapter.excuse_held(lambda ts: ts in active and bool(adapter.eligible(ts)))
+        adapter.excuse_held()
         if troubled:
             self.races.review_all()
             adapter.redo([ts for ts, record in active.items() if record.urgent and ts.state == "queued"])
         self.rescuer.review(self.routes.gathered)
-        self._retry_postponed()
+        self.adapter.retry_held(self.adapter.holds.polled())
         # A queued task may have gone to the worker that has its inputs, and left the free slot open.
         adapter.fill_slots()
         self.placer.rebalance()
@@ -328,7 +323,6 @@ class Dispatcher:
         """Leave the jobs that are running to Dask."""
         self.tasks.stand_down()
         self.placer.clear()
-        self._postponed.clear()
         try:
             for extension in self.extensions:
                 extension.stand_down()
@@ -339,6 +333,6 @@ class Dispatcher:
 
     def leftovers(self) -> list[object]:
         return [
-            *self.tasks.records, *self.races, *self.placer.leftovers(), *self.rescuer.copies,
-            *self._postponed, *self._victims, *self.routes.gathered, *self.permits.earlier,
+            *self.tasks.records, *self.races, *self.placer.load, *self.rescuer.copies,
+            *self.adapter.holds.reasons, *self._victims, *self.routes.gathered, *self.permits.earlier,
         ]  # fmt: skip

@@ -16,12 +16,15 @@ from dask_ccam._scheduler.health.agents import Agents
 from dask_ccam._scheduler.health.frequency import StragglerRate
 from dask_ccam._scheduler.health.profiles import Profiles
 from dask_ccam._scheduler.history import History
+from dask_ccam._scheduler.race.races import RACE
 from dask_ccam._scheduler.tasks import TaskRecord, TrackedTasks
 
 _KINDS: dict[str, SpanKind] = {"encode": "parity", "parity": "parity", "decode": "decode", "help": "rescued"}
 
+Interval = tuple[float, float]
 
-def computing(startstops: Iterable[Mapping[str, Any]]) -> tuple[float, float] | None:
+
+def computing(startstops: Iterable[Mapping[str, Any]]) -> Interval | None:
     span = None
     for entry in startstops:
         if entry["action"] == "compute":
@@ -42,7 +45,7 @@ class Observer:
     straggler_rate: StragglerRate
 
     def _kind(self, ts: TaskState, record: TaskRecord) -> SpanKind:
-        side, running = record.side, record.race
+        side, running = record.side, record.notes.get(RACE)
         if record.mark and record.mark.role == "decode":
             return "decode"
         if side and side.adopt_as:
@@ -53,7 +56,7 @@ class Observer:
             return "plain"  # the first k blocks that the workers keep are the work that had to be done anyway
         return _KINDS.get(record.mark.role, "parity" if side and not side.home else "plain")
 
-    def finished(self, ts: TaskState, record: TaskRecord, worker: str, span: tuple[float, float]) -> None:
+    def finished(self, ts: TaskState, record: TaskRecord, worker: str, span: Interval) -> None:
         mark, seconds = record.mark, span[1] - span[0]
         self.history.add_span(worker, ts.key, self._kind(ts, record), *span)
         if mark and not record.helped and worker in self.profiles.workers:

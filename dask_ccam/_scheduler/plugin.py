@@ -15,6 +15,7 @@ from dask_ccam._clock import time
 from dask_ccam._compat.scheduler import Placement, SchedulerAdapter
 from dask_ccam._protocol import messages
 from dask_ccam._protocol.snapshot import Snapshot
+from dask_ccam._scheduler import invariants
 from dask_ccam._scheduler.boundary import ErrorBoundary
 from dask_ccam._scheduler.costs import Costs
 from dask_ccam._scheduler.dispatcher import Dispatcher
@@ -180,6 +181,15 @@ class StragglerPlugin(SchedulerPlugin):
     def leftovers(self) -> list[object]:
         """State that belongs to a job, of which there is none once all jobs are gone."""
         return [*self._dispatcher.leftovers(), *(item for e in self.extensions for item in e.leftovers())]
+
+    def validate_state(self) -> None:
+        """Check the plugin against the scheduler. It holds between any two callbacks, until an error."""
+        if not self._stopped:
+            invariants.check_records(self.scheduler, self.tasks)
+            invariants.check_attempts(self.scheduler, self.tasks, self.permits, self.placer)
+            invariants.check_holds(self.adapter, self.tasks, self.races)
+            invariants.check_side_tasks(self.scheduler, self.tasks, self.rescuer, self.races)
+            invariants.check_workers(self.adapter, self.agents, self.profiles)
 
     def _wake(self, delay: float) -> None:
         if self._timer:

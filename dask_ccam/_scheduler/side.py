@@ -153,15 +153,14 @@ class SideTasks:
 
     def was_refused(self, key: Key) -> bool:
         """Whether the task ended in an `InaccurateDecode`, which is no error."""
-        ts = self.scheduler.tasks.get(key)
-        return bool(ts and "refused" in (self._tasks.record(ts).findings or {}))
+        return bool((side := self._side(key)) and "refused" in (side.findings or {}))
 
     def transition(self, key: Key, record: TaskRecord, start: str, finish: str) -> None:
         if not ((side := record.side) and side.on_done):
             return
         if (
             finish in ("erred", "forgotten")
-            or "refused" in (record.findings or {})
+            or "refused" in (side.findings or {})
             or (start == "memory" and side.home)
         ):
             self._defer(partial(self._report, key, side, False))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Generic, Literal, Protocol, TypeVar
 
 from dask.typing import Key
 from distributed.scheduler import TaskState, WorkerState
@@ -14,7 +14,32 @@ from dask_ccam._effects.identity import Identity
 from dask_ccam._protocol.marks import Mark, find_marked
 from dask_ccam._protocol.messages import Findings
 
+T = TypeVar("T")
 OnDone = Callable[[Key, bool], None]
+
+AttemptState = Literal[
+    "asking",  # it has yet to get its permit, so it has surely not started
+    "free",  # it has its permit or needs none, so it may have started
+    "repeating",  # it runs a task again for the plugin's sake alone
+    "confined",  # it does that in a fork, where it can have no effect
+    "withdrawn",  # the plugin has taken its task away, but it may still be running and having effects
+    "cancelled",  # the user or Dask has
+]
+
+
+class Note(Generic[T]):
+    """The name under which one part or feature keeps a `T` in the record of a task."""
+
+
+class Notes(Protocol):
+    """A dict in which each `Note` has a value of its own type."""
+
+    def __contains__(self, note: Note[Any], /) -> bool: ...
+    def __getitem__(self, note: Note[T], /) -> T: ...
+    def __setitem__(self, note: Note[T], value: T, /) -> None: ...
+    def get(self, note: Note[T], /) -> T | None: ...
+    def setdefault(self, note: Note[T], value: T, /) -> T: ...
+    def pop(self, note: Note[T], default: None, /) -> T | None: ...
 
 
 @dataclass(eq=False, slots=True)
@@ -39,6 +64,7 @@ class SideTask:
     pin: bool = False
     for_user: bool = False  # it restores lost data, so what it needs runs again as it would for Dask
     repeats: Key | None = None  # the task whose code it runs
+    findings: Findings | None = None  # while it awaits adoption
 
 
 @dataclass(slots=True)
@@ -53,14 +79,12 @@ class Version:
 
 
 @dataclass(slots=True)
-class TaskRun:
-    """The attempt of a task that the scheduler is waiting for."""
+class TaskAttempt:
+    """One sending of a task to a worker."""
 
     worker: str
     id: int
-    awaits_permit: bool = False  # so it has surely not started
-    ours: bool = False  # it repeats a task for the plugin's sake alone
-    confined: bool = False
+    state: AttemptState = "free"
 
 
 @dataclass(eq=False, slots=True)
@@ -72,31 +96,26 @@ class TaskRecord:
     protected: bool = False  # whenever it is needed, and not only for the sake of a descendant
     rescue: bool = True
     side: SideTask | None = None
-    notes: dict[str, Any] = field(default_factory=dict)  # features' own, by their names
+    attempt: TaskAttempt | None = None  # the one that the scheduler is waiting for
+    notes: Notes = field(default_factory=dict[Any, Any])
     # Placement
     queues: bool = False  # it waits on the scheduler for a free thread
     urgent: bool = False  # a second copy waits for it, so it skips the queue
-    booked_on: str | None = None
     destination: WorkerState | None = None  # for when it is next placed
-    race: Any = None  # the RunningRace that it works for
     # Effects
     identity: Identity | None = None
-    run: TaskRun | None = None
     has_started: bool = False  # some attempt that was not confined may have
     shown_pure: bool = False  # its unknown code, by a confined run
     spoiled: str = ""  # why it gets no further copy
+    failed_copies: int = 0
     instead: bytes | None = None  # the outcome of an attempt that a shuffle's restart took from it
     follows_effects: bool = False  # it or an ancestor may have some
-    # Rescue
+    # Timing
     hit: bool = False  # it has met a straggler
     progress: float | None = None  # the share of it that was done by then
     helped: bool = False  # others did parts of it, so its time says nothing of its worker
-    moves: int = 0
-    copies: int = 0  # made while its worker was not silent
-    failed_copies: int = 0
-    evacuated: bool = False
+    # Its result
     receipt: bytes | None = None  # its pickled result, if that is small: a write need not run again
-    findings: Findings | None = None  # of a side task that awaits adoption
     version: Version | None = None
     seen_made: bool = False  # so each of its readers is known
 
@@ -106,7 +125,11 @@ class TaskRecord:
 
     @property
     def awaits_permit(self) -> bool:
-        return self.run is not None and self.run.awaits_permit
+        return self.attempt is not None and self.attempt.state == "asking"
+
+    @property
+    def is_repeating(self) -> bool:
+        return self.attempt is not None and self.attempt.state in ("repeating", "confined")
 
     @property
     def heavy(self) -> bool:

@@ -26,11 +26,11 @@ from dask_ccam._scheduler.health.frequency import StragglerRate
 from dask_ccam._scheduler.health.profiles import Profiles
 from dask_ccam._scheduler.race.races import Races
 from dask_ccam._scheduler.side import SideTasks
-from dask_ccam._scheduler.tasks import TrackedTasks
+from dask_ccam._scheduler.tasks import Note, TrackedTasks
 
 MEMORY_SHARE = 0.5  # of a worker's limit that one coded task may need
 
-_DECIDED = "group-decided"  # a record's note, so that a block which is only moved is not coded again
+_DECIDED = Note[bool]()  # so that a block which is only moved is not coded again
 
 GroupId = tuple[str, Block]
 
@@ -81,7 +81,7 @@ class Groups:
     def waiting(self, ts: TaskState, mark: ProductMark) -> None:
         """A marked task of the user's is needed, for the first time or again."""
         record = self.tasks.record(ts)
-        decided = mark.terms.redundancy == 0 or record.race or _DECIDED in record.notes
+        decided = mark.terms.redundancy == 0 or self.races.of(ts) or _DECIDED in record.notes
         if mark.final and mark.role in ("panel", "sum") and not decided:
             self.undecided[_group_id(ts, mark)][ts] = mark
 

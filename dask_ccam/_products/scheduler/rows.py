@@ -7,10 +7,10 @@ from distributed.scheduler import TaskState
 from dask_ccam._clock import time
 from dask_ccam._products.marks import ProductMark, ProductTerms
 from dask_ccam._protocol.snapshot import ProductRow
-from dask_ccam._scheduler.tasks import TrackedTasks
+from dask_ccam._scheduler.tasks import Note, TrackedTasks
 
 MAX_PRODUCTS = 50
-_COUNTED = "product-row"  # a record's note: the row that counts the task as unfinished
+_COUNTED = Note[ProductRow]()  # the row that counts the task as unfinished
 
 
 def label(terms: ProductTerms) -> str:

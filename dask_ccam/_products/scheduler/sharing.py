@@ -26,6 +26,7 @@ from dask_ccam._scheduler.health.agents import Agents
 from dask_ccam._scheduler.health.profiles import Profiles
 from dask_ccam._scheduler.history import History
 from dask_ccam._scheduler.placement.placer import Placer
+from dask_ccam._scheduler.race.races import RACE
 from dask_ccam._scheduler.side import SideTasks
 from dask_ccam._scheduler.tasks import TrackedTasks
 
@@ -100,7 +101,7 @@ class Sharing:
             return False
         return (
             mark.terms.shares
-            and not (record.race and record.race.covered())
+            and not ((race := record.notes.get(RACE)) and race.covered())
             and all(map(self.adapter.available, ts.dependencies))
         )
 

@@ -21,9 +21,7 @@ from dask_ccam._products.scheduler.streaming import Sweep
 from dask_ccam._scheduler.boundary import Defer
 from dask_ccam._scheduler.costs import recomputable
 from dask_ccam._scheduler.effects.hazards import Hazards
-from dask_ccam._scheduler.tasks import TaskRecord, TrackedTasks
-
-_STREAM = "stream"  # a panel's note
+from dask_ccam._scheduler.tasks import Note, TaskRecord, TrackedTasks
 
 Marked = list[tuple[TaskState, ProductMark]]
 
@@ -34,6 +32,9 @@ class Stream:
 
     sweep: Sweep
     panels_per_step: int
+
+
+_STREAM = Note[Stream]()  # of a panel
 
 
 def _best_holders(chunk: TaskState, last_reader: WorkerState) -> list[WorkerState]:

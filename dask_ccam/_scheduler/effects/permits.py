@@ -21,16 +21,15 @@ from dask_ccam._scheduler.effects import policy
 from dask_ccam._scheduler.effects.hazards import Hazards
 from dask_ccam._scheduler.extension import Extension
 from dask_ccam._scheduler.health.agents import Agents
-from dask_ccam._scheduler.tasks import TaskRecord, TaskRun, TrackedTasks
+from dask_ccam._scheduler.tasks import TaskAttempt, TaskRecord, TrackedTasks
 
 
 @dataclass(eq=False, slots=True)
 class Earlier:
     """An attempt that may have effects and may still be running, though its task has left its worker."""
 
-    run: TaskRun
+    attempt: TaskAttempt
     ended: asyncio.Future[None]
-    withdrawn: bool  # by a shuffle's restart, and not by the user or by Dask
     writes: bool
     restartable: bool
 
@@ -51,7 +50,8 @@ class Permits:
 
     def brief(self, ts: TaskState, record: TaskRecord, orders: Orders) -> None:
         """The orders of an attempt that is the user's."""
-        assert record.run
+        attempt = record.attempt
+        assert attempt
         identity, group = self.hazards.identity(ts), ts.group
         if ts.actor or identity.exempt:
             record.has_started = True
@@ -62,10 +62,11 @@ class Permits:
         if policy.needs_permit(identity, len(group), usual):
             orders["ask"] = True
             # A worker that is still running an earlier attempt goes on with that one.
-            resumed = ts.key in self.earlier and self.earlier[ts.key].run.worker == record.run.worker
-            agent = self.agents.states.get(record.run.worker)
-            record.run.awaits_permit = agent is not None and agent.hired and not resumed
-        record.has_started |= not record.run.awaits_permit
+            resumed = ts.key in self.earlier and self.earlier[ts.key].attempt.worker == attempt.worker
+            agent = self.agents.states.get(attempt.worker)
+            if agent and agent.hired and not resumed:
+                attempt.state = "asking"
+        record.has_started |= attempt.state != "asking"
         if identity.verdict == "restartable":
             orders["gate"] = "each"
         elif identity.verdict in ("pure", "unknown") and not identity.declared:
@@ -86,11 +87,11 @@ class Permits:
         earlier = self.earlier.get(ts.key)
         if earlier is None:
             return False
-        sidelined = self.adapter.scheduler.workers.get(earlier.run.worker) in self.adapter.sidelined
-        return earlier.withdrawn or (earlier.writes and sidelined)
+        sidelined = self.adapter.scheduler.workers.get(earlier.attempt.worker) in self.adapter.sidelined
+        return earlier.attempt.state == "withdrawn" or (earlier.writes and sidelined)
 
     async def request(self, worker: str, key: Key, run_id: int) -> bool:
-        if (earlier := self.earlier.get(key)) and earlier.writes and earlier.run.worker != worker:
+        if (earlier := self.earlier.get(key)) and earlier.writes and earlier.attempt.worker != worker:
             await asyncio.wait([earlier.ended])
         ts = self.adapter.scheduler.tasks.get(key)
         if (
@@ -104,8 +105,10 @@ class Permits:
         self.boundary.flush()
         if not (ts and self.adapter.is_current(key, worker, run_id)):
             return False
-        if (record := self.tasks.records.get(ts)) and record.run:
-            record.run.awaits_permit, record.has_started = False, True
+        if (record := self.tasks.records.get(ts)) and record.attempt:
+            record.has_started = True
+            if record.awaits_permit:
+                record.attempt.state = "free"
         self.agents.hear(worker)
         return True
 
@@ -117,7 +120,7 @@ class Permits:
         self.agents.hear(worker)
         if ts is None or (record := self.tasks.records.get(ts)) is None:
             return True
-        if record.side or (record.run and record.run.ours):
+        if record.side or record.is_repeating:
             original = self.adapter.scheduler.tasks.get(record.side.repeats or key) if record.side else ts
             if original:
                 self.hazards.spoil(original, effect, final=True)
@@ -128,43 +131,44 @@ class Permits:
         return True
 
     def left_worker(self, ts: TaskState, record: TaskRecord, stimulus_id: str) -> None:
-        run, record.run = record.run, None
-        if run is None or run.awaits_permit or run.confined or ts.state in ("memory", "erred"):
+        attempt = record.attempt
+        if attempt is None or attempt.state in ("asking", "confined") or ts.state in ("memory", "erred"):
             return
-        if came_from_its_worker(stimulus_id) or run.worker not in self.adapter.scheduler.workers:
+        if came_from_its_worker(stimulus_id) or attempt.worker not in self.adapter.scheduler.workers:
             return
         by_us = caused_by_us(stimulus_id)
         if self.hazards.is_harmless(ts):
-            if by_us or run.ours:
-                self.agents.states[run.worker].given_up.append(run.id)
+            if by_us or record.is_repeating:
+                self.agents.states[attempt.worker].given_up.append(attempt.id)
             return
         verdict = self.hazards.identity(ts).verdict
         restartable = verdict == "restartable" and not self.hazards.is_unproven(ts)
         self.forget(ts.key)
-        ended = asyncio.ensure_future(self._outlast(ts, record, run))
-        self.earlier[ts.key] = Earlier(run, ended, by_us, verdict != "unknown", restartable)
+        attempt.state = "withdrawn" if by_us else "cancelled"
+        ended = asyncio.ensure_future(self._outlast(ts, record, attempt))
+        self.earlier[ts.key] = Earlier(attempt, ended, verdict != "unknown", restartable)
 
-    async def _outlast(self, ts: TaskState, record: TaskRecord, run: TaskRun) -> None:
+    async def _outlast(self, ts: TaskState, record: TaskRecord, attempt: TaskAttempt) -> None:
         try:
-            while run.worker in self.adapter.scheduler.workers:
+            while attempt.worker in self.adapter.scheduler.workers:
                 try:
                     outcome = await self.adapter.ask(
-                        run.worker, messages.AWAIT_END, key=ts.key, run_id=run.id
+                        attempt.worker, messages.AWAIT_END, key=ts.key, run_id=attempt.id
                     )
                 except OSError:
                     await asyncio.sleep(0.1)
                 else:
-                    if ts.state in UNFINISHED and self.earlier[ts.key].withdrawn:
+                    if ts.state in UNFINISHED and attempt.state == "withdrawn":
                         record.instead = outcome
                     return
         finally:
-            if ts.key in self.earlier and self.earlier[ts.key].run is run:
+            if ts.key in self.earlier and self.earlier[ts.key].attempt is attempt:
                 del self.earlier[ts.key]
 
     def give_up(self, key: Key) -> None:
         """A second copy stands for an earlier attempt, if there is one."""
-        if (earlier := self.earlier.get(key)) and (agent := self.agents.states.get(earlier.run.worker)):
-            agent.given_up.append(earlier.run.id)
+        if (earlier := self.earlier.get(key)) and (agent := self.agents.states.get(earlier.attempt.worker)):
+            agent.given_up.append(earlier.attempt.id)
         self.forget(key)
 
     def forget(self, key: Key) -> None:
@@ -172,7 +176,7 @@ class Permits:
             earlier.ended.cancel()
 
     def worker_removed(self, address: str) -> None:
-        for key in [key for key, earlier in self.earlier.items() if earlier.run.worker == address]:
+        for key in [key for key, earlier in self.earlier.items() if earlier.attempt.worker == address]:
             self.forget(key)
 
     def close(self) -> None:

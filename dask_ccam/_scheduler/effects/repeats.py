@@ -56,16 +56,15 @@ class Repeats:
         return bool(record.side and record.side.repeats and not record.side.adopt_as)
 
     def brief(self, record: TaskRecord, original: TaskState, orders: Orders) -> None:
-        assert record.run
+        assert record.attempt
         identity = self.hazards.identity(original)
-        record.run.ours = True
         if self._is_trial(record):
             orders["confine"] = "trial"
         elif identity.unknown and not sends_shards(original):
             orders["confine"] = "unpacking" if identity.shuffles else "whole"
         elif identity.verdict == "pure" and not identity.declared:
             orders["gate"] = "first"
-        record.run.confined = "confine" in orders
+        record.attempt.state = "confined" if "confine" in orders else "repeating"
 
     def came_out_pure(self, ts: TaskState, record: TaskRecord) -> None:
         if original := self._subject(ts, record):
@@ -78,8 +77,8 @@ class Repeats:
         if (
             ts
             and record
-            and record.run
-            and record.run.id == run_id
+            and record.attempt
+            and record.attempt.id == run_id
             and (original := self._subject(ts, record))
         ):
             self.hazards.spoil(original, reason, final)

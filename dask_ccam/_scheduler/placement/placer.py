@@ -40,39 +40,35 @@ class Placer:
     races: Races
 
     def __post_init__(self) -> None:
-        self._load: defaultdict[str, dict[TaskState, float]] = defaultdict(dict)
+        self.load: defaultdict[str, dict[TaskState, float]] = defaultdict(dict)  # seconds, by worker
         self._total: defaultdict[str, float] = defaultdict(float)
 
-    def book(self, ts: TaskState, record: TaskRecord) -> None:
-        ws = ts.processing_on
-        assert ws
-        record.booked_on, seconds = ws.address, self.costs.seconds(ts)
-        self._load[ws.address][ts] = seconds
-        self._total[ws.address] += seconds
-        if record.race:
-            record.race.placed(ts, ws)
-        if record.mark or record.side or (record.run and record.run.ours):
+    def book(self, ts: TaskState, worker: str) -> None:
+        seconds = self.load[worker][ts] = self.costs.seconds(ts)
+        self._total[worker] += seconds
+
+    def unbook(self, ts: TaskState, worker: str) -> bool:
+        """False if the plugin has stood down since it booked the task."""
+        if ts not in self.load.get(worker, ()):
+            return False
+        self._total[worker] -= self.load[worker].pop(ts)
+        if not self.load[worker]:
+            del self.load[worker], self._total[worker]
+        return True
+
+    def placed(self, ts: TaskState, record: TaskRecord) -> None:
+        assert ts.processing_on
+        if race := self.races.of(ts):
+            race.placed(ts, ts.processing_on)
+        if record.mark or record.side or record.is_repeating:
             self.adapter.keep_from_thieves(ts)
 
-    def unbook(self, ts: TaskState, record: TaskRecord) -> str:
-        address, record.booked_on = record.booked_on, None
-        assert address
-        self._total[address] -= self._load[address].pop(ts)
-        if not self._load[address]:
-            del self._load[address], self._total[address]
-        return address
-
     def clear(self) -> None:
-        for record in self.tasks.records.values():
-            record.booked_on = None
-        self._load.clear()
+        self.load.clear()
         self._total.clear()
 
-    def leftovers(self) -> list[object]:
-        return [*self._load]
-
     def _backlog(self, ws: WorkerState, now: float) -> float:
-        load, agent = self._load.get(ws.address, {}), self.agents.states[ws.address]
+        load, agent = self.load.get(ws.address, {}), self.agents.states[ws.address]
         # A missed pulse is no verdict yet, but a reason to prefer another worker.
         silence = self.profiles.workers[ws.address].silence
         doubt = silence if silence > placement.LATE_PULSES * self.agents.interval else 0.0
@@ -91,7 +87,7 @@ class Placer:
 
     def _overtaken(self, ts: TaskState, ws: WorkerState) -> float:
         """The seconds of a worker's backlog that an urgent task would go ahead of."""
-        load = self._load.get(ws.address, {})
+        load = self.load.get(ws.address, {})
         if len(load) > MAX_OVERTAKEN:
             return 0.0
 
@@ -223,7 +219,7 @@ class Placer:
         now = monotonic()
         crowded = [
             ws
-            for address in self._load
+            for address in self.load
             if (ws := self.adapter.scheduler.workers.get(address)) and self._is_crowded(ws)
         ]
         for thief in self.idle_workers()[:MAX_THIEVES] if crowded else ():
@@ -234,11 +230,11 @@ class Placer:
 
     def _is_crowded(self, ws: WorkerState) -> bool:
         waiting = len(ws.processing) + len(self.agents.states[ws.address].clogs) > ws.nthreads
-        return waiting and ws.address in self._load and ws not in self.adapter.sidelined
+        return waiting and ws.address in self.load and ws not in self.adapter.sidelined
 
     def _jammed(self, ws: WorkerState, now: float) -> bool:
         """Whether every thread is held by a cancelled task or one of ours that is long overdue."""
-        agent, load = self.agents.states[ws.address], self._load[ws.address]
+        agent, load = self.agents.states[ws.address], self.load[ws.address]
         late = sum(
             placement.jams(now - since, load[ts])
             for key, since in agent.running.items()
@@ -247,7 +243,7 @@ class Placer:
         return late + len(agent.clogs) >= ws.nthreads
 
     def _move_last(self, victim: WorkerState, thief: WorkerState, now: float) -> bool:
-        load, running = self._load[victim.address], self.agents.states[victim.address].running
+        load, running = self.load[victim.address], self.agents.states[victim.address].running
         # Dask steals short ordinary tasks well enough, except that it sees neither a jam nor a slow worker.
         jammed, behind = self._jammed(victim, now), not self._keeps_up(victim)
         waiting = [

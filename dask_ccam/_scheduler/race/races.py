@@ -16,7 +16,9 @@ from dask_ccam._scheduler.health.agents import Agents
 from dask_ccam._scheduler.history import History
 from dask_ccam._scheduler.race.running import RunningRace
 from dask_ccam._scheduler.side import SideTasks
-from dask_ccam._scheduler.tasks import TaskRecord, TrackedTasks
+from dask_ccam._scheduler.tasks import Note, TaskRecord, TrackedTasks
+
+RACE = Note[RunningRace]()  # that a task works for
 
 
 @dataclass(eq=False)
@@ -38,7 +40,7 @@ class Races:
         return iter(list(self._running))
 
     def of(self, ts: TaskState) -> RunningRace | None:
-        return record.race if (record := self.tasks.records.get(ts)) else None
+        return record.notes.get(RACE) if (record := self.tasks.records.get(ts)) else None
 
     def start(
         self,
@@ -64,12 +66,12 @@ class Races:
         self._running[running] = on_exhausted or (lambda over: self.adapter.retry_held(over.members))
         self.history.groups.append(running.row)
         for ts in members:
-            self.tasks.record(ts).race = running
+            self.tasks.record(ts).notes[RACE] = running
             if ts.processing_on:
                 running.placed(ts, ts.processing_on)
 
         def enrol(ts: TaskState) -> None:
-            self.tasks.record(ts).race = running
+            self.tasks.record(ts).notes[RACE] = running
             prepare(ts)
 
         running.start(enrol)
@@ -79,7 +81,7 @@ class Races:
         if self._running.pop(running, None):
             for ts in running.members:
                 if self.of(ts) is running:
-                    self.tasks.records[ts].race = None
+                    self.tasks.records[ts].notes.pop(RACE, None)
             running.stop()
             self.adapter.retry_held(running.members)
 
@@ -102,12 +104,12 @@ class Races:
             self._running[running](running)
 
     def transition(self, ts: TaskState, record: TaskRecord) -> None:
-        if record.race.members[ts] == ts.key:
-            self.touch(record.race)
+        if (running := record.notes[RACE]).members[ts] == ts.key:
+            self.touch(running)
 
     def holds(self, ts: TaskState, record: TaskRecord) -> bool:
         """Whether a ready task of the user's should wait for its block to be decoded."""
-        running: RunningRace = record.race
+        running = record.notes[RACE]
         if running.exhausted or record.side:
             return False
         block = running.members[ts]

@@ -26,12 +26,13 @@ from dask_ccam._scheduler.health.agents import Agents
 from dask_ccam._scheduler.health.profiles import Profiles
 from dask_ccam._scheduler.history import History
 from dask_ccam._scheduler.placement.placer import Placer
+from dask_ccam._scheduler.race.races import RACE
 from dask_ccam._scheduler.rescue import policy
 from dask_ccam._scheduler.rescue.overdue import OverdueTasks
 from dask_ccam._scheduler.rescue.versions import DIFFERENT, Versions
 from dask_ccam._scheduler.rescue.waits import Waits
 from dask_ccam._scheduler.side import SideTasks
-from dask_ccam._scheduler.tasks import TrackedTasks, mark_of
+from dask_ccam._scheduler.tasks import Note, TrackedTasks, mark_of
 
 _RESTRICTED = Hazard("fixed", "no other worker may run it")
 SLOW_ROUND_TRIP = 0.02  # seconds at full speed that any answer from a worker takes
@@ -46,6 +47,18 @@ class SecondCopy:
     overdue: bool
     reproducible: bool
     accepted: bool = False  # its result is being filed
+
+
+@dataclass(slots=True)
+class Tried:
+    """What has been done for one task so far."""
+
+    moves: int = 0
+    copies: int = 0  # made while its worker was not silent
+    evacuated: bool = False
+
+
+_TRIED = Note[Tried]()
 
 
 @dataclass(eq=False)
@@ -91,6 +104,9 @@ class Rescuer:
                 self._relieve(ws, now, gathered, max(1, threads))
         self._copy_withdrawn()
         self._copy_overdue(now)
+
+    def _tried(self, ts: TaskState) -> Tried:
+        return self.tasks.record(ts).notes.setdefault(_TRIED, Tried())
 
     def awaits_input(self, ts: TaskState) -> bool:
         """Whether a ready task is best placed later, once it is known where a stranded input turns up."""
@@ -159,7 +175,7 @@ class Rescuer:
 
     def _is_ours_to_rescue(self, ts: TaskState, ws: WorkerState, started: bool) -> bool:
         record = self.tasks.record(ts)
-        side, race = record.side, record.race
+        side, race = record.side, record.notes.get(RACE)
         if ts in self.copies or (side and side.home):
             return False
         if ts.processing_on is not ws and (self.adapter.available(ts) or not ts.who_has):
@@ -176,7 +192,7 @@ class Rescuer:
             return waited, None
         if ts.who_has:
             fetching = SLOW_ROUND_TRIP / profile.speed + self.costs.fetch_seconds(ts)
-            return waited if self.tasks.record(ts).evacuated else 0.0, fetching
+            return waited if self._tried(ts).evacuated else 0.0, fetching
         elapsed = now - self.agents.states[ws.address].running.get(ts.key, now)
         computing = policy.remaining_time(self.costs.seconds(ts), elapsed, waited, profile.speed)
         return waited, computing + self.costs.delivery_seconds(mark_of(ts), ws)
@@ -207,10 +223,10 @@ class Rescuer:
             movable = ts.processing_on is ws and (record.side or not started)
             if movable and (self.move_when_due(ts, ws, hurried) or record.awaits_permit):
                 continue
-            if (silent or not record.copies) and policy.worth_rescuing(
+            if (silent or not self._tried(ts).copies) and policy.worth_rescuing(
                 *self._outlook(ts, ws, now), redo + committed / threads, idle > 0
             ):
-                record.copies += not silent and not ts.who_has
+                self._tried(ts).copies += not silent and not ts.who_has
                 self.copy(ts, ws)
                 committed += self.costs.seconds(ts)
                 idle -= 1
@@ -226,8 +242,8 @@ class Rescuer:
 
     def _evacuate(self, ts: TaskState) -> None:
         """Start fetching a slow worker's result now, so that it is there when its readers are ready."""
-        if not (record := self.tasks.record(ts)).evacuated and not ts.actor:
-            record.evacuated = True
+        if not (tried := self._tried(ts)).evacuated and not ts.actor:
+            tried.evacuated = True
             if all(waiter.processing_on in (None, *self.adapter.sidelined) for waiter in ts.waiters or ()):
                 self.adapter.copy_to(
                     min(self.adapter.scheduler.running - self.adapter.sidelined, key=lambda ws: ws.nbytes), ts
@@ -236,15 +252,16 @@ class Rescuer:
     def move_when_due(self, ts: TaskState, ws: WorkerState, hurried: bool) -> bool:
         """Have a task that may start elsewhere placed anew, unless its worker is owed more patience."""
         record = self.tasks.record(ts)
-        if not (record.awaits_permit or (record.run and record.run.confined) or self.hazards.is_harmless(ts)):
+        without_effects = record.attempt and record.attempt.state in ("asking", "confined")
+        if not (without_effects or self.hazards.is_harmless(ts)):
             # Only its worker can say that it has not started.
             return self.profiles.state(ws.address) == "slow" and self.placer.ask_to_move(ts)
         lost = monotonic() - self.profiles.workers[ws.address].since
-        if lost < policy.wait_before_move(record.moves, hurried):
+        if lost < policy.wait_before_move(self._tried(ts).moves, hurried):
             return False
-        record.moves += 1
+        self._tried(ts).moves += 1
         self.adapter.redo([ts])
-        if not record.side or record.race:
+        if not record.side or RACE in record.notes:
             self.history.totals["moved_tasks"] += 1
             self._count(ws.address, f"moved {ts.key} to another worker")
         return True
@@ -320,7 +337,7 @@ class Rescuer:
         """A shuffle's restart has taken these tasks from their workers, which may still be running them."""
         scheduler = self.adapter.scheduler
         for key, earlier in list(self.permits.earlier.items()):
-            ts, ws = scheduler.tasks.get(key), scheduler.workers.get(earlier.run.worker)
+            ts, ws = scheduler.tasks.get(key), scheduler.workers.get(earlier.attempt.worker)
             if ts in self.tasks.active and ws in self.adapter.sidelined and self.permits.must_wait(ts):
                 if hazard := self.hazards.of(ts):
                     self.waits.add(ts, ws, hazard)
@@ -330,16 +347,16 @@ class Rescuer:
     def _copy_overdue(self, now: float) -> None:
         """Copy the tasks that take too long on workers that look well."""
         for ts, stuck in self.overdue.find(now):
-            ws, race = ts.processing_on, self.tasks.active[ts].race
+            ws, race = ts.processing_on, self.tasks.active[ts].notes.get(RACE)
             if (
                 ws
                 and ts not in self.copies
                 and not (race and (race.decoding(ts) or not stuck))
                 and any(idle is not ws for idle in self.placer.idle_workers())
                 and self.has_elsewhere(ts, ws)
-                and not self.tasks.active[ts].copies  # a task that is slow for its data is slow anywhere
+                and not self._tried(ts).copies  # a task that is slow for its data is slow anywhere
                 and self.hazards.of(ts) is None
             ):
                 self.tasks.active[ts].hit |= stuck
-                self.tasks.active[ts].copies += 1
+                self._tried(ts).copies += 1
                 self.copy(ts, ws, overdue=True)

@@ -84,7 +84,7 @@ class Versions:
         record = self.tasks.records.get(ts)
         if record and record.has_started:
             return True
-        return has_run(ts) or (ts.processing_on is not None and not (record and record.run))
+        return has_run(ts) or (ts.processing_on is not None and not (record and record.attempt))
 
     # Orders
 
@@ -173,7 +173,7 @@ class Versions:
     def made(self, ts: TaskState, record: TaskRecord, worker: str, digest: int | None) -> None:
         """A task has finished by itself, perhaps not for the first time."""
         old, record.seen_made = record.version, True
-        ours = bool(record.run and record.run.ours)
+        ours = record.is_repeating
         if (old or ours) and sends_shards(ts):  # its result only names the run of the shuffle
             return
         if old is None:
@@ -219,7 +219,7 @@ class Versions:
         if under_way and ts.who_has:
             self.adapter.redo([ts])
         # Second copies that wait for it have been told to expect the old version.
-        self.adapter.redo([t for t in ts.waiters or () if (run := self.tasks.record(t).run) and run.ours])
+        self.adapter.redo([t for t in ts.waiters or () if self.tasks.record(t).is_repeating])
         return True
 
     def _readers(self, ts: TaskState) -> list[TaskState]:
