@@ -15,10 +15,11 @@ from dask_ccam._polynomial.marks import MapMark, MapTask
 from dask_ccam._polynomial.plan import GroupCode
 from dask_ccam._products.coding.race import refs
 from dask_ccam._protocol.marks import MarkedTask
+from dask_ccam._protocol.race import Race
 
 
-class MapRace:
-    """The `Race` of a Lagrange-coded group or, without a code, of one block and its copies."""
+class MapRace(Race):
+    """A Lagrange-coded group or, without a code, one block and its copies."""
 
     def __init__(
         self, plain: Mapping[Key, MapTask], code: LagrangeCode | None, numbers: range, name: str
@@ -26,10 +27,9 @@ class MapRace:
         """`numbers` are the places of its tasks among the n of the group."""
         self._plain, self._code, self.numbers = list(plain.values()), code, numbers
         self.k = code.needed if code else 1
-        self.targets: Sequence[Key] = list(plain)
+        self.targets = list(plain)
         kind = "mixture" if code else "replica"
-        self.blocks: Sequence[Key] = [*plain, *((f"ccam-{kind}-{name}", i) for i in numbers[len(plain) :])]
-        self.homes: Mapping[Key, str] = {}
+        self.blocks = [*plain, *((f"ccam-{kind}-{name}", i) for i in numbers[len(plain) :])]
 
     def tasks(self) -> dict[Key, GraphNode]:
         first = self._plain[0]

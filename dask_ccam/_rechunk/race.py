@@ -8,12 +8,13 @@ from dask.typing import Key
 
 from dask_ccam._compat.task_spec import GraphNode, TaskRef
 from dask_ccam._protocol.marks import Mark, MarkedTask
+from dask_ccam._protocol.race import Race
 from dask_ccam._rechunk.plan import ChunkPlan
 from dask_ccam._rechunk.worker import cut_pieces, join_pieces
 
 
-class PieceRace:
-    """A `Race` whose blocks are the bundles of a plan.
+class PieceRace(Race):
+    """A race whose blocks are the bundles of a plan.
 
     Spare pieces would cost every calm run their copies and tasks, so it starts only the k that were
     chosen of each stripe, and is replaced by another choice when one of those is held up.
@@ -22,7 +23,7 @@ class PieceRace:
     def __init__(self, target: Key, mark: Mark, plan: ChunkPlan, name: str, epoch: str) -> None:
         self.targets, self.k = [target], len(plan.bundles)
         # One name for the rechunk, so that Dask keeps one group of tasks and not one for each chunk.
-        self.blocks: list[Key] = [(f"ccam-cut-{mark.terms.token}", name, i) for i in range(self.k)]
+        self.blocks = [(f"ccam-cut-{mark.terms.token}", name, i) for i in range(self.k)]
         self.homes = {key: bundle.home for key, bundle in zip(self.blocks, plan.bundles) if bundle.home}
         self._mark, self._plan, self._epoch = mark, plan, epoch
 
@@ -34,9 +35,6 @@ class PieceRace:
             )
             for key, bundle in zip(self.blocks, self._plan.bundles)
         }
-
-    def original(self, block: int) -> int:
-        return block
 
     def decode(self, key: Key, target: int, arrived: Sequence[int]) -> GraphNode | None:
         solves, new = bool(self._plan.recovered), self._mark

@@ -28,6 +28,9 @@ class Sources:
             self._routes[key] = choose_route(key, self._stripes(key), self._locate)
         return self._routes[key]
 
+    def is_held(self, key: Key) -> bool:
+        return bool(self._scheduler.tasks[key].who_has)
+
     def budget(self, worker: str) -> float:
         return _MEMORY_SHARE * self._scheduler.workers[worker].memory_limit or math.inf
 

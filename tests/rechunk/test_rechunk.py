@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import itertools
+from unittest import mock
 
 import dask
 import dask.array as da
@@ -280,6 +281,20 @@ async def test_few_chunks_are_in_flight_and_a_cancelled_job_leaves_nothing(c, s,
         await future.cancel()
         await until(lambda: not list(plugin_of(s).races))
     assert_same_bits(await c.compute(rechunk(x, (-1, 100))), noise((9, 200)))
+
+
+@ccam_cluster(workers=3)
+async def test_chunks_can_be_forgotten_and_asked_for_again_while_they_await_their_turn(c, s, *workers):
+    y = rechunk(await rows_of(c, np.ones((9, 4))), COLUMNS)
+    is_held = lambda: (y.name, 0, 0) in s.tasks and s.tasks[y.name, 0, 0].state == "no-worker"  # noqa: E731
+    with mock.patch.object(rechunking, "has_room", return_value=False):
+        future = c.compute(y)
+        await until(is_held)
+        await future.cancel()
+        await until(lambda: (y.name, 0, 0) not in s.tasks)
+        future = c.compute(y + 0)
+        await until(is_held)
+    assert_same_bits(await future, np.ones((9, 4)))
 
 
 @ccam_cluster(workers=3)

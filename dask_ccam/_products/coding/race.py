@@ -18,6 +18,7 @@ from dask_ccam._codes.scheme import Scheme
 from dask_ccam._compat.task_spec import GraphNode, List, TaskRef
 from dask_ccam._products.coding.group import Group, Run
 from dask_ccam._products.marks import ProductMark, ProductTask
+from dask_ccam._protocol.race import Race
 
 _FAN_IN = 4
 _SAMPLE_LENGTH = 32  # inner elements; the sizes of fewer say too little about a whole row
@@ -27,8 +28,8 @@ def refs(keys: Iterable[Key]) -> List:
     return List(*[TaskRef(key) for key in keys])
 
 
-class CodedRace:
-    """The `Race` of one group."""
+class CodedRace(Race):
+    """The parities of one group."""
 
     def __init__(self, group: Group, redundancy: int, name: str) -> None:
         self.group, self._name = group, name
@@ -38,10 +39,9 @@ class CodedRace:
             terms.code, group.heights, group.widths, redundancy, terms.dtype, inner, group.transposed
         )
         self.k = self.scheme.k
-        self.targets: Sequence[Key] = group.targets
-        self.homes: Mapping[Key, str] = {}
+        self.targets = group.targets
         self._first_side_block = self.k if self.scheme.uses_targets else 0
-        self.blocks: Sequence[Key] = (
+        self.blocks = (
             *self.targets[: self._first_side_block],
             *(self._key(block) for block in range(self._first_side_block, self.scheme.n)),
         )

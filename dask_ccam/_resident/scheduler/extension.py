@@ -40,8 +40,6 @@ class ResidentExtension(Extension):
         return HOLD
 
     def transition(self, ts: TaskState, record: TaskRecord, start: str, finish: str) -> None:
-        if finish == "forgotten" and record.mark:
-            self.placeholders.open.pop(ts, None)
         if chunk := self.residents.chunks.by_key.get(ts.key):
             self.residents.chunks.transition(chunk, finish)
 
@@ -92,7 +90,5 @@ class ResidentExtension(Extension):
 
 def extension(plugin: StragglerPlugin) -> Extension:
     residents = ResidentRegistry(plugin)
-    placeholders = Placeholders(
-        plugin.adapter, plugin.side, plugin.races, plugin.costs, residents, plugin.defer
-    )
+    placeholders = Placeholders(plugin.races, plugin.costs, residents)
     return ResidentExtension(plugin.tasks, residents, placeholders)

@@ -2,133 +2,96 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
-from functools import partial
-
+from dask.typing import Key
 from dask.utils import key_split
 from distributed.scheduler import TaskState
 
 from dask_ccam._clock import monotonic
-from dask_ccam._compat.scheduler import Failure, SchedulerAdapter, failure_from
 from dask_ccam._protocol.marks import MarkedTask, find_marked
 from dask_ccam._resident.scheduler.dataset import RowDataset
 from dask_ccam._resident.scheduler.layout import WorkerSets
 from dask_ccam._resident.scheduler.races import ProductRace, ResidentRace
 from dask_ccam._resident.scheduler.registry import ResidentRegistry
 from dask_ccam._resident.spec import DataLost
-from dask_ccam._scheduler.boundary import Defer
 from dask_ccam._scheduler.costs import Costs
+from dask_ccam._scheduler.race.delivery import Deliveries, Delivery
 from dask_ccam._scheduler.race.races import Races
 from dask_ccam._scheduler.race.running import RunningRace
-from dask_ccam._scheduler.side import SideTasks
 
-MAX_ERRORS = 2
-MAX_ROUNDS = 20  # with those that dying workers ended
 _STALE_SECONDS = 0.1  # between two looks at whether a race had better start again
 
 
-@dataclass(eq=False)
-class OpenPlaceholder:
+class OpenPlaceholder(Delivery[WorkerSets]):
     """A placeholder whose value is owed."""
 
-    task: MarkedTask
-    race: ResidentRace | None = None
-    rounds: list[Failure | None] = field(default_factory=list)  # how each earlier race ended
-    refused: bool = False  # by the guard, so it needs plain blocks
-    check_at: float = 0.0
+    patient = True  # a repair may be on its way
+    _race: ResidentRace
+
+    def __init__(self, key: Key, task: MarkedTask, residents: ResidentRegistry, costs: Costs) -> None:
+        super().__init__(f"{key_split(key)}-{task.mark.terms.token[:8]}", {key: key})
+        self._key, self._task, self._residents, self._costs = key, task, residents, costs
+        self._needs_plain = False
+        self._check_at = 0.0
+
+    def plan(self, owed: list[Key], name: str, workers: WorkerSets) -> ResidentRace | Exception | None:
+        if self._residents.store.scheduler.tasks[self._key].state == "waiting":
+            return None
+        try:
+            self._race = self._new_race(name, workers)
+        except Exception as error:
+            return error
+        self._check_at = monotonic() + _STALE_SECONDS
+        return self._race if self._race.can_finish(workers.responsive) else None
+
+    def _new_race(self, name: str, workers: WorkerSets) -> ResidentRace:
+        dataset = self._residents.datasets.get(str(self._task.arguments[0]))
+        if not isinstance(dataset, RowDataset):
+            raise DataLost(
+                f"{self._task.arguments[0]} is not on this cluster: it was dropped, its client has closed, "
+                "or the cluster was restarted"
+            )
+        return dataset.race(self._key, self._task, name, workers, plain=self._needs_plain)
+
+    def review(self, running: RunningRace, workers: WorkerSets) -> bool:
+        if isinstance(self._race, ProductRace) and self._race.call_spares_if_late(workers, self._costs):
+            running.widen()
+        if monotonic() < self._check_at:
+            return True
+        self._check_at = monotonic() + _STALE_SECONDS
+        return not self._is_stale(running, workers)
+
+    def _is_stale(self, running: RunningRace, workers: WorkerSets) -> bool:
+        """Whether the race waits for a straggler that a new one, after some repair, could do without."""
+        if self._race.can_finish(workers.healthy, running):
+            return False
+        try:
+            fresh = self._new_race("", workers)
+        except DataLost:
+            return True
+        stuck = not self._race.can_finish(workers.responsive, running)
+        return fresh.can_finish(workers.responsive if stuck else workers.healthy)
+
+    def refused(self) -> None:
+        if isinstance(self._race, ProductRace) and not self._needs_plain:
+            self._needs_plain = True
+            self._race.encoding.refusals.note(monotonic())
+            self._race.insist_on_plain()
+            self._residents.wake()
 
 
-@dataclass(eq=False)
-class Placeholders:
-    """Runs a race for each placeholder that is ready, again if need be, until it has its value."""
+class Placeholders(Deliveries[WorkerSets, OpenPlaceholder]):
+    """Delivers each placeholder that is ready."""
 
-    adapter: SchedulerAdapter
-    side: SideTasks
-    races: Races
-    costs: Costs
-    residents: ResidentRegistry
-    defer: Defer
+    def __init__(self, races: Races, costs: Costs, residents: ResidentRegistry) -> None:
+        super().__init__(races)
+        self._costs, self._residents = costs, residents
 
-    def __post_init__(self) -> None:
-        self.open: dict[TaskState, OpenPlaceholder] = {}
+    def view(self) -> WorkerSets:
+        return self._residents.store.workers()
 
     def request(self, ts: TaskState) -> None:
         """The placeholder's inputs are ready, or its result is stranded."""
-        if ts not in self.open:
+        if ts.key not in self.open:
             task = find_marked(ts.run_spec)
             assert task
-            self.open[ts] = OpenPlaceholder(task)
-            self.defer(partial(self._serve, ts))
-
-    def tick(self) -> None:
-        workers = self.residents.store.workers() if self.open else None
-        for ts in list(self.open):
-            self._serve(ts, workers)
-
-    def _serve(self, ts: TaskState, workers: WorkerSets | None = None) -> None:
-        if ts.state == "forgotten" or (owed := self.open.get(ts)) is None:
-            return
-        workers = workers or self.residents.store.workers()
-        if running := self.races.of(ts):
-            if isinstance(owed.race, ProductRace) and owed.race.call_spares_if_late(workers, self.costs):
-                running.widen()
-            if not self._is_stale(ts, owed, workers):
-                return
-            # Releasing its blocks would not do: a decode that waits for a frozen one keeps them all.
-            self.races.stop(running)
-        if ts.state == "waiting" or not self.side.wanted_by_user(ts):
-            del self.open[ts]
-            return
-        try:
-            race = owed.race = self._new_race(ts, owed, self.side.new_name(), workers)
-        except Exception as error:
-            self._fail(ts, failure_from(error))
-            return
-        if race.can_finish(workers.responsive):
-            owed.check_at = monotonic() + _STALE_SECONDS
-            label = f"{key_split(ts.key)}-{owed.task.mark.terms.token[:8]}"
-            refused = partial(self._refused, owed)
-            self.races.start(race, label, {ts: ts.key}, partial(self._exhausted, ts, owed), refused)
-
-    def _new_race(self, ts: TaskState, owed: OpenPlaceholder, name: str, workers: WorkerSets) -> ResidentRace:
-        dataset = self.residents.datasets.get(str(owed.task.arguments[0]))
-        if not isinstance(dataset, RowDataset):
-            raise DataLost(
-                f"{owed.task.arguments[0]} is not on this cluster: it was dropped, its client has closed, "
-                "or the cluster was restarted"
-            )
-        return dataset.race(ts.key, owed.task, name, workers, plain=owed.refused)
-
-    def _is_stale(self, ts: TaskState, owed: OpenPlaceholder, workers: WorkerSets) -> bool:
-        """Whether the race waits for a straggler that a new one, after some repair, could do without."""
-        if (race := owed.race) is None or monotonic() < owed.check_at:
-            return False
-        owed.check_at = monotonic() + _STALE_SECONDS
-        lost = {block for block in race.blocks if not self.residents.store.has(block)}
-        if race.can_finish(workers.healthy, lost):
-            return False
-        try:
-            fresh = self._new_race(ts, owed, "", workers)
-        except DataLost:
-            return True
-        unstuck = fresh.can_finish(workers.responsive) and not race.can_finish(workers.responsive, lost)
-        return unstuck or fresh.can_finish(workers.healthy)
-
-    def _refused(self, owed: OpenPlaceholder, key: object) -> None:
-        if isinstance(owed.race, ProductRace) and not owed.refused:
-            owed.refused = True
-            owed.race.encoding.refusals.note(monotonic())
-            owed.race.insist_on_plain()
-            self.residents.wake()
-
-    def _exhausted(self, ts: TaskState, owed: OpenPlaceholder, running: RunningRace) -> None:
-        self.races.stop(running)
-        (rounds := owed.rounds).append(running.failure)
-        if len(rounds) - rounds.count(None) >= MAX_ERRORS or len(rounds) >= MAX_ROUNDS:
-            lost = RuntimeError(f"{ts.key} lost too many of its blocks in each of {len(rounds)} attempts")
-            self._fail(ts, running.failure or failure_from(lost))
-
-    def _fail(self, ts: TaskState, failure: Failure) -> None:
-        self.open.pop(ts, None)
-        if ts.state == "no-worker":
-            self.adapter.fail_held(ts, failure)
+            self.deliver(OpenPlaceholder(ts.key, task, self._residents, self._costs))

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections import defaultdict
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from math import prod
 from typing import Any
@@ -16,6 +16,7 @@ from dask_ccam._codes.storage import restore_stripe
 from dask_ccam._codes.storage_code import StripeCode
 from dask_ccam._compat.task_spec import GraphNode, List, TaskRef
 from dask_ccam._protocol.marks import Mark, MarkedTask
+from dask_ccam._protocol.race import Race
 from dask_ccam._resident import worker as resident_tasks
 from dask_ccam._resident.memory import step_bytes
 from dask_ccam._resident.scheduler.encoding import Encoding
@@ -25,12 +26,13 @@ from dask_ccam._resident.scheduler.rows import RowBlocks
 from dask_ccam._resident.scheduler.shares import Holding, is_late, share_blocks
 from dask_ccam._resident.spec import MIN_BLOCK_BYTES, ProductRequest, ReadRequest, ReduceRequest
 from dask_ccam._scheduler.costs import Costs
+from dask_ccam._scheduler.race.running import RunningRace
 
 Share = list[tuple[int, int]]  # (group, block index) of the resident blocks that one task reads
 
 
-class ResidentRace(ABC):
-    """A `Race` over the blocks that exist when it is made. Unresponsive workers are left out."""
+class ResidentRace(Race):
+    """A race over the blocks that exist when it is made. Unresponsive workers are left out."""
 
     k: int  # the fewest blocks that may suffice
 
@@ -53,9 +55,6 @@ class ResidentRace(ABC):
     def tasks(self) -> Mapping[Key, GraphNode]:
         return self._tasks
 
-    def original(self, block: int) -> int:
-        return block
-
     def decode(self, key: Key, target: int, arrived: Sequence[int]) -> GraphNode | None:
         if (chosen := self._choose(arrived)) is None:
             return None
@@ -67,15 +66,12 @@ class ResidentRace(ABC):
         )
         return MarkedTask.of(key, mark, func, List(*(TaskRef(self.blocks[i]) for i in chosen)), *args)
 
-    def can_finish(self, workers: frozenset[str], lost: Collection[Key] = ()) -> bool:
-        """Whether the blocks of these workers suffice. A finished one may have left its home."""
-        holders = self.stored.context.store.holders
-        usable = [
-            i
-            for i, key in enumerate(self.blocks)
-            if key not in lost and not workers.isdisjoint(holders(key) or [self.homes[key]])
-        ]
-        return self._choose(usable) is not None
+    def can_finish(self, workers: frozenset[str], running: RunningRace | None = None) -> bool:
+        """Whether the blocks of these workers suffice. Once it is `running`, some may have left home."""
+        places = (running.whereabouts(key) if running else [self.homes[key]] for key in self.blocks)
+        return (
+            self._choose([i for i, place in enumerate(places) if not workers.isdisjoint(place)]) is not None
+        )
 
     def _locate(self, groups: Sequence[int], workers: WorkerSets) -> list[tuple[str, int, int]]:
         """(worker, group, block index) for every block that can be reached."""
@@ -179,8 +175,8 @@ class ProductRace(StripeRace):
         self.k = self._fewest = max(1, self.k - doubled)
         first = self._first_shares(held, speeds) if speeds else None
         self._multiply(first or held)
-        self.spares = sorted(set(held).difference(first or held), key=lambda holding: holding[:3])
-        self._spare_keys = {h: encoding.groups[h.stripe].blocks[h.block] for h in self.spares}
+        spares = sorted(set(held).difference(first or held), key=lambda holding: holding[:3])
+        self.spares = {h: encoding.groups[h.stripe].blocks[h.block] for h in spares}
         if self.spares:
             self.k = len(self.blocks)
 
@@ -209,9 +205,9 @@ class ProductRace(StripeRace):
         awaited = {stripe for i in out for stripe, _ in self._shares[i]}
         # A repair may have given a spare's index to a block of another code.
         current = set(self.stored.keys())
-        intact = [h for h, key in self._spare_keys.items() if key in current and store.holders(key)]
+        intact = [h for h, key in self.spares.items() if key in current and store.holders(key)]
         self._multiply([h for h in intact if h.stripe in awaited and h.worker in workers.responsive])
-        self.spares, self.k = [], min(self.k, self._fewest)
+        self.spares, self.k = {}, min(self.k, self._fewest)
         return True
 
     def _multiply(self, held: list[Holding]) -> None:

@@ -66,8 +66,11 @@ class Rebuilder:
 
     def __post_init__(self) -> None:
         self.pending: dict[PersistedChunk, Rebuild] = {}
-        # A feature whose tasks decode what they read may hold a repair back.
-        self.can_wait: Callable[[PersistedChunk], bool] = lambda chunk: False
+        self._vetoes: list[Callable[[PersistedChunk], bool]] = []
+
+    def postpone_while(self, can_wait: Callable[[PersistedChunk], bool]) -> None:
+        """For a feature whose tasks decode what they read: a chunk is not rebuilt while this holds."""
+        self._vetoes.append(can_wait)
 
     def request(self, chunk: PersistedChunk, delay: float = 0.0) -> None:
         now = monotonic()
@@ -117,7 +120,7 @@ class Rebuilder:
                 if chunk.lineage and chunk.ts.state == "no-worker":
                     self.chunks.give_up(chunk, reason)
                     del self.pending[chunk]
-            elif has_room(builders.total(), nbytes, workers) and not self.can_wait(chunk):
+            elif has_room(builders.total(), nbytes, workers) and not any(v(chunk) for v in self._vetoes):
                 if (reads := self._start(chunk, rebuild, workers, builders)) is None:
                     return
                 nbytes += reads

@@ -33,7 +33,7 @@ class Races:
     defer: Defer
 
     def __post_init__(self) -> None:
-        self._running: dict[RunningRace, Callable[[RunningRace], None]] = {}
+        self._running: dict[RunningRace, Callable[[RunningRace], None] | None] = {}
         self._stale: set[RunningRace] = set()
 
     def __iter__(self) -> Iterator[RunningRace]:
@@ -47,23 +47,22 @@ class Races:
         race: Race,
         label: str,
         members: Mapping[TaskState, Key],
-        on_exhausted: Callable[[RunningRace], None] | None = None,
-        on_refused: Callable[[Key], None] = lambda target: None,
-        prepare: Callable[[TaskState], None] = lambda ts: None,
-        joint: bool = False,
-    ) -> None:
+        prepare: Callable[[TaskState], None],
+        on_refused: Callable[[], None] = lambda: None,
+        on_over: Callable[[RunningRace], None] | None = None,
+    ) -> RunningRace:
         """Start a race. `members` are the user's tasks behind each target.
 
-        `on_exhausted` is told when no decode is left to try; by default the targets' own tasks then run.
-        `on_refused` hears of each `InaccurateDecode`, and `prepare` sees each side task before it starts.
-        A `joint` race has one decode for all of its targets.
+        `prepare` sees each side task before it starts, and `on_refused` hears of each `InaccurateDecode`.
+        With `on_over`, the race also stops when no decode is left to try, and that hears of either end.
+        Without, it goes on beside the targets' own tasks.
         """
         running: RunningRace = RunningRace(
             self.adapter, self.side, self.agents, self.history, race, label,
-            lambda: self.touch(running), on_refused, joint,
+            lambda: self.touch(running), on_refused,
         )  # fmt: skip
         running.members.update(members)
-        self._running[running] = on_exhausted or (lambda over: self.adapter.retry_held(over.members))
+        self._running[running] = on_over
         self.history.groups.append(running.row)
         for ts in members:
             self.tasks.record(ts).notes[RACE] = running
@@ -76,9 +75,11 @@ class Races:
 
         running.start(enrol)
         self.touch(running)
+        return running
 
     def stop(self, running: RunningRace) -> None:
-        if self._running.pop(running, None):
+        if running in self._running:
+            del self._running[running]
             for ts in running.members:
                 if self.of(ts) is running:
                     self.tasks.records[ts].notes.pop(RACE, None)
@@ -98,10 +99,13 @@ class Races:
         self._stale.discard(running)
         if running not in self._running:
             return
-        if not running.review():
+        on_over = self._running[running]
+        if not running.review() or (running.exhausted and on_over):
             self.stop(running)
+            if on_over:
+                on_over(running)
         elif running.exhausted:
-            self._running[running](running)
+            self.adapter.retry_held(running.members)
 
     def transition(self, ts: TaskState, record: TaskRecord) -> None:
         if (running := record.notes[RACE]).members[ts] == ts.key:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from dask.typing import Key
 from distributed.scheduler import TaskState, WorkerState
@@ -21,6 +21,10 @@ from dask_ccam._scheduler.tasks import mark_of
 MAX_DECODE_MISHAPS = 3  # per target; the guard's rejections are not mishaps
 
 
+def still_owed(side: SideTasks, targets: Iterable[Key]) -> list[Key]:
+    return [key for key in targets if (ts := side.scheduler.tasks.get(key)) and side.wanted_by_user(ts)]
+
+
 class RunningRace:
     """The state of one `Race` on the cluster."""
 
@@ -33,13 +37,11 @@ class RunningRace:
         race: Race,
         label: str,
         changed: Callable[[], None],
-        on_refused: Callable[[Key], None],
-        joint: bool,
+        on_refused: Callable[[], None],
     ) -> None:
         self.adapter, self.side, self.agents, self.history = adapter, side, agents, history
-        self._on_refused, self._joint = on_refused, joint
         self.race = race
-        self._changed = changed
+        self._changed, self._on_refused = changed, on_refused
         self.blocks, self.targets = list(race.blocks), list(race.targets)
         self.originals = {key: race.original(block) for block, key in enumerate(self.blocks)}
         self.coded = [key for key in self.blocks if key not in self.targets]
@@ -48,7 +50,7 @@ class RunningRace:
         self.inputs: set[Key] = set()
         # Targets whose own tasks are held back for as long as decoding may yet give them.
         self.benched = {key for key in self.targets if key not in self.blocks}
-        self.exhausted = False
+        self.exhausted = self.stopped = False
         self.failure: Failure | None = None
         self.row = GroupRow(
             name=label, k=race.k, n=len(self.blocks), arrived=0, decoded=0,
@@ -100,11 +102,17 @@ class RunningRace:
         )
 
     def stop(self) -> None:
-        self.row["running"] = False
+        self.stopped, self.row["running"] = True, False
         self.side.release([*self._attempts.values(), *self._pins.values(), *self.coded])
 
     def placed(self, ts: TaskState, ws: WorkerState) -> None:
         self.seats.setdefault(self.members[ts], set()).add(ws)
+
+    def whereabouts(self, block: Key) -> set[str]:
+        """The workers that hold a block with a home, or else that home. None do if the block is gone."""
+        if (ts := self.adapter.scheduler.tasks.get(block)) is None:
+            return set()
+        return {ws.address for ws in ts.who_has or ()} or {self.race.homes[block]}
 
     def _note_failure(self, key: Key) -> None:
         if ts := self.adapter.scheduler.tasks.get(key):
@@ -155,17 +163,13 @@ class RunningRace:
 
     def decoding(self, ts: TaskState) -> bool:
         """Whether the block that `ts` works on is being decoded."""
-        return bool(self._attempts) if self._joint else self.members[ts] in self._attempts
+        return bool(self._attempts) if self.race.joint else self.members[ts] in self._attempts
 
     def review(self) -> bool:
         """Bring the race up to date. Returns whether it still owes a target."""
         self._pin_finished_targets()
-        owed = [
-            key
-            for key in self.targets
-            if (ts := self.adapter.scheduler.tasks.get(key)) and self.side.wanted_by_user(ts)
-        ]
-        if self._joint and owed:
+        owed = still_owed(self.side, self.targets)
+        if self.race.joint and owed:
             owed = self.targets[:1]  # which stands for all
         for key in self._rejected.difference(owed, self._decoded):
             self._rejected.discard(key)
@@ -221,12 +225,12 @@ class RunningRace:
             self._attempts[target], self._basis[target] = key, basis
             self.side.submit(
                 {key: task}, [key], on_done=lambda key, ok: self._decode_done(target, key, ok),
-                like=target, adopt_as=target, parts=self.targets if self._joint else (),
+                like=target, adopt_as=target, parts=self.targets if self.race.joint else (),
             )  # fmt: skip
 
     def credit(self, source: TaskState, target: Key) -> bool:
         """Count an adoption, if it was of one of this race's decodes."""
-        if self._attempts.get(self.targets[0] if self._joint else target) != source.key:
+        if self._attempts.get(self.targets[0] if self.race.joint else target) != source.key:
             return False
         self._decoded.add(target)
         mark = mark_of(source)
@@ -242,7 +246,7 @@ class RunningRace:
             if self.side.was_refused(key):
                 self.history.totals["refused_decodes"] += 1
                 self._rejected.add(target)
-                self._on_refused(target)
+                self._on_refused()
         self._attempts.pop(target, None)
         self.side.release([key])
         self._changed()
