@@ -2,15 +2,27 @@
 
 from __future__ import annotations
 
-from collections import deque
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Mapping
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, Protocol
 
 
 class Cancelled(Exception):
     """Nobody needs the running task's result any more."""
+
+
+class Listener(Protocol):
+    """How a running task keeps in touch with its feature on the scheduler. The event loop calls it."""
+
+    def status(self) -> Any:
+        """What each pulse says of the task."""
+
+    def told(self, message: Any) -> None:
+        """The scheduler has sent the task a message."""
+
+    def fetched(self, values: Mapping[Any, Any]) -> None:
+        """The worker has fetched these results, by their keys."""
 
 
 @dataclass
@@ -19,11 +31,8 @@ class Watch:
 
     cancelled: Callable[[], bool]
     counts: dict[str, int] = field(default_factory=dict)
-    # For a task made of parts that other workers can do for it:
-    left: Sequence[float] = ()  # the share of each part that it has yet to begin
-    promised: frozenset[int] = frozenset()  # the parts to leave until last
-    helpers: set[Hashable] = field(default_factory=set)  # the keys of the tasks that do those
-    gifts: deque[Any] = field(default_factory=deque)  # their results, as they arrive
+    listener: Listener | None = None  # the task's own, if it sets one
+    steered: bool = False  # that has been told something
 
 
 watch: ContextVar[Watch | None] = ContextVar("dask_ccam_watch", default=None)

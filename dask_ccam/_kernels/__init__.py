@@ -8,11 +8,12 @@ from dask_ccam._kernels.dtypes import working_dtype
 from dask_ccam._kernels.jit import lazy_kernel
 from dask_ccam._kernels.mixing import combine, warm
 from dask_ccam._kernels.product import add_blocks, panel_product
-from dask_ccam._kernels.strips import STRIPS, has_strips, rows_of, strip_product
+from dask_ccam._kernels.strips import STRIPS, StripProduct, has_strips, rows_of
 from dask_ccam._kernels.triangles import pack_triangle, unpack_triangle
 
 __all__ = [
     "STRIPS",
+    "StripProduct",
     "add_blocks",
     "combine",
     "has_strips",
@@ -20,7 +21,6 @@ __all__ = [
     "pack_triangle",
     "panel_product",
     "rows_of",
-    "strip_product",
     "unpack_triangle",
     "warm",
     "working_dtype",

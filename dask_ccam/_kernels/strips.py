@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import numpy as np
 
-from dask_ccam import _events
 from dask_ccam._kernels import blas
 from dask_ccam._kernels.floats import is_symmetric
 from dask_ccam._kernels.pieces import Pair, blas_depth, pieces
@@ -24,7 +23,7 @@ def rows_of(strips: range, height: int) -> slice:
 
 
 def has_strips(pairs: Sequence[tuple[Any, Any]], dtype: np.dtype) -> bool:
-    """Whether `strip_product` takes these chunks, and they are worth it."""
+    """Whether `StripProduct` takes these chunks, and they are worth it."""
     chunks = [chunk for pair in pairs for chunk in pair]
     if not (dtype.char in blas.PREFIXES and dtype.isnative and chunks):
         return False
@@ -52,28 +51,28 @@ def next_run(done: Sequence[int], steps: int, promised: Collection[int]) -> rang
     return range(start, stop)
 
 
-def strip_product(
-    pairs: Sequence[Pair], dtype: np.dtype, unwrap: Callable[[Any], tuple[range, np.ndarray] | None]
-) -> np.ndarray:
-    """The sum of the pairs' products. It never waits for help.
+class StripProduct:
+    """The sum of the pairs' products. It is in `out` once no step is left."""
 
-    `unwrap` gives the strips that a gift covers and their rows, or None to turn it down.
-    """
-    watch = _events.watch.get() or _events.Watch(cancelled=lambda: False)
-    out = np.empty((len(pairs[0][0]), pairs[0][1].shape[1]), dtype)
-    steps = list(pieces(pairs, blas_depth(*out.shape)))
-    done = [0] * STRIPS
-    while True:
-        _events.checkpoint()
-        while watch.gifts:
-            if gift := unwrap(watch.gifts.popleft()):
-                strips, values = gift
-                out[rows_of(strips, len(out))] = values
-                done[strips.start : strips.stop] = [len(steps)] * len(strips)
-        if not (run := next_run(done, len(steps), watch.promised)):
-            return out
-        step, rows = done[run.start], rows_of(run, len(out))
-        done[run.start : run.stop] = [step + 1] * len(run)
-        watch.left = [1 - count / len(steps) for count in done]
-        left, right = steps[step]
-        blas.gemm(out[rows], left[rows], right, accumulate=step > 0)
+    def __init__(self, pairs: Sequence[Pair], dtype: np.dtype) -> None:
+        self.out = np.empty((len(pairs[0][0]), pairs[0][1].shape[1]), dtype)
+        self._steps = list(pieces(pairs, blas_depth(*self.out.shape)))
+        self._done = [0] * STRIPS
+
+    def left(self) -> list[float]:
+        """The share of each strip that is yet to be begun."""
+        return [1 - count / len(self._steps) for count in self._done]
+
+    def fill(self, strips: range, values: np.ndarray) -> None:
+        self.out[rows_of(strips, len(self.out))] = values
+        self._done[strips.start : strips.stop] = [len(self._steps)] * len(strips)
+
+    def step(self, promised: Collection[int]) -> bool:
+        """Take some strips further, and the promised ones last. False if all were finished."""
+        if not (run := next_run(self._done, len(self._steps), promised)):
+            return False
+        step, rows = self._done[run.start], rows_of(run, len(self.out))
+        self._done[run.start : run.stop] = [step + 1] * len(run)
+        left, right = self._steps[step]
+        blas.gemm(self.out[rows], left[rows], right, accumulate=step > 0)
+        return True

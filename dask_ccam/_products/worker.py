@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Sequence
+from collections import deque
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from dask_ccam import _kernels
+from dask_ccam import _events, _kernels
 from dask_ccam._worker.fingerprint import fingerprint
 
 
@@ -19,6 +20,44 @@ class Gift(NamedTuple):
     strips: range
     values: np.ndarray
     inputs: list[int | None]  # their fingerprints
+
+
+class HelpedPanel:
+    """A panel of which other workers may deliver some strips while it runs. It is its task's `Listener`."""
+
+    def __init__(self, product: _kernels.StripProduct, chunks: Sequence[Any]) -> None:
+        self._product, self._chunks = product, chunks
+        self._promised: frozenset[int] = frozenset()
+        self._helpers: set[str] = set()
+        self.gifts: deque[Gift] = deque()
+
+    def status(self) -> list[float]:
+        return self._product.left()
+
+    def told(self, message: tuple[str, Sequence[int]]) -> None:
+        """The task of this key has begun these strips."""
+        helper, strips = message
+        self._helpers.add(helper)
+        self._promised = self._promised.union(strips)
+
+    def fetched(self, values: Mapping[Any, Any]) -> None:
+        self.gifts.extend(value for key, value in values.items() if key in self._helpers)
+
+    def run(self) -> np.ndarray:
+        """It never waits for help."""
+        if watch := _events.watch.get():
+            watch.listener = self
+        while True:
+            _events.checkpoint()
+            while self.gifts:
+                self._accept(self.gifts.popleft())
+            if not self._product.step(self._promised):
+                return self._product.out
+
+    def _accept(self, gift: Gift) -> None:
+        """An input that was computed again for the helper may have come out differently."""
+        if None not in gift.inputs and gift.inputs == [fingerprint(chunk) for chunk in self._chunks]:
+            self._product.fill(gift.strips, gift.values)
 
 
 def multiply(
@@ -38,7 +77,7 @@ def multiply(
         )
         return functools.reduce(operator.iadd, dots)
     if _kernels.has_strips(pairs := list(zip(lefts, rights, strict=True)), result_dtype):
-        return _kernels.strip_product(pairs, result_dtype, functools.partial(_unwrap, chunks))
+        return HelpedPanel(_kernels.StripProduct(pairs, result_dtype), chunks).run()
     return _kernels.panel_product(lefts, rights, result_dtype)
 
 
@@ -142,12 +181,6 @@ def _is_stack_of_strided_dots(left: Any, right: Any) -> bool:
 
 def _is_unsliceable(chunk: Any) -> bool:
     return "scipy.sparse" in type(chunk).__module__ and chunk.format not in ("csr", "csc")
-
-
-def _unwrap(chunks: Sequence[Any], gift: Gift) -> tuple[range, np.ndarray] | None:
-    """An input that was computed again for the helper may have come out differently."""
-    same = None not in gift.inputs and gift.inputs == [fingerprint(chunk) for chunk in chunks]
-    return (gift.strips, gift.values) if same else None
 
 
 def _operands(

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import Literal, NotRequired, TypedDict
+from typing import Any, Literal, NotRequired, TypedDict
 
 from dask.typing import Key
 
@@ -14,7 +13,7 @@ LISTEN = "ccam-listen"
 ABANDON = "ccam-abandon"
 HANG_UP = "ccam-hang-up"
 DISMISS = "ccam-dismiss"
-PROMISE = "ccam-promise"
+TELL = "ccam-tell"  # a running task something, by way of its `Listener`
 MAKE_ROOM = "ccam-make-room"  # for second copies and trials, if every thread is taken
 # Stream operations to the scheduler
 PULSE = "ccam-pulse"
@@ -61,6 +60,7 @@ class Findings(TypedDict, total=False):
     counts: dict[str, int]
     refused: bool  # it raised InaccurateDecode, and has no result
     confined: bool  # and it had no effect
+    steered: bool  # by a TELL, so its time says nothing of its worker
     digest: int
     receipt: bytes  # the pickled result, if it is small and could not be made again
 
@@ -77,4 +77,4 @@ class Pulse(TypedDict):
     cancelled: list[tuple[Key, float]]  # the same for cancelled tasks that still hold a thread
     strangers: NotRequired[list[Key]]  # those of both kinds that came without orders
     transfers: list[tuple[str, float, float, bool]]  # sender, bytes, seconds, finished
-    left: NotRequired[list[tuple[Key, Sequence[float]]]]  # of each part, for tasks that can take help
+    statuses: NotRequired[list[tuple[Key, Any]]]  # of the running tasks that have a `Listener`

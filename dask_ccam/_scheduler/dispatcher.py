@@ -217,7 +217,7 @@ class Dispatcher:
             findings = (ts.metadata or {}).pop(messages.NAME, {})
             if "confined" in findings:
                 self.repeats.came_out_pure(ts, record)
-            self.observer.finished(ts, record, worker, span)
+            self.observer.finished(ts, record, worker, span, steered="steered" in findings)
             if record.side and record.side.adopt_as:
                 record.side.findings = findings
             else:

@@ -56,10 +56,10 @@ class Observer:
             return "plain"  # the first k blocks that the workers keep are the work that had to be done anyway
         return _KINDS.get(record.mark.role, "parity" if side and not side.home else "plain")
 
-    def finished(self, ts: TaskState, record: TaskRecord, worker: str, span: Interval) -> None:
+    def finished(self, ts: TaskState, record: TaskRecord, worker: str, span: Interval, steered: bool) -> None:
         mark, seconds = record.mark, span[1] - span[0]
         self.history.add_span(worker, ts.key, self._kind(ts, record), *span)
-        if mark and not record.helped and worker in self.profiles.workers:
+        if mark and not steered and worker in self.profiles.workers:
             self.profiles.record_throughput(
                 monotonic(), worker, (mark.terms.token, mark.role), mark.flops, seconds
             )

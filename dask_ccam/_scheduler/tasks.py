@@ -113,7 +113,6 @@ class TaskRecord:
     # Timing
     hit: bool = False  # it has met a straggler
     progress: float | None = None  # the share of it that was done by then
-    helped: bool = False  # others did parts of it, so its time says nothing of its worker
     # Its result
     receipt: bytes | None = None  # its pickled result, if that is small: a write need not run again
     version: Version | None = None
@@ -228,7 +227,7 @@ class TrackedTasks:
     def deactivate(self, ts: TaskState) -> None:
         if record := self.active.pop(ts, None):
             record.submission.unfinished -= 1
-            record.urgent, record.hit, record.helped, record.progress = False, False, False, None
+            record.urgent, record.hit, record.progress = False, False, None
             self.heavy -= record.heavy
 
     def forget(self, ts: TaskState) -> None:

@@ -89,7 +89,7 @@ class Agent(WorkerPlugin):
             messages.ABANDON: self._abandon,
             messages.HANG_UP: self._hang_up,
             messages.DISMISS: self._dismiss,
-            messages.PROMISE: self._promise,
+            messages.TELL: self._tell,
             messages.MAKE_ROOM: self._make_room,
         }
         worker.stream_handlers.update(self._handlers)
@@ -117,11 +117,13 @@ class Agent(WorkerPlugin):
             if sender in replaced or self._adapter.fetches_in_vain(sender):
                 self._adapter.abandon(sender)
 
-    def _promise(self, key: Key, helper: Key, parts: list[int]) -> None:
-        """Another worker has begun these parts of a running task."""
-        if watch := self._watches.get(key):
-            watch.promised |= frozenset(parts)
-            watch.helpers.add(helper)
+    def _tell(self, key: Key, message: Any) -> None:
+        if (watch := self._watches.get(key)) and (listener := watch.listener):
+            watch.steered = True
+            listener.told(message)
+
+    def _listeners(self) -> dict[Key, _events.Listener]:
+        return {key: listener for key, watch in self._watches.items() if (listener := watch.listener)}
 
     def _make_room(self) -> None:
         def repeats(ts: TaskState) -> bool:
@@ -170,7 +172,7 @@ class Agent(WorkerPlugin):
                 key for key, (ts, _) in self._running.items() if messages.NAME not in (ts.annotations or {})
             ],
             transfers=transfers,
-            left=[(key, watch.left) for key, watch in self._watches.items() if watch.left],
+            statuses=[(key, listener.status()) for key, listener in self._listeners().items()],
         )
         self._last, self._last_cpu = now, cpu
         self._worker.batched_send({"op": messages.PULSE, "pulse": pulse})
@@ -179,8 +181,8 @@ class Agent(WorkerPlugin):
         return sender, fetch.nbytes, monotonic() - fetch.started, finished
 
     def _fetched(self, sender: str, fetch: Fetch, values: Mapping[Key, object]) -> None:
-        for watch in self._watches.values():
-            watch.gifts.extend(value for key, value in values.items() if key in watch.helpers)
+        for listener in self._listeners().values():
+            listener.fetched(values)
         if self._timer:
             self._transfers.append(self._describe(sender, fetch, True))
 
@@ -235,12 +237,14 @@ class Agent(WorkerPlugin):
             event = await execute()
         finally:
             del self._watches[ts.key]
-            watch.gifts.clear()  # the thread's context may outlive the task
+            watch.listener = None  # the thread's context may outlive the task
             if ts.run_spec is attempt:
                 ts.run_spec = spec
         findings = attempt.findings
         if watch.counts:
             findings["counts"] = dict(watch.counts)
+        if watch.steered:
+            findings["steered"] = True
         ts.metadata.pop(messages.NAME, None)
         if findings:
             ts.metadata[messages.NAME] = findings

@@ -2,6 +2,7 @@
 
 import threading
 import types
+from unittest import mock
 
 import dask.array as da
 import numpy as np
@@ -42,7 +43,8 @@ def helped(arguments, events):
     calls, rows = iter(range(10**6)), []
 
     def cancelled():
-        events.get(next(calls), lambda _: None)(watch)
+        if watch.listener:
+            events.get(next(calls), lambda _: None)(watch)
         return False
 
     def gemm(out, *args, **kwargs):
@@ -59,11 +61,15 @@ def helped(arguments, events):
 
 
 def promise(parts):
-    return lambda watch: setattr(watch, "promised", watch.promised | set(parts))
+    return lambda watch: watch.listener.told(("helper", parts))
 
 
 def deliver(gift):
-    return lambda watch: watch.gifts.append(gift)
+    def arrive(watch):
+        watch.listener.told(("helper", ()))
+        watch.listener.fetched({"helper": gift, "another result": None})
+
+    return arrive
 
 
 @settings(derandomize=True, deadline=None, max_examples=200)
@@ -135,7 +141,7 @@ def stall(monkeypatch):
     def gemm(out, *args, **kwargs):
         state.owner = get_worker()
         state.rows += len(out)
-        while not (_events.watch.get().gifts or state.over.wait(0.01)):
+        while not (_events.watch.get().listener.gifts or state.over.wait(0.01)):
             pass
         state.over.set()
         blas.gemm(out, *args, **kwargs)
@@ -166,8 +172,9 @@ def bystander(idle):
 @ccam_cluster(workers=4)
 async def test_an_idle_worker_does_the_last_rows(c, s, *workers, stall):
     product, expected, idle = await start(c, stall, workers)
-    with frozen(bystander(idle)):
+    with mock.patch.object(plugin_of(s).costs, "learn") as learn, frozen(bystander(idle)):
         await wait(product)
+    assert "panel" not in [call.args[0].role for call in learn.mock_calls]  # its time is not a usual one
     np.testing.assert_allclose(await c.compute(product), expected)
     assert stall.rows < 64
     assert any("gave" in event["message"] for event in totals(s)["events"])
@@ -199,7 +206,7 @@ async def test_no_help_changes_a_bit_under_redundancy_0(c, s, *workers, stall):
     product, _, idle = await start(c, stall, workers, redundancy=0)
     plugin = plugin_of(s)
     with frozen(bystander(idle)):
-        await until(lambda: plugin.adapter.sidelined and plugin.agents.states[stall.owner.address].left)
+        await until(lambda: plugin.adapter.sidelined and plugin.agents.states[stall.owner.address].statuses)
         for extension in plugin.extensions * 2:
             extension.tick()
         assert not [key for key in s.tasks if "help" in str(key)]

@@ -87,7 +87,7 @@ class Sharing:
             ws, speed = scheduler.workers[address], self.profiles.workers[address].speed
             if ws in sidelined or not (speed < 1 or sidelined):
                 continue
-            for key, left in agent.left.items():
+            for key, left in agent.statuses.items():
                 if (ts := scheduler.tasks.get(key)) and ts.processing_on is ws and self._may_share(ts):
                     kept = self.shared[ts].kept if ts in self.shared else STRIPS
                     seconds = self.costs.seconds(ts) / STRIPS / speed
@@ -112,7 +112,7 @@ class Sharing:
         task = find_product_task(ts.run_spec)
         assert task
         seconds, delivery = self.costs.seconds(ts), task.mark.nbytes / self.costs.link(owner)
-        able = [ws for ws in idle.intersection(self.adapter.eligible(ts)) if ws is not owner]
+        able = sorted(idle.intersection(self.adapter.eligible(ts)) - {owner}, key=lambda ws: ws.address)
         volunteers = {
             ws: Volunteer(
                 self.costs.transfer_seconds(ts, task.mark, ws),
@@ -138,12 +138,11 @@ class Sharing:
         shape = mark.shape[0] * count // STRIPS, mark.shape[1]
         part = ProductMark(mark.terms, "help", mark.block, shape, mark.flops * count / STRIPS)
         panel.helpers.append(key)
-        self.tasks.record(ts).helped = True
 
         def send_to_helper(helper: TaskState) -> None:
             self.tasks.record(helper).destination = ws
 
-        self.adapter.send(owner.address, messages.PROMISE, key=ts.key, helper=key, parts=list(strips))
+        self.adapter.send(owner.address, messages.TELL, key=ts.key, message=(key, list(strips)))
         self.side.submit(
             {key: ProductTask.of(key, part, multiply_strips, strips, *task.arguments)},
             [key],

@@ -42,7 +42,7 @@ def _best_holders(chunk: TaskState, last_reader: WorkerState) -> list[WorkerStat
     readers = {waiter.processing_on for waiter in chunk.waiters or ()}
     return sorted(
         chunk.who_has or (),
-        key=lambda ws: (ws not in readers, ws is not last_reader or not chunk.waiters, ws.nbytes),
+        key=lambda ws: (ws not in readers, ws is not last_reader or not chunk.waiters, ws.nbytes, ws.address),
     )
 
 
@@ -87,7 +87,9 @@ class Streams:
 
     def finished(self, ts: TaskState, record: TaskRecord) -> None:
         if record.queues and ts.who_has:
-            self.defer(partial(self._trim, ts, next(iter(ts.who_has)), record.notes[_STREAM]))
+            self.defer(
+                partial(self._trim, ts, min(ts.who_has, key=lambda ws: ws.address), record.notes[_STREAM])
+            )
 
     def _trim(self, panel: TaskState, worker: WorkerState, stream: Stream) -> None:
         """Drop the copies of a finished panel's inputs that nobody is about to read."""

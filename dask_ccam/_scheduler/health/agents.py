@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import asyncio
 from collections import Counter, deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import Any
 
 from dask.typing import Key
 from distributed.scheduler import TaskState, WorkerState
@@ -40,7 +41,7 @@ class AgentState:
     lacks_package: bool = False
     idle_for: float = 0.0  # seconds in which it has had CPU time to spare
     running: dict[Key, float] = field(default_factory=dict)  # since when
-    left: dict[Key, Sequence[float]] = field(default_factory=dict)  # of each part of a running task
+    statuses: dict[Key, Any] = field(default_factory=dict)  # what running tasks say of themselves
     clogs: list[float] = field(default_factory=list)  # seconds that cancelled tasks should still take
     ghosts: set[Key] = field(default_factory=set)  # tasks taken from it that it may still be running
     strangers: set[Key] = field(default_factory=set)  # its running tasks that the plugin does not look after
@@ -180,7 +181,7 @@ class Agents:
             return
         self._profiles.hear(now, address, pulse["cpu"] / pulse["wall"])
         agent.running = {key: now - age for key, age in pulse["running"]}
-        agent.left = dict(pulse.get("left", ()))
+        agent.statuses = dict(pulse.get("statuses", ()))
         agent.clogs = [max(age, self.interval) for _, age in pulse["cancelled"]]
         agent.ghosts = {key for key, _ in pulse["cancelled"]}
         agent.strangers = set(pulse.get("strangers", ()))
@@ -225,7 +226,7 @@ class Agents:
             for address, agent in self.states.items():
                 self._listen(address, messages.LEASE if listening else 0.0, busy and self._to_probe(address))
                 if not listening:
-                    agent.running, agent.left, agent.clogs, agent.ghosts = {}, {}, [], set()
+                    agent.running, agent.statuses, agent.clogs, agent.ghosts = {}, {}, [], set()
                     agent.strangers = set()
         # After a stall of the scheduler's own, most pulses are still unread.
         self._unread = (
