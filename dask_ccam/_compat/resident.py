@@ -113,7 +113,7 @@ class KeyAdapter:
 
     def holders(self, key: Key) -> list[str]:
         ts = self.scheduler.tasks.get(key)
-        return [ws.address for ws in ts.who_has or ()] if ts else []
+        return sorted(ws.address for ws in ts.who_has or ()) if ts else []
 
     def nbytes(self, key: Key) -> int:
         ts = self.scheduler.tasks.get(key)

@@ -16,7 +16,6 @@ from dask_ccam._promotion import policy
 from dask_ccam._promotion.operands import ChunkedMatrix
 from dask_ccam._protocol.snapshot import ResidentRow
 from dask_ccam._resident.memory import step_bytes
-from dask_ccam._resident.scheduler.dataset import RowDataset
 from dask_ccam._resident.scheduler.encoding import Encoding
 from dask_ccam._resident.scheduler.registry import ResidentRegistry
 from dask_ccam._resident.scheme import MatrixScheme, auto_redundancy
@@ -102,9 +101,8 @@ class Promotions:
         first = matrix.keys[0][0]
         source = first[0] if isinstance(first, tuple) else first
         name = f"{PROMOTED}-{self.side.new_name()[:8]}-{source}"
-        self.residents.create(name, spec, client="", patience=patience)
-        dataset = self.residents.datasets[name]
-        assert isinstance(dataset, RowDataset) and isinstance(dataset.original, Encoding)
+        dataset = self.residents.create(name, spec, client="", patience=patience)
+        assert isinstance(dataset.original, Encoding)
         size = format_bytes(math.prod(matrix.shape) * matrix.dtype.itemsize)
         reason = f"its {size} were multiplied {uses} times, and the workers have room for coded blocks"
         self.by_matrix[matrix] = Promotion(name, dataset.original, reason)

@@ -110,7 +110,7 @@ class RechunkExtension(Deliveries[Sources, OwedChunk]):
             (side := plugin.tasks.side(other)) and side.home for other in others
         ):
             return False
-        return monotonic() < self._repair_at.setdefault(chunk.key, monotonic() + chunk.owner.patience)
+        return monotonic() < self._repair_at.setdefault(chunk.key, monotonic() + chunk.owner.context.patience)
 
     def _request(self, ts: TaskState) -> bool:
         if ts.key not in self._owed:

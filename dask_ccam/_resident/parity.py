@@ -32,11 +32,15 @@ class ParityBlock:
     def __sizeof__(self) -> int:
         return self.data.nbytes + sum(len(manifest.skeleton) for manifest in self.manifests)
 
+    def detached(self) -> ParityBlock:
+        """It is no view of anything, and no kernel needs it aligned."""
+        return self
 
-def encode_parity(chunks: list[PackedChunk], count: int) -> list[ParityBlock]:
+
+def encode_parity(chunks: list[PackedChunk], indices: list[int]) -> dict[int, ParityBlock]:
     manifests = [ChunkManifest(chunk.skeleton, list(map(checksum, chunk.parts))) for chunk in chunks]
     originals = [_concatenate(chunk.parts) for chunk in chunks]
-    return [ParityBlock(encode_shard(originals, len(chunks) + i), manifests) for i in range(count)]
+    return {i: ParityBlock(encode_shard(originals, i), manifests) for i in indices}
 
 
 def rebuild_chunk(indices: list[int], blocks: list[PackedChunk | ParityBlock], target: int) -> Any:

@@ -13,6 +13,8 @@ import numpy as np
 from dask.typing import Key
 from distributed.comm import get_address_host
 
+from dask_ccam._protocol.snapshot import ResidentRow
+
 PLACEHOLDER = "gate"  # the role of a task that never runs, and whose value a race delivers
 PROMOTED = "promoted"  # the kind of a data set that nobody asked for, and the start of its name
 # An operand up to this size travels inside the tasks, which saves a hop and depends on no worker.
@@ -57,6 +59,11 @@ class CodedSpec:
     view: EncodingView
     source: ChunkGrid
     sparse: bool = False
+    kind = "coded"
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.view.shape
 
 
 @dataclass(frozen=True)
@@ -69,6 +76,7 @@ class ReplicatedSpec:
     heights: tuple[int, ...]
     source: Sequence[Sequence[Key]]  # for each partition, a key of each array
     row_bytes: int  # of all arrays together
+    kind = "replicated"
 
 
 @dataclass(frozen=True)
@@ -78,15 +86,31 @@ class PersistedSpec:
     keys: Sequence[Key]
     shape: tuple[int, ...]  # of an array; otherwise the number of chunks
     redundancy: int
-    patience: float  # seconds to wait for a worker that is gone or silent
     rescue: bool
+    kind = "persisted"
 
 
-class PersistProgress(TypedDict):
-    """How far the parity of a persisted data set has got."""
+DatasetSpec = CodedSpec | ReplicatedSpec | PersistedSpec
 
-    bare: int  # chunks that still lack it
-    error: dict[str, Any] | None  # what keeps it from being computed
+
+class PlacingProgress(TypedDict):
+    """How far a new data set has got."""
+
+    attached: bool  # the scheduler holds the source, so the client need not
+    placed: int  # stripes, partitions or chunks
+    total: int
+    loss: str
+    error: dict[str, Any] | None  # what a task raised, if that keeps the data from being placed
+
+
+class DatasetStatus(TypedDict):
+    """What a client shows of its data set."""
+
+    row: ResidentRow
+    total: int  # stripes or partitions
+    bytes_by_worker: dict[str, int]
+    encodings: list[str]  # those made on demand
+    loss: str
 
 
 @dataclass(frozen=True)

@@ -13,6 +13,7 @@ from dask_ccam._codes.storage import Block, encode_stripe
 from dask_ccam._codes.storage_code import StripeCode
 from dask_ccam._codes.storage_product import Partial, decode_product, multiply_block
 from dask_ccam._events import checkpoint
+from dask_ccam._resident.parity import ParityBlock
 from dask_ccam._resident.spec import ProductRequest, ReduceRequest
 
 _DENSE = (np.ndarray, np.memmap)
@@ -55,7 +56,7 @@ def encode(stripe: np.ndarray, code: StripeCode, indices: list[int]) -> dict[int
     return dict(zip(indices, encode_stripe(stripe, code, indices)))
 
 
-def store_block(block: Block) -> Block:
+def store_block(block: Block | ParityBlock) -> Block | ParityBlock:
     return block.detached()
 
 

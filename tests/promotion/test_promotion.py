@@ -114,7 +114,7 @@ async def test_repair_waits_as_long_as_the_client_has_set(c, s, *workers, delay,
         await c.compute(product)
     await until(lambda: promoted(s))
     (dataset,) = plugin_of(s).extension(ResidentExtension).residents.datasets.values()
-    assert dataset.patience == seconds
+    assert dataset.context.patience == seconds
 
 
 @pytest.mark.parametrize(

@@ -95,7 +95,7 @@ CASES = [
 async def test_it_gives_the_chunks_and_the_bits_of_dasks_own(c, s, *workers, lost, monkeypatch):
     arrays = [await rows_of(c, noise(shape, dtype), old, redundancy=2) for shape, dtype, old, _ in CASES]
     with monkeypatch.context() as patch:
-        patch.setattr("dask_ccam._resident.scheduler.rebuilds.has_room", lambda *load: False)
+        patch.setattr("dask_ccam._resident.scheduler.rebuilds.Rebuilder._job_for", lambda *_: None)
         await kill(s, *workers[:lost])
         for x, (shape, dtype, old, new) in zip(arrays, CASES):
             found, plain = rechunk(x, new), da.from_array(noise(shape, dtype), old).rechunk(new)

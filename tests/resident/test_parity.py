@@ -39,7 +39,7 @@ def moved(value):
 def rebuilt(chunks, parities, lost, travels=moved):
     """The chunks among the `lost` blocks of their stripe, by index."""
     k = len(chunks)
-    coded = encode_parity([moved(pack(chunk)) for chunk in chunks], parities)
+    coded = encode_parity([moved(pack(chunk)) for chunk in chunks], range(k, k + parities)).values()
     blocks = [*(split(travels(chunk)) for chunk in chunks), *coded]
     basis = [i for i in range(k + parities) if i not in lost][:k]
     return {i: rebuild_chunk(basis, [moved(blocks[j]) for j in basis], i) for i in lost if i < k}
@@ -166,13 +166,13 @@ def test_every_kind_of_chunk_survives(kind):
 @pytest.mark.parametrize("kind", CODED)
 def test_a_parity_is_about_the_size_of_one_chunk(kind):
     packed = [pack(CODED[kind](np.random.default_rng(seed))) for seed in range(4)]
-    (parity,) = encode_parity(packed, 1)
+    (parity,) = encode_parity(packed, [4]).values()
     assert parity.data.nbytes <= sizeof(parity) < 0.3 * sum(map(sizeof, packed))
 
 
 def test_a_changed_chunk_is_left_out_or_named():
     chunks = list(np.random.default_rng(0).random((3, 50)))
-    parities = encode_parity(list(map(pack, chunks)), 2)
+    parities = encode_parity(list(map(pack, chunks)), [3, 4]).values()
     blocks = [split(chunks[1]), split(chunks[2] + 1), *parities]
     np.testing.assert_array_equal(rebuild_chunk([1, 2, 3, 4], blocks, 0), chunks[0])
     with pytest.raises(DataLost, match="in place"):

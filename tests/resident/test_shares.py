@@ -114,7 +114,7 @@ async def test_spares_are_not_taken_from_a_newer_code(c, s, *workers):
         return len(race.blocks) - before
 
     def is_settled(n):
-        return all(g.code.n == len(encoding.holders(g)) == n and not g.job for g in encoding.groups)
+        return not encoding.jobs and all(g.code.n == len(encoding.holders(g)) == n for g in encoding.groups)
 
     await kill(s, workers[3])
     await until(lambda: is_settled(3))

@@ -3,12 +3,10 @@
 from __future__ import annotations
 
 from html import escape
-from typing import TYPE_CHECKING
 
 from dask.utils import format_bytes
 
-if TYPE_CHECKING:
-    from dask_ccam._resident.scheduler.condition import DatasetStatus
+from dask_ccam._resident.spec import DatasetStatus
 
 
 def as_text(title: str, facts: dict[str, object], status: DatasetStatus | str) -> str:

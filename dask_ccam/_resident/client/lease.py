@@ -1,24 +1,16 @@
-"""A client's claim on resident data, and the conversation that puts the data in place."""
+"""A client's claim on resident data."""
 
 from __future__ import annotations
 
-import asyncio
-import pickle
 from collections.abc import Callable
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any, cast
+from typing import Any
 
 from distributed import Client, futures_of
-from distributed.core import clean_exception
 
 from dask_ccam._clock import new_id
-from dask_ccam._resident.client.progress import Progress
-from dask_ccam._resident.spec import CodedSpec, DataLost, ReplicatedSpec
-
-if TYPE_CHECKING:
-    from dask_ccam._resident.scheduler.condition import DatasetStatus
-
-_LONGEST_POLL = 0.1
+from dask_ccam._resident.client.placing import place
+from dask_ccam._resident.spec import CodedSpec, DataLost, DatasetStatus, ReplicatedSpec
 
 
 class Lease:
@@ -49,40 +41,23 @@ class Lease:
 
     async def place(self, spec: CodedSpec | ReplicatedSpec, sources: list[Any], verb: str) -> None:
         """Wait until the data is in place. `sources` hold its inputs, and are dropped as soon as possible."""
-        scheduler = self.client.scheduler
+
+        async def check_sources(attached: bool) -> None:
+            if attached:
+                sources.clear()
+            elif cancelled := [future.key for future in futures_of(sources) if future.cancelled()]:
+                raise DataLost(f"the input {cancelled[0]} was cancelled or lost")
+
         try:
-            await scheduler.ccam_resident_create(
-                name=self.name, spec=pickle.dumps(spec), client=self.client.id, patience=self._patience
-            )
-            with Progress(verb) as progress:
-                await self._wait(sources, progress)
+            await place(self.client, self.name, spec, self._patience, verb, check_sources, self.client.id)
+            await self.fetch_status()
         except BaseException:
             self._claim.release()
             with suppress(OSError, ValueError):  # the scheduler or the plugin has gone
-                await scheduler.ccam_resident_drop(name=self.name)
+                await self.client.scheduler.ccam_resident_drop(name=self.name)
             raise
         finally:
             sources.clear()
-
-    async def _wait(self, sources: list[Any], progress: Progress) -> None:
-        pause = 0.005
-        while True:
-            status = await self.fetch_status()
-            if status is None:
-                raise DataLost(f"the cluster was restarted before {self.name} was in place")
-            if status["error"]:
-                _, error, traceback = clean_exception(**status["error"])
-                raise cast(BaseException, error).with_traceback(traceback)
-            if status["loss"]:
-                raise DataLost(status["loss"])
-            progress.show(status["placed"], status["total"])
-            if status["attached"]:
-                sources.clear()
-                if status["placed"] == status["total"]:
-                    return
-            elif cancelled := [future.key for future in futures_of(sources) if future.cancelled()]:
-                raise DataLost(f"the input {cancelled[0]} was cancelled or lost")
-            await asyncio.sleep(pause := min(_LONGEST_POLL, 1.5 * pause))
 
     async def fetch_status(self) -> DatasetStatus | None:
         self.last_status = await self.client.scheduler.ccam_resident_status(name=self.name)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import dask.array as da
 import numpy as np
@@ -27,10 +27,14 @@ from dask_ccam._resident.memory import (
     stripe_copies,
 )
 from dask_ccam._resident.scheme import MatrixScheme, stored_dtype
-from dask_ccam._resident.spec import EMBEDDED_BYTES, ChunkGrid, CodedSpec, ProductRequest, ReadRequest
-
-if TYPE_CHECKING:
-    from dask_ccam._resident.scheduler.condition import DatasetStatus
+from dask_ccam._resident.spec import (
+    EMBEDDED_BYTES,
+    ChunkGrid,
+    CodedSpec,
+    DatasetStatus,
+    ProductRequest,
+    ReadRequest,
+)
 
 
 class ReadLayer(PlaceholderLayer):

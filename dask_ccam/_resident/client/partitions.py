@@ -5,7 +5,7 @@ from __future__ import annotations
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, NoReturn
+from typing import NoReturn
 
 import dask.array as da
 import numpy as np
@@ -13,9 +13,7 @@ from dask.array.core import Array
 
 from dask_ccam._resident.client import display
 from dask_ccam._resident.client.lease import Lease
-
-if TYPE_CHECKING:
-    from dask_ccam._resident.scheduler.condition import DatasetStatus
+from dask_ccam._resident.spec import DatasetStatus
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -2,23 +2,18 @@
 
 from __future__ import annotations
 
-import asyncio
-import pickle
 from collections.abc import Collection, Iterator
-from typing import Any, cast
+from typing import Any
 from weakref import WeakValueDictionary
 
 import dask
 from dask.typing import Key
 from distributed import Client, Future, futures_of
-from distributed.core import clean_exception
 
 from dask_ccam._clock import new_id
-from dask_ccam._resident.client.progress import Progress
+from dask_ccam._resident.client.placing import place
 from dask_ccam._resident.memory import WorkerMemory, parity_bytes, require_capacity
 from dask_ccam._resident.spec import DataLost, PersistedSpec
-
-_LONGEST_POLL = 0.1
 
 _with_parity: WeakValueDictionary[tuple[str, Key], Future] = WeakValueDictionary()
 
@@ -88,33 +83,11 @@ async def add_parity(
         needed = parity_bytes(await _largest(client, futures), 1, redundancy)
         require_capacity(memory, needed, "The parity of the largest chunk", "Use smaller chunks")
     spec = PersistedSpec(
-        [future.key for future in futures],
-        _array_shape(x) or (len(futures),),
-        redundancy,
-        patience,
-        rescue,
+        [future.key for future in futures], _array_shape(x) or (len(futures),), redundancy, rescue
     )
-    names = await client.scheduler.ccam_persist(name=f"persisted-{new_id()[:16]}", spec=pickle.dumps(spec))
-    pause = 0.005
-    with Progress("Coding") as progress:
-        while True:
-            found = await client.scheduler.ccam_persist_progress(names=names) if names else None
-            if not found:
-                await require_finished(futures)
-                raise DataLost(
-                    "the cluster was restarted, or its plugin failed, before the parity was in place"
-                )
-            if error := next((each["error"] for each in found if each["error"]), None):
-                _, exception, traceback = clean_exception(**error)
-                raise cast(BaseException, exception).with_traceback(traceback)
-            bare = min(len(futures), sum(each["bare"] for each in found))
-            progress.show(len(futures) - bare, len(futures))
-            if not bare or pause == _LONGEST_POLL:
-                await require_finished(futures)
-            if not bare:
-                _with_parity.update({(client.id, future.key): future for future in futures if redundancy})
-                return
-            await asyncio.sleep(pause := min(_LONGEST_POLL, 1.2 * pause))
+    name = f"persisted-{new_id()[:16]}"
+    await place(client, name, spec, patience, "Coding", lambda _: require_finished(futures))
+    _with_parity.update({(client.id, future.key): future for future in futures if redundancy})
 
 
 async def require_finished(futures: list[Future]) -> None:

@@ -19,6 +19,7 @@ from dask_ccam._compat.scheduler import UNFINISHED, SchedulerAdapter, failure_fr
 from dask_ccam._compat.task_spec import Task
 from dask_ccam._resident.parity import lost_chunk
 from dask_ccam._resident.scheduler.blocks import BlockGroup
+from dask_ccam._resident.scheduler.jobs import DatasetContext
 from dask_ccam._resident.scheduler.store import KeyStore
 from dask_ccam._resident.spec import DataLost
 from dask_ccam._scheduler.boundary import Defer
@@ -31,10 +32,9 @@ KEEPER = "ccam-persisted"
 class ChunkOwner(Protocol):
     """The persisted data set that a chunk or a stripe belongs to."""
 
-    redundancy: int
-    patience: float
+    context: DatasetContext
 
-    def review(self, stripe: ChunkStripe) -> None: ...
+    def review(self, group: ChunkStripe) -> None: ...
 
     def regroup(self, chunk: PersistedChunk) -> None: ...
 
@@ -47,7 +47,6 @@ class ChunkStripe(BlockGroup):
 
     owner: ChunkOwner
     chunks: list[PersistedChunk]
-    coded: bool = False  # its parities have been written
     retired: bool = False  # it only serves until its chunks are in other stripes
 
 
@@ -128,7 +127,7 @@ class PersistedChunks:
             return
         chunk.loss = (
             f"the persisted chunk {ts.key!r} is lost: {reason}. It was kept with "
-            f"redundancy={chunk.owner.redundancy}, and Dask cannot recompute it."
+            f"redundancy={chunk.owner.context.redundancy}, and Dask cannot recompute it."
         )
         self.adapter.fail_held(ts, failure_from(DataLost(chunk.loss)))
         self.store.discard_lineage(lineage)

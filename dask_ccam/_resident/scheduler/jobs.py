@@ -3,19 +3,22 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from operator import getitem
 from typing import Any
 
 from dask.typing import Key
 
 from dask_ccam._clock import monotonic, new_id
+from dask_ccam._codes.storage_code import StripeCode
 from dask_ccam._compat.task_spec import GraphNode, List, Task, TaskRef
+from dask_ccam._resident.memory import BLOCK_COPIES
 from dask_ccam._resident.room import after, make_room
 from dask_ccam._resident.scheduler.layout import WorkerSets
 from dask_ccam._resident.scheduler.reservations import Reservations
 from dask_ccam._resident.scheduler.store import KeyStore
-from dask_ccam._resident.worker import export
+from dask_ccam._resident.worker import export, store_block
 from dask_ccam._scheduler.side import SideTasks
 
 
@@ -28,11 +31,17 @@ class DatasetContext:
     side: SideTasks
     reservations: Reservations
     wake: Callable[[], None]  # have the data set looked after soon
+    redundancy: int = 0
+    patience: float = 0.0  # seconds to wait for a worker that is gone or silent
 
     @property
     def owner(self) -> str:
         """The client in whose name the blocks are wanted."""
         return f"ccam-{self.name}"
+
+    def is_leased(self) -> bool:
+        """A client wants a key of the data set's name for as long as it can still use the data."""
+        return self.store.is_wanted(self.name)
 
 
 @dataclass(eq=False)
@@ -40,10 +49,12 @@ class WriteJob:
     """The side tasks that write some blocks of one group."""
 
     context: DatasetContext
+    code: StripeCode | None = None  # of the blocks
     builder: str | None = None  # the worker that holds a whole stripe for it
     tasks: dict[Key, GraphNode] = field(default_factory=dict)
     homes: dict[Key, str] = field(default_factory=dict)
     results: dict[int, Key] = field(default_factory=dict)
+    inputs: list[Key] = field(default_factory=list)  # stored keys without which it cannot finish
     errands: list[Key] = field(default_factory=list)  # tasks that must finish too, but are not kept
     needs: Counter[str] = field(default_factory=Counter)  # the bytes that it takes on each worker
     revives: bool = False  # it computes its source again, if it has to
@@ -57,6 +68,9 @@ class WriteJob:
     @property
     def _wanted(self) -> list[Key]:
         return [*self.results.values(), *self.errands]
+
+    def destinations(self) -> list[str]:
+        return [self.homes[key] for key in self._wanted]
 
     def add(self, kind: str, home: str | None, func: Callable[..., Any], *args: Any) -> TaskRef:
         # Keys are never reused: a worker may wait forever for one that it was fetching from a frozen peer.
@@ -79,7 +93,17 @@ class WriteJob:
         home = holder if holder in workers.responsive else self.builder
         if home != self.builder:  # whose need includes its inputs
             self.need(home, copies * self.context.store.nbytes(key))
+        self.inputs.append(key)
         return self.add("export", home, func, TaskRef(key))
+
+    def distribute(self, kind: str, blocks: TaskRef, homes: Mapping[int, str], nbytes: float) -> None:
+        """Send out the `blocks` that the builder has made: a dict by index, of `nbytes` each."""
+        for i, home in homes.items():
+            block: GraphNode | TaskRef = Task(None, getitem, blocks, i)
+            if home != self.builder:
+                block = self.add("pick", self.builder, getitem, blocks, i)
+                self.need(home, BLOCK_COPIES * nbytes)
+            self.results[i] = self.add(kind, home, store_block, block).key
 
     def fits(self) -> bool:
         """Whether its workers can take it now, beside their other jobs."""
@@ -114,15 +138,14 @@ class WriteJob:
 
     def is_held_up(self, workers: WorkerSets, patience: float = 0.0) -> bool:
         homes = set(self.homes.values())
-        return not homes <= workers.present or (
-            not homes <= workers.responsive and monotonic() - self._created >= patience
-        )
+        if not homes <= workers.present or not all(map(self.context.store.holders, self.inputs)):
+            return True
+        return not homes <= workers.responsive and monotonic() - self._created >= patience
 
     def keep(self) -> dict[int, Key]:
         keys = list(self.results.values())
         self.context.store.hold(self.context.owner, keys)
         self.context.store.cut_lineage(keys)
-        self.cancel()
         return self.results
 
     def cancel(self) -> None:

@@ -39,6 +39,10 @@ class WorkerSets:
             address,
         )
 
+    def best_first(self, holders: Mapping[int, Collection[str]]) -> list[int]:
+        """The blocks, by the state of the best worker that has each."""
+        return sorted(holders, key=lambda i: (min(map(self.rank, holders[i]))[:2], i))
+
     def surviving(self, redundancy: int) -> WorkerSets:
         """The same workers, in the domains of which that many may fail."""
         return replace(self, by_host=hosts_suffice(self.present, redundancy))
@@ -90,13 +94,20 @@ def spare_domains(holders: Mapping[int, Collection[str]], k: int, workers: Worke
     return spare
 
 
+def may_recode(
+    holders: Mapping[int, Collection[str]], k: int, n: int, workers: WorkerSets, settled: bool
+) -> bool:
+    """A replacement worker is cheaper to fill than a new code, so wait for one while that is safe."""
+    return settled or (len(distinct_homes(holders, workers)) < n and spare_domains(holders, k, workers) <= 0)
+
+
 def plan_stripe(
     holders: Mapping[int, Collection[str]],
     width: int,
     full_width: int,
     workers: WorkerSets,
     loads: Mapping[str, int],
-    may_recode: bool,
+    recode: bool,
 ) -> StripeChange | None:
     """The next step towards `full_width` blocks in as many domains. A stripe not yet coded has width 0."""
     homes = distinct_homes(holders, workers)
@@ -108,7 +119,7 @@ def plan_stripe(
     free = [worker for domain, worker in best.items() if domain not in occupied]
     possible = min(full_width, len(best))
     too_wide, too_narrow = len(missing) > len(free), possible > width
-    if may_recode and possible and (too_wide or too_narrow):
+    if recode and possible and (too_wide or too_narrow):
         return StripeChange(possible, dict(zip(range(possible), best.values())))
     return StripeChange(width, dict(zip(missing, free))) if missing and free else None
 

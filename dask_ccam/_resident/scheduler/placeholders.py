@@ -8,9 +8,9 @@ from distributed.scheduler import TaskState
 
 from dask_ccam._clock import monotonic
 from dask_ccam._protocol.marks import MarkedTask, find_marked
-from dask_ccam._resident.scheduler.dataset import RowDataset
 from dask_ccam._resident.scheduler.layout import WorkerSets
 from dask_ccam._resident.scheduler.races import ProductRace, ResidentRace
+from dask_ccam._resident.scheduler.reads import race_for
 from dask_ccam._resident.scheduler.registry import ResidentRegistry
 from dask_ccam._resident.spec import DataLost
 from dask_ccam._scheduler.costs import Costs
@@ -45,12 +45,12 @@ class OpenPlaceholder(Delivery[WorkerSets]):
 
     def _new_race(self, name: str, workers: WorkerSets) -> ResidentRace:
         dataset = self._residents.datasets.get(str(self._task.arguments[0]))
-        if not isinstance(dataset, RowDataset):
+        if dataset is None:
             raise DataLost(
                 f"{self._task.arguments[0]} is not on this cluster: it was dropped, its client has closed, "
                 "or the cluster was restarted"
             )
-        return dataset.race(self._key, self._task, name, workers, plain=self._needs_plain)
+        return race_for(dataset, self._key, self._task, name, workers, plain=self._needs_plain)
 
     def review(self, running: RunningRace, workers: WorkerSets) -> bool:
         if isinstance(self._race, ProductRace) and self._race.call_spares_if_late(workers, self._costs):

@@ -26,8 +26,6 @@ from dask_ccam._scheduler.history import History
 _MOST_ERRORS = 2  # the second attempt reads every block that is left
 _DEMAND_SECONDS = 1.0  # that a request for a stranded chunk stands
 _SHORTAGE_SECONDS = 1.0  # between two attempts on workers that had no room
-_JOBS_PER_WORKER = 4
-_BYTES_PER_WORKER = 128 * 2**20
 
 
 @dataclass(eq=False)
@@ -37,16 +35,9 @@ class Rebuild:
     start_at: float
     demanded: float = 0.0
     job: WriteJob | None = None
-    nbytes: int = 0  # that the job reads
     errors: int = 0
     reason: str = ""
     retry_at: float = 0.0
-
-
-def has_room(jobs: int, nbytes: int, workers: WorkerSets) -> bool:
-    """Whether one more job may start. This bounds the memory that coding takes."""
-    count = len(workers.responsive)
-    return jobs < count or (jobs < _JOBS_PER_WORKER * count and nbytes < _BYTES_PER_WORKER * count)
 
 
 def read_block(job: WriteJob, stripe: ChunkStripe, index: int, workers: WorkerSets) -> object:
@@ -111,22 +102,20 @@ class Rebuilder:
                 self.chunks.defer(job.cancel)
             if done:
                 del self.pending[chunk]
-        running = [rebuild for rebuild in self.pending.values() if rebuild.job]
-        builders = Counter(rebuild.job.builder or "" for rebuild in running if rebuild.job)
-        nbytes = sum(rebuild.nbytes for rebuild in running)
+        builders = Counter(rebuild.job.builder or "" for rebuild in self.pending.values() if rebuild.job)
         idle = [(c, r) for c, r in self.pending.items() if not r.job and now >= max(r.start_at, r.retry_at)]
         for chunk, rebuild in sorted(idle, key=lambda item: not item[0].ts.waiters):
             if reason := self._hopeless(chunk, rebuild):
                 if chunk.lineage and chunk.ts.state == "no-worker":
                     self.chunks.give_up(chunk, reason)
                     del self.pending[chunk]
-            elif has_room(builders.total(), nbytes, workers) and not any(v(chunk) for v in self._vetoes):
-                if (reads := self._start(chunk, rebuild, workers, builders)) is None:
+            elif any(veto(chunk) for veto in self._vetoes):
+                continue
+            elif job := self._job_for(chunk, rebuild, workers, builders):
+                if not job.fits():
                     return
-                nbytes += reads
-
-    def is_stuck(self, chunk: PersistedChunk) -> bool:
-        return chunk in self.pending and bool(self._hopeless(chunk, self.pending[chunk]))
+                builders[job.builder or ""] += 1
+                self._start(chunk, rebuild, job)
 
     def clear(self) -> None:
         while self.pending:
@@ -163,46 +152,38 @@ class Rebuilder:
         left = len(self._others(chunk, stripe))
         return f"{left} of the {stripe.code.n} blocks of its stripe are left, and {stripe.code.k} are needed"
 
-    def _start(
+    def _job_for(
         self, chunk: PersistedChunk, rebuild: Rebuild, workers: WorkerSets, builders: Counter[str]
-    ) -> int | None:
-        """Start a job if enough blocks can be reached. Returns the bytes that it reads.
-
-        None if it has to wait for other jobs to free some memory.
-        """
+    ) -> WriteJob | None:
+        """None unless enough blocks can be reached."""
         for stripe in reversed(chunk.coded_in):
             k, others = len(stripe.chunks), self._others(chunk, stripe)
             reachable = {i: held for i, held in others.items() if not workers.silent.issuperset(held)}
             if len(reachable) < k or not workers.responsive:
                 continue
-            basis = sorted(reachable, key=lambda i: (min(map(workers.rank, reachable[i]))[:2], i))
-            basis = basis if rebuild.errors else basis[:k]
-            store, domains = self.context.store, workers.surviving(chunk.owner.redundancy)
+            basis = workers.best_first(reachable)[: None if rebuild.errors else k]
+            store, domains = self.context.store, workers.surviving(chunk.owner.context.redundancy)
             nbytes = parity_bytes(max(store.nbytes(stripe.blocks[i]) for i in basis), len(basis), 1)
             if able := store.with_capacity(workers.responsive, nbytes):
                 domains = replace(domains, responsive=able, healthy=workers.healthy & able)
-            job = WriteJob(self.context, choose_builder(others, domains, builders))
+            job = WriteJob(self.context, builder=choose_builder(others, domains, builders))
             job.need(job.builder, nbytes)
             if job.builder in self._holders(chunk.key):
-                return 0  # every worker is as bad as its holder
+                return None  # every worker is as bad as its holder
             blocks = List(*(read_block(job, stripe, i, workers) for i in basis))
             value = job.add("rebuild", job.builder, rebuild_chunk, basis, blocks, stripe.chunks.index(chunk))
             job.errands.append(value.key)
-            if not job.fits():
-                return None
-            rebuild.job, rebuild.nbytes = (
-                job,
-                len(basis) * self.context.store.nbytes(stripe.blocks[basis[-1]]),
-            )
-            builders[job.builder or ""] += 1
-            job.start(
-                on_done=partial(self._on_done, rebuild, job),
-                adopt_as=chunk.key,
-                identical=True,
-                prepare=lambda ts: self.chunks.adapter.rank_before(ts, chunk.ts.waiters or ()),
-            )
-            return rebuild.nbytes
-        return 0
+            return job
+        return None
+
+    def _start(self, chunk: PersistedChunk, rebuild: Rebuild, job: WriteJob) -> None:
+        rebuild.job = job
+        job.start(
+            on_done=partial(self._on_done, rebuild, job),
+            adopt_as=chunk.key,
+            identical=True,
+            prepare=lambda ts: self.chunks.adapter.rank_before(ts, chunk.ts.waiters or ()),
+        )
 
     def _on_done(self, rebuild: Rebuild, job: WriteJob, key: Key, ok: bool) -> None:
         ts = self.context.store.scheduler.tasks.get(key)

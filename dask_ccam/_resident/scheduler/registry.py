@@ -6,6 +6,7 @@ import asyncio
 import pickle
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from dask.typing import Key
@@ -17,20 +18,20 @@ from dask_ccam._compat.scheduler import UNFINISHED
 from dask_ccam._protocol.marks import find_marked
 from dask_ccam._protocol.snapshot import ResidentRow
 from dask_ccam._resident.scheduler.blocks import BlockGroup, BlockSet
-from dask_ccam._resident.scheduler.chunks import ChunkStripe, PersistedChunks
-from dask_ccam._resident.scheduler.condition import DatasetStatus
-from dask_ccam._resident.scheduler.dataset import RowDataset
+from dask_ccam._resident.scheduler.chunks import PersistedChunks
+from dask_ccam._resident.scheduler.dataset import Dataset
+from dask_ccam._resident.scheduler.encoding import Encoding
 from dask_ccam._resident.scheduler.jobs import DatasetContext
 from dask_ccam._resident.scheduler.layout import WorkerSets
-from dask_ccam._resident.scheduler.persisted import PersistedDataset
+from dask_ccam._resident.scheduler.persisted import ChunkParity
 from dask_ccam._resident.scheduler.rebuilds import Rebuilder
+from dask_ccam._resident.scheduler.replicas import Replicas
 from dask_ccam._resident.scheduler.reservations import Reservations
 from dask_ccam._resident.scheduler.store import KeyStore
-from dask_ccam._resident.spec import PLACEHOLDER, CodedSpec, PersistedSpec, PersistProgress, ReplicatedSpec
+from dask_ccam._resident.spec import PLACEHOLDER, DatasetSpec, DatasetStatus, PlacingProgress
 from dask_ccam._scheduler.plugin import StragglerPlugin
 
-# Retirement and rebalancing move blocks without telling anyone, so they are also looked for on a timer.
-_SURVEY_SECONDS = 0.2
+_SURVEY_SECONDS = 0.2  # at most, between two looks at the workers and the data sets
 # Moving blocks is dear, so a worker keeps its place in every plan through a silence this short.
 _EXCUSED_SECONDS = 2.0
 _JUDGING_SHARE = 0.02  # of the scheduler's time that finding events to report may take
@@ -41,8 +42,9 @@ class ResidentRegistry:
 
     def __init__(self, plugin: StragglerPlugin) -> None:
         self.store = KeyStore(plugin.scheduler, plugin.profiles)
-        self.datasets: dict[str, RowDataset | PersistedDataset] = {}
-        self._side, self._reservations = plugin.side, Reservations(self.store)
+        self.datasets: dict[str, Dataset] = {}
+        self._reservations = Reservations(self.store)
+        self._context = DatasetContext("rebuilds", self.store, plugin.side, self._reservations, self.wake)
         self._boundary, self._history = plugin.boundary, plugin.history
         self.chunks = PersistedChunks(
             self.store,
@@ -51,8 +53,12 @@ class ResidentRegistry:
             plugin.defer,
             lambda chunk: self.rebuilder.request(chunk),
         )
-        self.rebuilder = Rebuilder(self._context("rebuilds"), self.chunks, plugin.costs, plugin.history)
-        self._states: dict[str, str] = {}  # as last told in an event
+        self.rebuilder = Rebuilder(self._context, self.chunks, plugin.costs, plugin.history)
+        self._codes: dict[str, Callable[[DatasetContext, Any], BlockSet]] = {
+            "coded": Encoding.original,
+            "replicated": Replicas,
+            "persisted": partial(ChunkParity, chunks=self.chunks, rebuilder=self.rebuilder),
+        }
         self._surveyed = self._workers_changed = self._judge_at = monotonic()
         self._silent: dict[str, float] = {}  # since when
         self._wakeup: asyncio.Handle | None = None
@@ -63,8 +69,7 @@ class ResidentRegistry:
             "ccam_resident_create": self._create_pickled,
             "ccam_resident_status": self.status,
             "ccam_resident_drop": self.drop,
-            "ccam_persist": self._persist,
-            "ccam_persist_progress": self._progress,
+            "ccam_resident_progress": self._progress,
         }
         self.handlers = {name: self._guarded(handler) for name, handler in handlers.items()}
 
@@ -76,48 +81,29 @@ class ResidentRegistry:
 
         return answer
 
-    def _context(self, name: str) -> DatasetContext:
-        return DatasetContext(name, self.store, self._side, self._reservations, self.wake)
+    def _create_pickled(self, name: str, spec: bytes, client: str, patience: float) -> list[str]:
+        return self.create(name, pickle.loads(spec), client, patience).original.keepers()
 
-    def _add(self, dataset: RowDataset | PersistedDataset) -> None:
+    def create(self, name: str, spec: DatasetSpec, client: str, patience: float) -> Dataset:
+        """`client` is the one that is to lease the data set, if any."""
         if not self._hooked:
             self.store.hook(self, self._boundary.call)
             self._hooked = True
-        self.datasets[dataset.context.name] = dataset
+        context = replace(self._context, name=name, redundancy=spec.redundancy, patience=patience)
+        dataset = self.datasets[name] = Dataset(self._codes[spec.kind](context, spec), spec, client)
         self.wake()
-
-    def _create_pickled(self, name: str, spec: bytes, client: str, patience: float) -> None:
-        self.create(name, pickle.loads(spec), client, patience)
-
-    def create(self, name: str, spec: CodedSpec | ReplicatedSpec, client: str, patience: float) -> None:
-        self._add(RowDataset(self._context(name), spec, client, patience))
+        return dataset
 
     def status(self, name: str) -> DatasetStatus | None:
-        dataset = self.datasets.get(name)
-        return dataset.status(self.store.workers()) if isinstance(dataset, RowDataset) else None
+        return dataset.status(self.store.workers()) if (dataset := self.datasets.get(name)) else None
+
+    def _progress(self, names: Sequence[str]) -> list[PlacingProgress]:
+        return [self.datasets[name].original.progress() for name in names if name in self.datasets]
 
     def drop(self, name: str) -> None:
-        self._states.pop(name, None)
         self._groups, self._groups_at = {}, 0.0
         if dataset := self.datasets.pop(name, None):
             dataset.close()
-
-    def _persist(self, name: str, spec: bytes) -> list[str]:
-        """Returns the data sets that have the keys. A key stays in one that has enough redundancy."""
-        request: PersistedSpec = pickle.loads(spec)
-        dataset = PersistedDataset(self._context(name), request, self.chunks, self.rebuilder)
-        self._add(dataset)
-        owners = set()
-        for key in filter(self.store.is_wanted, request.keys):
-            chunk = self.chunks.by_key.get(key)
-            if chunk is None or chunk.owner.redundancy < request.redundancy:
-                dataset.take(chunk := self.chunks.add(key, dataset, request.rescue))
-            owners.add(chunk.owner)
-        return [name for name, each in self.datasets.items() if each in owners]
-
-    def _progress(self, names: Sequence[str]) -> list[PersistProgress]:
-        found = map(self.datasets.get, names)
-        return [dataset.progress() for dataset in found if isinstance(dataset, PersistedDataset)]
 
     # ReplicaHooks
 
@@ -134,11 +120,11 @@ class ResidentRegistry:
         """Those moves of a rebalance that put no block in a domain with another of its group."""
         workers, pending, refused = self.store.workers(), {move[0]: move for move in moves}, set()
         for dataset in self.datasets.values():
-            domains = workers.surviving(dataset.redundancy)
+            domains = workers.surviving(dataset.context.redundancy)
             for blocks in dataset.block_sets:
                 for group in blocks.groups:
                     places = {key: set(self.store.holders(key)) for key in group.blocks.values()}
-                    for key in places.keys() & pending.keys():
+                    for key in filter(pending.__contains__, places):
                         others = (w for other, held in places.items() if other != key for w in held)
                         if blocks.movable and domains.domain(pending[key][2]) not in domains.domains(others):
                             places[key].add(pending[key][2])
@@ -166,7 +152,7 @@ class ResidentRegistry:
                 for dataset in self.datasets.values()
                 for blocks in dataset.block_sets
                 for group in blocks.groups
-                if not isinstance(group, ChunkStripe) or group.coded
+                if group.coded
                 for key in group.blocks.values()
             }
         if key not in self._groups:
@@ -180,12 +166,12 @@ class ResidentRegistry:
         self.wake()
 
     def client_removed(self, client: str) -> None:
+        """At once: a client's own cluster closes next, and Dask would log every block left as lost."""
         for dataset in self.datasets.values():
-            if isinstance(dataset, RowDataset) and dataset.client == client:
-                dataset.lease_ended()
-        # At once: a client's own cluster closes next, and Dask would log every block left as lost.
-        if self.datasets:
-            self._survey()
+            dataset.client_removed(client)
+        self._drop_abandoned()
+        for dataset in self.datasets.values():
+            dataset.original.retire_spent()
 
     def clear(self) -> None:
         self.rebuilder.clear()
@@ -200,7 +186,7 @@ class ResidentRegistry:
 
     def rows(self) -> list[ResidentRow]:
         workers = self.store.workers()
-        return [dataset.row(workers) for dataset in self.datasets.values() if not _is_empty(dataset)]
+        return [dataset.row(workers) for dataset in self.datasets.values() if not dataset.original.is_empty()]
 
     def leftovers(self) -> list[object]:
         return [*self.datasets, *self.chunks.by_key, *self.rebuilder.pending, *self._reservations.leftovers()]
@@ -223,14 +209,17 @@ class ResidentRegistry:
         self._silent = {w: self._silent.get(w, self._surveyed) for w in workers.present - workers.responsive}
         judging = self._surveyed >= self._judge_at
         spent = 0.0
-        for name, dataset in list(self.datasets.items()):
-            planned = self._for_planning(workers, dataset.patience).surviving(dataset.redundancy)
-            if judging:
+        for dataset in list(self.datasets.values()):
+            context = dataset.context
+            planned = self._for_planning(workers, context.patience).surviving(context.redundancy)
+            if judging and not dataset.original.is_empty():
                 started = monotonic()
-                self._tell_of_change(name, dataset, planned)
+                if message := dataset.news(planned):
+                    self._history.note(time(), "", message)
                 spent += monotonic() - started
-            quiet = self._surveyed - self._workers_changed >= dataset.patience
-            dataset.advance(planned, settled=quiet and planned.present.isdisjoint(workers.silent))
+            quiet = self._surveyed - self._workers_changed >= context.patience
+            for blocks in dataset.block_sets:
+                blocks.advance(planned, settled=quiet and planned.present.isdisjoint(workers.silent))
         if judging:
             self._judge_at = monotonic() + spent / _JUDGING_SHARE
 
@@ -246,22 +235,11 @@ class ResidentRegistry:
             silent=workers.silent - excused,
         )
 
-    def _tell_of_change(self, name: str, dataset: RowDataset | PersistedDataset, workers: WorkerSets) -> None:
-        if not _is_empty(dataset):
-            condition = dataset.condition(workers)
-            if message := condition.event(name, self._states.get(name, "encoding")):
-                self._history.note(time(), "", message)
-            if condition.state != "encoding":
-                self._states[name] = condition.state
-
     def _drop_abandoned(self) -> None:
-        if abandoned := {name for name, dataset in self.datasets.items() if dataset.is_abandoned()}:
+        if abandoned := [name for name, dataset in self.datasets.items() if dataset.is_abandoned()]:
             tasks = self.store.scheduler.tasks.values()
             marked = (find_marked(ts.run_spec) for ts in tasks if ts.state in UNFINISHED)
             read = {str(task.arguments[0]) for task in marked if task and task.mark.role == PLACEHOLDER}
-            for name in abandoned - read:
-                self.drop(name)
-
-
-def _is_empty(dataset: RowDataset | PersistedDataset) -> bool:
-    return isinstance(dataset, PersistedDataset) and not dataset.members
+            for name in abandoned:
+                if name not in read:
+                    self.drop(name)

@@ -16,7 +16,7 @@ from dask_ccam._compat.task_spec import List, TaskRef
 from dask_ccam._resident.memory import BLOCK_COPIES
 from dask_ccam._resident.scheduler.jobs import DatasetContext, WriteJob
 from dask_ccam._resident.scheduler.layout import WorkerSets, form_teams, share_out
-from dask_ccam._resident.scheduler.rows import RowBlocks, SourceKeys
+from dask_ccam._resident.scheduler.rows import RowBlocks, RowGroup, SourceKeys
 from dask_ccam._resident.spec import ReplicatedSpec
 from dask_ccam._resident.worker import store_partition
 
@@ -32,40 +32,37 @@ class Replicas(RowBlocks):
         self.spec = spec
         self.teams: list[list[str]] = [[] for _ in range(spec.redundancy + 1)]
         self._code = StripeCode("replication", 1, len(self.teams), np.dtype(object))
+        self._shares: list[list[str | None]] = []  # for each team, the home of each partition
 
-    def _start_jobs(self, workers: WorkerSets, settled: bool) -> None:
+    def width(self) -> int:
+        return sum(map(len, self.teams))
+
+    def _audit(self, workers: WorkerSets, settled: bool) -> None:
+        super()._audit(workers, settled)
         self.teams = form_teams(self.teams, self.spec.width, workers)
-        holders = [self.holders(group) for group in self.groups]
+        expected = [self.holders(group) for group in self.groups]
         # A copy on its way counts as there, or the partitions would be shared out anew at every turn.
-        expected = [
-            held | {t: [group.job.homes[key]] for t, key in group.job.results.items()} if group.job else held
-            for group, held in zip(self.groups, holders)
-        ]
-        shares = [
+        for group, job in self.jobs.items():
+            expected[group.index] |= {t: [job.homes[key]] for t, key in job.results.items()}
+        self._shares = [
             share_out(team, [held.get(t, ()) for held in expected], self.spec.heights, workers)
             for t, team in enumerate(self.teams)
         ]
-        for index, group in self._idle_groups():
-            wanted = {t: home for t, share in enumerate(shares) if (home := share[index])}
-            homes = {t: home for t, home in wanted.items() if home not in holders[index].get(t, ())}
-            if homes and (job := self._copy(index, homes, holders[index], workers)):
-                if not job.fits():
-                    return
-                self._start(group, job, self._code)
 
-    def _copy(
-        self, index: int, homes: dict[int, str], holders: dict[int, list[str]], workers: WorkerSets
-    ) -> WriteJob | None:
-        group, job = self.groups[index], WriteJob(self.context)
+    def _repair(self, group: RowGroup, workers: WorkerSets, settled: bool) -> WriteJob | None:
+        holders, job = self.holders(group), WriteJob(self.context, self._code)
+        wanted = {t: home for t, share in enumerate(self._shares) if (home := share[group.index])}
+        if not (homes := {t: home for t, home in wanted.items() if home not in holders.get(t, ())}):
+            return None
         arrays: TaskRef | List
-        if reachable := [t for t, held in holders.items() if workers.responsive.intersection(held)]:
-            nearest = min(reachable, key=lambda t: min(map(workers.rank, holders[t])))
-            arrays = job.read(group.blocks[nearest], workers)
-        elif not holders and self._revive(index, job):
-            arrays = List(*map(TaskRef, self.spec.source[index]))
-            for key in self.spec.source[index]:
-                for holder in set(self.context.store.holders(key)).difference(homes.values()):
-                    job.need(holder, self.context.store.nbytes(key))
+        if any(map(workers.responsive.intersection, holders.values())):
+            arrays = job.read(group.blocks[workers.best_first(holders)[0]], workers)
+        elif not holders and self._revive(group, job):
+            arrays = List(*map(TaskRef, self.spec.source[group.index]))
+            for key in self.spec.source[group.index]:
+                for holder in self.context.store.holders(key):
+                    if holder not in homes.values():
+                        job.need(holder, self.context.store.nbytes(key))
         else:
             return None
         for t, home in homes.items():

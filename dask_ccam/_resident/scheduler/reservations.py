@@ -12,6 +12,9 @@ from dask_ccam._resident.scheduler.store import KeyStore
 
 # A job can wait for a source that needs a job of another data set, so it holds those up only for so long.
 _BINDING_SECONDS = 10.0
+# With or without memory limits, a data set runs more than one job for each worker only while they are small.
+_JOBS_PER_WORKER = 4
+_BYTES_PER_WORKER = 512 * 2**20
 
 
 class Reservation(NamedTuple):
@@ -31,6 +34,8 @@ class Reservations:
         self._totals = Counter[str]()
 
     def allows(self, dataset: str, needs: Mapping[str, int]) -> bool:
+        if self._has_enough_jobs(dataset):
+            return False
         if self._fit(needs, self._totals):
             return True
         totals, oldest = self._totals.copy(), monotonic() - _BINDING_SECONDS
@@ -59,6 +64,14 @@ class Reservations:
 
     def leftovers(self) -> list[object]:
         return [*self._by_job, *self._totals]
+
+    def _has_enough_jobs(self, dataset: str) -> bool:
+        workers = max(1, len(self._store.scheduler.running))
+        jobs = [each for each in self._by_job.values() if each.dataset == dataset]
+        if len(jobs) < workers:
+            return False
+        nbytes = sum(sum(each.needs.values()) for each in jobs)
+        return len(jobs) >= _JOBS_PER_WORKER * workers or nbytes >= _BYTES_PER_WORKER * workers
 
     def _fit(self, needs: Mapping[str, int], totals: Counter[str]) -> bool:
         return all(memory.may_join(m, totals[w], needs[w]) for w, m in self._store.memory(needs).items())

@@ -2,27 +2,26 @@
 
 from __future__ import annotations
 
-from abc import abstractmethod
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from dask.typing import Key
 
-from dask_ccam._clock import monotonic
 from dask_ccam._compat.task_spec import GraphNode
 from dask_ccam._resident.scheduler.blocks import ATTEMPTS, BlockGroup, BlockSet
 from dask_ccam._resident.scheduler.jobs import DatasetContext, WriteJob
-from dask_ccam._resident.scheduler.layout import WorkerSets, spare_domains
+from dask_ccam._resident.scheduler.layout import WorkerSets
+from dask_ccam._resident.spec import PlacingProgress
 
 
 @dataclass(eq=False, kw_only=True)
 class RowGroup(BlockGroup):
     """The blocks of some rows."""
 
+    index: int
     rows: range
-    lost: bool = False
 
 
 class SourceKeys:
@@ -63,56 +62,70 @@ class SourceKeys:
 class RowBlocks(BlockSet[RowGroup]):
     """An encoding, or a set of replicas."""
 
+    groups: list[RowGroup]
+
     def __init__(self, context: DatasetContext, spans: Iterable[range], source: SourceKeys | None) -> None:
         super().__init__(context)
         self.source = source
-        self._groups = [RowGroup(rows=rows) for rows in spans]
-
-    @property
-    def groups(self) -> list[RowGroup]:
-        return self._groups
-
-    @abstractmethod
-    def _start_jobs(self, workers: WorkerSets, settled: bool) -> None: ...
+        self.groups = [RowGroup(index=index, rows=rows) for index, rows in enumerate(spans)]
 
     def advance(self, workers: WorkerSets, settled: bool) -> None:
-        source = self.source
-        if source and not source.attach():
-            return
-        for index, group in enumerate(self.groups):
-            job = group.job
-            if self._collect(group, workers):
-                if source:
-                    source.placed(index)
-            elif job and job.failed:
-                group.error = group.error or (source.error(index) if source else None)
-                # Rows that were placed once can be recomputed when there is room again.
-                waits = bool(source and group.code and group.shortage)
-                group.lost = group.failures >= ATTEMPTS and not (self.is_whole(group) or waits)
-            # With no worker left, no job would find this out.
-            if source and not (workers.responsive or group.lost or self.is_whole(group)):
-                group.lost = source.tasks(index) is None
-        self._start_jobs(workers, settled)
+        if self.source is None or self.source.attach():
+            super().advance(workers, settled)
 
-    def spare(self, workers: WorkerSets) -> int:
-        return min(spare_domains(self.holders(g), g.code.k, workers) if g.code else -1 for g in self.groups)
+    def phase(self) -> str:
+        if any(group.lost for group in self.groups):
+            return "lost"
+        if any(group.coded and not self.is_whole(group) for group in self.groups):
+            return "recomputing"
+        return "" if all(group.coded for group in self.groups) else "encoding"
 
-    def close(self) -> None:
-        for group in self.groups:
-            if group.job:
-                group.job.cancel()
-                group.job = None
-        self.context.store.release(self.context.owner, list(self.keys()))
+    def progress(self) -> PlacingProgress:
+        return PlacingProgress(
+            attached=self.source is not None and self.source.attach() and self.context.is_leased(),
+            placed=sum(group.coded for group in self.groups),
+            total=len(self.groups),
+            loss=self.describe_loss(),
+            error=next((group.error for group in self.groups if group.lost and group.error), None),
+        )
 
-    def _idle_groups(self) -> Iterator[tuple[int, RowGroup]]:
-        now = monotonic()
-        return ((i, g) for i, g in enumerate(self.groups) if not (g.job or g.lost or now < g.retry_at))
+    def describe_loss(self) -> str:
+        if not (lost := [group for group in self.groups if group.lost]):
+            return ""
+        more = f" and {len(lost) - 5} more" * (len(lost) > 5)
+        return (
+            f"{self.context.name} has lost {', '.join(map(self._describe, lost[:5]))}{more}. "
+            f"It was kept with redundancy={self.context.redundancy}, and Dask could not recompute its source."
+        )
 
-    def _revive(self, index: int, job: WriteJob) -> bool:
+    def _describe(self, group: RowGroup) -> str:
+        rows = f"rows {group.rows.start} to {group.rows.stop - 1}"
+        if (code := group.code) is None:
+            return f"{rows} (never placed)"
+        return f"{rows} ({len(self.holders(group))} of {code.n} blocks left, {code.k} needed)"
+
+    def _audit(self, workers: WorkerSets, settled: bool) -> None:
+        super()._audit(workers, settled)
+        if self.source and not workers.responsive:  # then no job would find this out
+            for group in self.groups:
+                group.lost |= not self.is_whole(group) and self.source.tasks(group.index) is None
+
+    def _on_written(self, group: RowGroup, job: WriteJob) -> None:
+        group.coded = True
+        if self.source:
+            self.source.placed(group.index)
+
+    def _on_failed(self, group: RowGroup) -> None:
+        group.error = group.error or (self.source.error(group.index) if self.source else None)
+        # Rows that were placed once can be recomputed when there is room again.
+        waits = bool(self.source and group.coded and group.shortage)
+        group.lost = group.failures >= ATTEMPTS and not (self.is_whole(group) or waits)
+
+    def _revive(self, group: RowGroup, job: WriteJob) -> bool:
         """Add to the job what it takes to compute the group's inputs. If nothing can, the group is lost."""
         assert self.source
-        tasks = self.source.tasks(index)
-        self.groups[index].lost = tasks is None
+        tasks = self.source.tasks(group.index)
+        group.lost = tasks is None
         job.tasks.update(tasks or {})
         job.revives = True
         return tasks is not None
