@@ -147,7 +147,7 @@ class PromotionExtension(Deliveries[WorkerSets, BlockRun]):
     def _take_over(self, promotion: Promotion, blocks: list[OutputBlock]) -> None:
         run = BlockRun(promotion, blocks, self.races, self._costs)
         for block in blocks:
-            self._groups.exempt(*block.tree[-1])
+            self._groups.exempt(block.target)
             for ts, _ in block.tree:
                 self._tasks.record(ts).notes[_RUN] = run
         self.deliver(run)

@@ -35,11 +35,8 @@ class ProductExtension(Extension):
         self.streams.admit(ours)
         for ts, mark in ours:
             if ts.state in UNFINISHED:
-                self._needed(ts, mark)
-
-    def _needed(self, ts: TaskState, mark: ProductMark) -> None:
-        self.rows.needed(ts, mark)
-        self.groups.waiting(ts, mark)
+                self.rows.needed(ts, mark)
+        self.groups.admit(submitted, ours)
 
     def place(self, ts: TaskState, record: TaskRecord) -> Placement:
         mark = record.mark
@@ -51,11 +48,11 @@ class ProductExtension(Extension):
             self.sharing.ended(ts)
         if not isinstance(mark := record.mark, ProductMark) or record.side:
             return
+        self.groups.transition(ts, record, start, finish)
         if finish == "waiting" and record.protected:
-            self._needed(ts, mark)
+            self.rows.needed(ts, mark)
         elif finish not in UNFINISHED:
             self.rows.ended(ts, mark, done=finish == "memory")
-            self.groups.finished(ts, mark)
             if finish == "memory":
                 self.streams.finished(ts, record)
 
@@ -66,7 +63,7 @@ class ProductExtension(Extension):
         snapshot["products"] += self.rows.all()
 
     def stand_down(self) -> None:
-        self.groups.clear()
+        self.groups.stand_down()
         self.sharing.clear()
 
     def clear(self) -> None:
@@ -78,10 +75,7 @@ class ProductExtension(Extension):
 
 def extension(plugin: StragglerPlugin) -> Extension:
     rows = ProductRows(plugin.tasks)
-    groups = Groups(
-        plugin.adapter, plugin.tasks, plugin.side, plugin.races, plugin.agents, plugin.profiles, plugin.costs,
-        plugin.straggler_rate, rows, plugin.defer,
-    )  # fmt: skip
+    groups = Groups(plugin.races, plugin.agents, plugin.profiles, plugin.costs, plugin.straggler_rate, rows)
     sharing = Sharing(
         plugin.adapter, plugin.tasks, plugin.side, plugin.agents, plugin.profiles, plugin.costs,
         plugin.placer, plugin.history, plugin.defer,

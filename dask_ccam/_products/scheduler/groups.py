@@ -3,42 +3,29 @@
 from __future__ import annotations
 
 import math
-from collections import defaultdict
+from collections.abc import Hashable
 from dataclasses import dataclass
-from functools import partial
 
 from dask.typing import Key
 from distributed.scheduler import TaskState
 
 from dask_ccam import _codes
 from dask_ccam._clock import monotonic
-from dask_ccam._compat.scheduler import UNFINISHED, SchedulerAdapter
+from dask_ccam._compat.scheduler import UNFINISHED
 from dask_ccam._products.coding.group import RUN_BYTES, group_from_tasks
 from dask_ccam._products.coding.race import CodedRace
 from dask_ccam._products.marks import ProductMark, ProductTask, ProductTerms, find_product_task
-from dask_ccam._products.scheduler.grouping import Block, rectangles
+from dask_ccam._products.scheduler.grouping import rectangles
 from dask_ccam._products.scheduler.redundancy import Choice, Situation, choose_redundancy, combine_rate
 from dask_ccam._products.scheduler.rows import ProductRows, label
-from dask_ccam._scheduler.boundary import Defer
+from dask_ccam._protocol.marks import Mark
 from dask_ccam._scheduler.costs import Costs, recomputable
 from dask_ccam._scheduler.health.agents import Agents
 from dask_ccam._scheduler.health.frequency import StragglerRate
 from dask_ccam._scheduler.health.profiles import Profiles
-from dask_ccam._scheduler.race.races import Races
-from dask_ccam._scheduler.side import SideTasks
-from dask_ccam._scheduler.tasks import Note, TrackedTasks
+from dask_ccam._scheduler.race.groups import CodedGroups
 
 MEMORY_SHARE = 0.5  # of a worker's limit that one coded task may need
-
-_DECIDED = Note[bool]()  # so that a block which is only moved is not coded again
-
-GroupId = tuple[str, Block]
-
-
-def _group_id(final: TaskState, mark: ProductMark) -> GroupId:
-    *stack, i, j = mark.block
-    rows, columns = mark.terms.group_shape
-    return final.group.name, (*stack, i // rows, j // columns)
 
 
 def _mark_of(ts: TaskState) -> ProductMark | None:
@@ -60,74 +47,44 @@ def tree_of(final: TaskState, mark: ProductMark) -> list[tuple[TaskState, Produc
 
 
 @dataclass(eq=False)
-class Groups:
+class Groups(CodedGroups):
     """Decides each group's parities when its first panel is ready, and starts its race."""
 
-    adapter: SchedulerAdapter
-    tasks: TrackedTasks
-    side: SideTasks
-    races: Races
     agents: Agents
     profiles: Profiles
     costs: Costs
     straggler_rate: StragglerRate
     rows: ProductRows
-    defer: Defer
 
-    def __post_init__(self) -> None:
-        self.undecided: defaultdict[GroupId, dict[TaskState, ProductMark]] = defaultdict(dict)
-        self._starting: set[GroupId] = set()
+    def group_of(self, ts: TaskState, mark: Mark | None) -> Hashable | None:
+        if not (isinstance(mark, ProductMark) and mark.final and mark.role in ("panel", "sum")):
+            return None
+        if mark.terms.redundancy == 0:
+            return None
+        (*stack, i, j), (rows, columns) = mark.block, mark.terms.group_shape
+        return ts.group.name, *stack, i // rows, j // columns
 
-    def waiting(self, ts: TaskState, mark: ProductMark) -> None:
-        """A marked task of the user's is needed, for the first time or again."""
-        record = self.tasks.record(ts)
-        decided = mark.terms.redundancy == 0 or self.races.of(ts) or _DECIDED in record.notes
-        if mark.final and mark.role in ("panel", "sum") and not decided:
-            self.undecided[_group_id(ts, mark)][ts] = mark
-
-    def finished(self, ts: TaskState, mark: ProductMark) -> None:
-        if ts.state != "released" or not (ts.waiters or ts.who_wants):
-            self.tasks.record(ts).notes.pop(_DECIDED, None)
-        if mark.final and self.undecided and (group := self.undecided.get(group_id := _group_id(ts, mark))):
-            group.pop(ts, None)
-            if not group:
-                del self.undecided[group_id]
-
-    def exempt(self, ts: TaskState, mark: ProductMark) -> None:
-        """Another feature stands in for this block, so it gets no parity."""
-        self.finished(ts, mark)
-        self.tasks.record(ts).notes[_DECIDED] = True
-
-    def panel_ready(self, ts: TaskState) -> bool:
+    def panel_ready(self, panel: TaskState) -> bool:
         """Start the panel's group if it is the first. Returns whether it must wait for that."""
-        mark = _mark_of(ts)
+        if not self.undecided:
+            return False
+        ts, mark = panel, _mark_of(panel)
         assert mark
-        while self.undecided and not mark.final:
+        while not mark.final:
             parents = ((dep, above) for dep in ts.dependents if (above := _mark_of(dep)))
             parent = next((pair for pair in parents if not self.tasks.side(pair[0])), None)
             if parent is None:
                 return False
             ts, mark = parent
-        if not self.undecided or ts not in self.undecided.get(group_id := _group_id(ts, mark), ()):
-            return False
-        if group_id not in self._starting:
-            self._starting.add(group_id)
-            self.defer(partial(self._start, group_id))
         # "auto" adds parity only where threads idle, and there the blocks spread without being told to.
-        return mark.terms.redundancy != "auto" or mark.terms.code != "rkrp"
+        return self.begin(ts, panel) and (mark.terms.redundancy != "auto" or mark.terms.code != "rkrp")
 
-    def _start(self, group_id: GroupId) -> None:
-        self._starting.discard(group_id)
-        finals = self.undecided.pop(group_id, {})
-        if not finals:
-            return
-        for ts in finals:
-            self.tasks.record(ts).notes[_DECIDED] = True
+    def start(self, blocks: list[TaskState]) -> None:
+        finals = {ts: mark for ts in blocks if isinstance(mark := self.tasks.record(ts).mark, ProductMark)}
         trees = {mark.block: tree_of(ts, mark) for ts, mark in finals.items()}
-        terms = next(iter(finals.values())).terms
+        terms = finals[blocks[0]].terms
         for rows in rectangles(trees, terms.group_shape):
             self._start_rectangle(terms, [[trees[block] for block in row] for row in rows])
-        self.adapter.retry_held(ts for tree in trees.values() for ts, _ in tree)
 
     def _start_rectangle(
         self, terms: ProductTerms, trees: list[list[list[tuple[TaskState, ProductMark]]]]
@@ -212,7 +169,3 @@ class Groups:
                 0, f"a coded task needs {needed / 1e6:.0f} MB, and a worker has {limit / 1e6:.0f} MB"
             )
         return choice
-
-    def clear(self) -> None:
-        self.undecided.clear()
-        self._starting.clear()
