@@ -8,13 +8,15 @@ import importlib.util
 import pkgutil
 import warnings
 import weakref
+from functools import partial
 from typing import Any
 
 from distributed import Client, Scheduler, get_client
 
-from dask_ccam._compat.annotations import keep_rescue_annotation
-from dask_ccam._compat.client import schedulers_with_plugin, watch_direct_gathers
+from dask_ccam._compat.annotations import kept_annotation
+from dask_ccam._compat.client import labelled_graphs, watched_gathers
 from dask_ccam._compat.scheduler import SchedulerAdapter, receiving_scheduler
+from dask_ccam._protect import client as protection
 from dask_ccam._protocol.messages import NAME, STUCK, TAKE_DIGESTS
 from dask_ccam._versions import VERSION, mismatch
 
@@ -43,8 +45,9 @@ def preload(scheduler: Scheduler) -> None:
         lacks = f"This version of Dask lacks {', '.join(missing)}, which dask_ccam's plugin needs."
         SchedulerAdapter(scheduler).warn(f"{lacks} Jobs run as plain Dask.")
         return
-    keep_rescue_annotation()  # graphs are optimised here too
     plugin = StragglerPlugin(scheduler, FEATURES)
+    kept_annotation.acquire(plugin)  # graphs are optimised here too
+    plugin.on_stop.append(partial(kept_annotation.release, plugin))
     plugin.attach()
     plugin.on_stop.append(attach(scheduler, plugin.snapshot))
 
@@ -102,15 +105,17 @@ async def _install(client: Client) -> None:
         _mismatches[client] = problem
         raise RuntimeError(problem)
     _mismatches.pop(client, None)
-    schedulers_with_plugin.add(client.scheduler.address)
-    watch_direct_gathers(STUCK)
-    keep_rescue_annotation()
+    watched_gathers.acquire(client.scheduler.address, STUCK)
+    kept_annotation.acquire()
 
 
 async def _uninstall(client: Client) -> None:
     _tried.discard(client)
-    schedulers_with_plugin.discard(client.scheduler.address)
+    watched_gathers.release(client.scheduler.address)
     await client.run_on_scheduler(_stop)
+    if not (protection.is_on() or _pending or any(other.status == "running" for other in _tried)):
+        labelled_graphs.release()
+        kept_annotation.release()
 
 
 def _client(client: Client | None) -> Client:
@@ -127,7 +132,7 @@ def install(client: Client | None = None) -> Any:
 
 
 def uninstall(client: Client | None = None) -> Any:
-    """Remove the plugin. Running products finish as plain Dask, and resident arrays are dropped."""
+    """Remove the plugin and its patches. Running jobs finish as plain Dask; resident arrays are dropped."""
     client = _client(client)
     return client.sync(_uninstall, client)
 
@@ -180,7 +185,7 @@ def ensure_installed(client: Client | None = None, required: bool = False) -> bo
 
     False if the cluster is known to have another version. If our code is `required` there, that raises.
     """
-    keep_rescue_annotation()
+    kept_annotation.acquire()
     try:
         client = client or Client.current()
     except ValueError:

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from dask_ccam._api.install import ensure_installed, start_installing, take_digests, versions_agree
 from dask_ccam._api.rewrite import enable
-from dask_ccam._compat.client import label_graphs
+from dask_ccam._compat.client import labelled_graphs
+from dask_ccam._compat.patches import CLIENTS
 from dask_ccam._config import read_seconds
 from dask_ccam._protect import client
 
@@ -34,10 +35,10 @@ class protect(enable):
 
     def __init__(self) -> None:
         read_seconds("fence-after")  # a bad setting is reported here, not at some later job
-        label_graphs(client.graph_label, start_installing, versions_agree)
         super().__init__()
 
     def _prepare(self) -> None:
+        labelled_graphs.acquire(CLIENTS, client.graph_label, start_installing, versions_agree)
         super()._prepare()
         if client.graph_label():
             ensure_installed()

@@ -15,7 +15,7 @@ from dask_ccam._api.containers import arrays_in, map_arrays
 from dask_ccam._api.options import LossError, read_flag, read_patience, read_settings
 from dask_ccam._api.planning import check_promises, install_if_on_cluster, warn
 from dask_ccam._api.scopes import Scope, Scopes
-from dask_ccam._compat.annotations import keep_rescue_annotation
+from dask_ccam._compat.annotations import kept_annotation
 from dask_ccam._compat.arrays import meta_of
 from dask_ccam._compat.expression_arrays import expression_arrays_are_on
 from dask_ccam._products.client.plan import Settings
@@ -106,7 +106,6 @@ class enable:
         read_settings(lose=False)  # a bad setting is reported here, not at some later product
         read_flag("promote")
         read_patience()
-        keep_rescue_annotation()
         if read_flag("enabled") and expression_arrays_are_on():
             _refuse_if_strict("Every array", EXPRESSION_ARRAYS)
             self._warn_of_expression_arrays()
@@ -123,13 +122,15 @@ class enable:
 
     def _prepare(self) -> None:
         """Called each time that it comes into force."""
+        kept_annotation.acquire()
         _layout_is_known()
 
     def _warn_of_expression_arrays(self) -> None:
         _warn_once("dask_ccam.enable() has no effect on expression arrays (array.query-planning)")
 
     def __enter__(self) -> None:
-        self._blocks.append(self._started(_scopes.enter(self._call)))
+        prepared, block = _scopes.is_in_force(self._call), _scopes.enter(self._call)
+        self._blocks.append(block if prepared else self._started(block))
 
     def __exit__(self, *exc_info: object) -> None:
         _scopes.leave(self._blocks)

@@ -39,6 +39,9 @@ class Scopes:
             self._apply()
             return call
 
+    def is_in_force(self, scope: Scope) -> bool:
+        return scope in self._in_force
+
     def enter(self, call: Scope) -> Scope:
         """A new block, which takes the place of the call."""
         with self._lock:

@@ -16,14 +16,15 @@ from dask._task_spec import Task, convert_legacy_task
 from dask.blockwise import Blockwise
 from dask.highlevelgraph import HighLevelGraph, Layer, MaterializedLayer
 
+from dask_ccam._compat.patches import Patches, ProcessPatches
 from dask_ccam._compat.task_internals import is_container
 
 PRIVATE_NAMES = (
-    "dask._expr:HLGExpr.from_collection",
+    "dask._expr:HLGExpr.from_collection(collection, ...)",
     "dask._task_spec:Task._token",
-    "dask._task_spec:convert_legacy_task",
-    "dask.array.optimization:optimize_blockwise",
-    "dask.bag.core:convert_legacy_graph",
+    "dask._task_spec:convert_legacy_task(key, task, all_keys, ...)",
+    "dask.array.optimization:optimize_blockwise(graph, ...)",
+    "dask.bag.core:convert_legacy_graph(dsk, ...)",
     "dask.blockwise:Blockwise._dict",
 )
 
@@ -74,12 +75,9 @@ def _exempting(first_step: Callable[..., Any]) -> Callable[..., Any]:
     return lambda graph, *args, **kwargs: first_step(_exempt_graph(graph), *args, **kwargs)
 
 
-@functools.cache
-def keep_rescue_annotation() -> None:
-    """Make the annotation survive in this process, also on collections that exist already.
-
-    A graph without it passes through untouched, so there is nothing to undo.
-    """
+@ProcessPatches
+def kept_annotation(patches: Patches) -> None:
+    """Make the annotation survive, also on collections that exist already. Other graphs pass untouched."""
     import dask.array.optimization as arrays
     import dask.bag.core as bags
 
@@ -91,7 +89,7 @@ def keep_rescue_annotation() -> None:
         return expr if graph is expr.hlg else HLGExpr(graph, *expr.operands[1:])
 
     # What is computed or persisted may be optimised on the scheduler, so it is changed before it leaves.
-    HLGExpr.from_collection = staticmethod(exempt_collection)  # type: ignore[method-assign]
+    patches.set(HLGExpr, "from_collection", staticmethod(exempt_collection))
     # `to_delayed` calls the optimisers directly.
-    arrays.optimize_blockwise = _exempting(arrays.optimize_blockwise)
-    bags.convert_legacy_graph = _exempting(bags.convert_legacy_graph)
+    patches.set(arrays, "optimize_blockwise", _exempting(arrays.optimize_blockwise))
+    patches.set(bags, "convert_legacy_graph", _exempting(bags.convert_legacy_graph))

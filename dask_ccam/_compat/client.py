@@ -1,4 +1,4 @@
-"""Patches of `distributed.Client`, for a whole process. Each does nothing until it is asked for."""
+"""Patches of `distributed.Client`, for a whole process."""
 
 from __future__ import annotations
 
@@ -12,20 +12,21 @@ import distributed.client
 from dask.typing import Key
 from distributed import Client
 
+from dask_ccam._compat.patches import Patches, ProcessPatches
+
 PRIVATE_NAMES = (
     "distributed.client:Client._instances",
-    "distributed.client:Client._send_to_scheduler",
-    "distributed.client:Client._send_to_scheduler_safe",
-    "distributed.client:gather_from_workers",
+    "distributed.client:Client._send_to_scheduler(msg)",
+    "distributed.client:Client._send_to_scheduler_safe(msg)",
+    "distributed.client:gather_from_workers(who_has, rpc, ...)",
 )
 
 DIRECT_PATIENCE = 0.25  # most gathers are over by then, and cost no question to the scheduler
 
-schedulers_with_plugin: set[str] = set()  # their addresses
 
-
-@functools.cache
-def label_graphs(
+@ProcessPatches
+def labelled_graphs(
+    patches: Patches,
     label: Callable[[], str | None],
     prepare: Callable[[Client], Awaitable[None] | None],
     understood: Callable[[Client], bool],
@@ -66,15 +67,16 @@ def label_graphs(
         else:
             send_now(client, msg)
 
-    Client._send_to_scheduler = send_labelled  # type: ignore[method-assign]
-    Client._send_to_scheduler_safe = send_when_prepared  # type: ignore[method-assign]
+    patches.set(Client, "_send_to_scheduler", send_labelled)
+    patches.set(Client, "_send_to_scheduler_safe", send_when_prepared)
 
 
-@functools.cache
-def watch_direct_gathers(question: str) -> None:
+@ProcessPatches
+def watched_gathers(patches: Patches, question: str) -> None:
     """Give up a gather straight from the workers once the scheduler answers `question` with yes.
 
-    The client then asks the scheduler for the results, which has them made again elsewhere.
+    The client then asks the scheduler for the results, which has them made again elsewhere. The users are
+    the addresses of the schedulers that have the plugin.
     """
     gather = distributed.client.gather_from_workers
 
@@ -83,7 +85,7 @@ def watch_direct_gathers(question: str) -> None:
         try:
             await asyncio.wait([fetch], timeout=DIRECT_PATIENCE)
             client = None if fetch.done() else next((c for c in Client._instances if c.rpc is rpc), None)
-            while client and client.scheduler and client.scheduler.address in schedulers_with_plugin:
+            while client and client.scheduler and client.scheduler.address in watched_gathers.users:
                 try:
                     stuck = await getattr(client.scheduler, question)(holders=list(who_has.items()))
                 except Exception:  # the plugin has left
@@ -96,4 +98,4 @@ def watch_direct_gathers(question: str) -> None:
         finally:
             fetch.cancel()
 
-    distributed.client.gather_from_workers = watched
+    patches.set(distributed.client, "gather_from_workers", watched)

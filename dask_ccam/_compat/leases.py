@@ -8,16 +8,19 @@ from types import SimpleNamespace
 import distributed.semaphore
 from distributed import Scheduler
 
+from dask_ccam._compat.patches import Patches, ProcessPatches
+
 PRIVATE_NAMES = (
     "distributed.semaphore:uuid",
-    "distributed.semaphore:SemaphoreExtension.release",
+    "distributed.semaphore:SemaphoreExtension.release(name, lease_id, ...)",
 )
 
 
-def sign_leases(signature: str) -> None:
+@ProcessPatches
+def signed_leases(patches: Patches, signature: str) -> None:
     """Start the id of each lease that this process takes with `signature`."""
     signed = SimpleNamespace(uuid4=lambda: SimpleNamespace(hex=signature + uuid.uuid4().hex))
-    distributed.semaphore.uuid = signed  # type: ignore[assignment]
+    patches.set(distributed.semaphore, "uuid", signed)
 
 
 def leases_of(scheduler: Scheduler, signatures: tuple[str, ...]) -> list[tuple[str, str]]:

@@ -1,7 +1,6 @@
 """The scheduler's private state machine, as far as the plugin needs it.
 
-Nothing here edits an edge or a `run_spec` of a user's task. Except for the hooks, call it only from
-outside a transition.
+Except for the hooks, call it only from outside a transition.
 """
 
 from __future__ import annotations
@@ -34,23 +33,36 @@ if TYPE_CHECKING:
 logger = logging.getLogger("dask_ccam")
 
 _IN_SCHEDULER = (
-    "Scheduler._TRANSITIONS_TABLE", "Scheduler._add_to_memory", "Scheduler._add_to_processing",
-    "Scheduler._get_prefix_duration", "Scheduler._instances", "Scheduler._task_to_msg",
-    "Scheduler._transition", "Scheduler._transitions", "Scheduler.check_idle_saturated",
-    "Scheduler.decide_worker_non_rootish", "Scheduler.idle_task_count", "Scheduler.is_rootish",
-    "Scheduler.new_task", "Scheduler.queued", "Scheduler.request_acquire_replicas",
-    "Scheduler.request_remove_replicas", "Scheduler.stimulus_queue_slots_maybe_opened",
-    "Scheduler.unrunnable", "Scheduler.valid_workers", "TaskState.run_id",
-    "TaskState._queueable", "Scheduler.decide_worker_rootish_queuing_disabled",
-    "TaskState.suspicious", "Scheduler._active_graph_updates",
-    "WorkerState._network_occ", "WorkerState.needs_what",
+    "_TRANSITIONS_TABLE", "_active_graph_updates", "_instances", "idle_task_count", "queued", "unrunnable",
+    "_add_to_memory(ts, ws, recommendations, client_msgs, type, typename, ...)",
+    "_add_to_processing(ts, ws, stimulus_id, ...)",
+    "_get_prefix_duration(prefix, ...)",
+    "_task_to_msg(ts, ...)",
+    "_transition(key, finish, stimulus_id, ...)",
+    "_transition_no_worker_processing(key, stimulus_id)",
+    "_transition_queued_processing(key, stimulus_id)",
+    "_transition_waiting_processing(key, stimulus_id)",
+    "_transitions(recommendations, client_msgs, worker_msgs, stimulus_id, ...)",
+    "check_idle_saturated(ws, ...)",
+    "decide_worker_non_rootish(ts, ...)",
+    "decide_worker_rootish_queuing_disabled(ts, ...)",
+    "gather(keys, serializers)",
+    "get_who_has(keys)",
+    "is_rootish(ts, ...)",
+    "new_task(key, spec, state, ...)",
+    "request_acquire_replicas(addr, keys, stimulus_id=, ...)",
+    "request_remove_replicas(addr, keys, stimulus_id=, ...)",
+    "stimulus_queue_slots_maybe_opened(stimulus_id=, ...)",
+    "valid_workers(ts, ...)",
 )  # fmt: skip
 PRIVATE_NAMES = (
-    *(f"distributed.scheduler:{name}" for name in _IN_SCHEDULER),
-    "distributed.stealing:WorkStealing._get_thief",
-    "distributed.stealing:WorkStealing.move_task_request",
-    "distributed.stealing:WorkStealing.remove_key_from_stealable",
-    "distributed.spans:SpansSchedulerExtension.observe_tasks",
+    *(f"distributed.scheduler:Scheduler.{name}" for name in _IN_SCHEDULER),
+    *(f"distributed.scheduler:TaskState.{name}" for name in ("_queueable", "run_id", "suspicious")),
+    *(f"distributed.scheduler:WorkerState.{name}" for name in ("_network_occ", "needs_what")),
+    "distributed.stealing:WorkStealing._get_thief(scheduler, ts, potential_thieves, occupancies=, ...)",
+    "distributed.stealing:WorkStealing.move_task_request(ts, victim, thief, ...)",
+    "distributed.stealing:WorkStealing.remove_key_from_stealable(ts, ...)",
+    "distributed.spans:SpansSchedulerExtension.observe_tasks(tss, code, span_metadata, ...)",
 )
 
 OWNER = "dask-ccam"  # the client in whose name side tasks are wanted

@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 from weakref import WeakSet
 
 from dask.typing import Key
@@ -19,9 +19,15 @@ from dask_ccam._clock import time
 from dask_ccam._compat.patches import Patches
 
 _IN_PLUGIN = (
-    "active_shuffles", "_calculate_worker_for", "_clean_on_scheduler", "_fail_on_workers",
-    "_restart_recommendations", "_restart_shuffle",
-)  # fmt: skip
+    "active_shuffles",
+    "barrier(id, run_id, consistent)",
+    "get_or_create(shuffle_id, key, worker)",
+    "_calculate_worker_for(spec)",
+    "_clean_on_scheduler(id, stimulus_id, ...)",
+    "_fail_on_workers(shuffle, message, ...)",
+    "_restart_recommendations(id)",
+    "_restart_shuffle(id, scheduler, stimulus_id=, ...)",
+)
 PRIVATE_NAMES = (
     *(f"distributed.shuffle._scheduler_plugin:ShuffleSchedulerPlugin.{name}" for name in _IN_PLUGIN),
     *(f"distributed.shuffle._core:{name}" for name in ("P2PBarrierTask", "barrier_key", "id_from_key")),
@@ -29,6 +35,7 @@ PRIVATE_NAMES = (
     "distributed.shuffle._core:ShuffleRunSpec.worker_for",
     "distributed.shuffle._core:ShuffleSpec.disk",
     "distributed.shuffle._exceptions:P2PConsistencyError",
+    "distributed.scheduler:Scheduler.handle_task_erred(key, stimulus_id, ...)",
 )
 _SHUFFLE_ERRORS = ("P2PConsistencyError(", "RuntimeError('P2P ")  # how their text starts
 
@@ -78,16 +85,17 @@ class ShuffleAdapter:
         self._scheduler, self._is_ours, self._receivers = scheduler, is_ours, receivers
         self._start_over = start_over
         self._restarted: WeakSet[TaskState] = WeakSet()
-        self._plugin: Any = scheduler.plugins.get("shuffle")
+        self._plugin = cast(Any, scheduler.plugins.get("shuffle"))
         self._patches = Patches()
         self._barriers: dict[str, asyncio.Future[None]] = {}
         if self._plugin:
-            self._by_dask = {name: getattr(self._plugin, name) for name in _IN_PLUGIN} | scheduler.handlers
+            self._dask_workers = self._plugin._calculate_worker_for
+            self._dask_recommendations = self._plugin._restart_recommendations
+            self._by_dask = scheduler.handlers | scheduler.stream_handlers
             self._patches.set(self._plugin, "_calculate_worker_for", self._calculate_worker_for)
             self._patches.set(self._plugin, "_restart_recommendations", self._restart_recommendations)
             self._patches.put(scheduler.handlers, "shuffle_barrier", self._barrier)
             self._patches.put(scheduler.handlers, "shuffle_get_or_create", self._join)
-            self._by_dask["task-erred"] = scheduler.stream_handlers["task-erred"]
             self._patches.put(scheduler.stream_handlers, "task-erred", self._task_erred)
 
     def close(self) -> None:
@@ -118,17 +126,17 @@ class ShuffleAdapter:
     def _calculate_worker_for(self, spec: Any) -> Any:
         barrier = self._ours(spec.id)
         if not (barrier and (receivers := self._receivers(barrier))):
-            return self._by_dask["_calculate_worker_for"](spec)
+            return self._dask_workers(spec)
         # Dask makes a list of the barrier's restrictions, and deals the outputs out over that.
         restrictions, barrier.worker_restrictions = barrier.worker_restrictions, receivers  # type: ignore[assignment]
         try:
-            return self._by_dask["_calculate_worker_for"](spec)
+            return self._dask_workers(spec)
         finally:
             barrier.worker_restrictions = restrictions
 
     def _restart_recommendations(self, shuffle_id: Any) -> dict[Key, str]:
         """Dask would release finished outputs too, and so cancel and repeat the writes that read them."""
-        recommendations = self._by_dask["_restart_recommendations"](shuffle_id)
+        recommendations = self._dask_recommendations(shuffle_id)
         if barrier := self._ours(shuffle_id):
             self._restarted.add(barrier)
             for output in barrier.dependents:
@@ -162,9 +170,10 @@ class ShuffleAdapter:
         Each restart excuses one error, so a shuffle that is really broken still fails.
         """
         ts, run_id = self._scheduler.tasks.get(key), message.get("run_id")
-        if ts and ts.processing_on and ts.run_id == run_id:
+        suspect = self._restarted and message["exception_text"].startswith(_SHUFFLE_ERRORS)
+        if suspect and ts and ts.processing_on and ts.run_id == run_id:
             barriers = set(filter(is_barrier, (ts, *ts.dependencies, *ts.dependents)))
-            if self._restarted & barriers and message["exception_text"].startswith(_SHUFFLE_ERRORS):
+            if self._restarted & barriers:
                 self._start_over(ts, barriers)
                 self._restarted -= barriers
                 if not ts.processing_on or ts.run_id != run_id:

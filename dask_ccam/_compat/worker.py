@@ -26,10 +26,10 @@ from dask_ccam._clock import monotonic, time
 from dask_ccam._compat.patches import Patches
 
 PRIVATE_NAMES = (
-    "distributed.worker:Worker.execute",
-    "distributed.worker:Worker.gather_dep",
-    "distributed.worker:Worker.update_data",
-    "distributed.worker:Worker.batched_send",
+    "distributed.worker:Worker.execute(key, stimulus_id=)",
+    "distributed.worker:Worker.gather_dep(worker, to_gather, total_nbytes, stimulus_id=, ...)",
+    "distributed.worker:Worker.update_data(data, ...)",
+    "distributed.worker:Worker.batched_send(msg, ...)",
     "distributed.worker:Worker.transfer_outgoing_count",
     "distributed.worker_state_machine:WorkerState.in_flight_tasks",
     "distributed.worker_state_machine:WorkerState.nthreads",

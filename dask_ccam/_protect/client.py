@@ -13,6 +13,10 @@ def switch(on: bool) -> None:
     _on = on
 
 
+def is_on() -> bool:
+    return _on
+
+
 def graph_label() -> str | None:
     if _on and read_flag("enabled") and read_flag("rescue"):
         return label.make(read_seconds("fence-after"))

@@ -18,8 +18,8 @@ from distributed.protocol import pickle
 
 from dask_ccam import _events
 from dask_ccam._clock import monotonic, process_time
-from dask_ccam._compat.client import schedulers_with_plugin, watch_direct_gathers
-from dask_ccam._compat.leases import sign_leases
+from dask_ccam._compat.client import watched_gathers
+from dask_ccam._compat.leases import signed_leases
 from dask_ccam._compat.worker import CANCELLED, Execute, Fetch, WorkerAdapter, rescheduled
 from dask_ccam._effects import gate
 from dask_ccam._protocol import messages
@@ -79,9 +79,8 @@ class Agent(WorkerPlugin):
         self._witness = Witness()
         self._outcomes: deque[tuple[int, Outcome]] = deque(maxlen=2 * worker.state.nthreads)
         gate.install()
-        sign_leases(self._signature)
-        schedulers_with_plugin.add(worker.scheduler.address)  # for the clients that tasks use
-        watch_direct_gathers(messages.STUCK)
+        signed_leases.acquire(self, self._signature)
+        watched_gathers.acquire(worker.scheduler.address, messages.STUCK)  # for the clients that tasks use
         self._adapter.answer(messages.AWAIT_END, self._await_end)
         self._adapter.answer(messages.DIGEST, self._digest)
         self._handlers: dict[str, Callable[..., None]] = {
@@ -99,13 +98,14 @@ class Agent(WorkerPlugin):
             self._timer.cancel()
         self._watchdog.stop()
         self._adapter.close()
+        signed_leases.release(self)
         for op in self._handlers:
             worker.stream_handlers[op] = _ignore
 
     def _dismiss(self, employer: str) -> None:
         if employer == self._employer:
             self._permits.dismissed = True
-            schedulers_with_plugin.discard(self._worker.scheduler.address)
+            watched_gathers.release(self._worker.scheduler.address)
             self._worker.plugins.pop(self.name, None)
             self.teardown(self._worker)
 

@@ -13,12 +13,12 @@ from distributed import wait
 from real_graphs import array, bag, tasks_of
 
 import dask_ccam
-from dask_ccam._compat.annotations import keep_rescue_annotation
+from dask_ccam._compat.annotations import kept_annotation
 from dask_ccam._effects.identity import classify
 
 
 def exempt(build, *args, rescue=False):
-    keep_rescue_annotation()
+    kept_annotation.acquire()
     with dask.annotate(ccam_rescue=rescue):
         return build(*args)
 
@@ -67,12 +67,12 @@ def test_an_array_built_earlier_and_nothing_on_import():
     script = """
 import dask, dask.array as da, dask.array.optimization as optimization
 before = optimization.optimize_blockwise
-from dask_ccam._compat.annotations import keep_rescue_annotation
+from dask_ccam._compat.annotations import kept_annotation
 from dask_ccam._effects.identity import classify
 assert optimization.optimize_blockwise is before
 with dask.annotate(ccam_rescue=False):
     x = -da.ones(2)
-keep_rescue_annotation()
+kept_annotation.acquire()
 assert any(classify(task).declared for task in dask.optimize(x + 1)[0].dask.values())
 """
     subprocess.run([sys.executable, "-c", script], check=True)

@@ -148,6 +148,15 @@ def test_disable_leaves_the_block_of_another_thread_in_force(scope, on):
     assert state() == OFF
 
 
+def test_each_entry_asks_for_digests_once(monkeypatch):
+    asked = []
+    monkeypatch.setattr("dask_ccam._api.protect.take_digests", lambda: asked.append(True))
+    reused = protect()
+    for entries in (1, 2):
+        with reused:
+            assert len(asked) == entries
+
+
 def test_an_interrupted_start_leaves_nothing_on(monkeypatch):
     def interrupt():
         raise KeyboardInterrupt

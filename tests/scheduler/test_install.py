@@ -72,6 +72,40 @@ async def test_uninstalling_in_the_middle_of_a_job(c, s, *workers):
     await until(lambda: "ccam" in s.plugins)
 
 
+def test_uninstalling_undoes_the_patches_of_the_whole_process():
+    script = """
+import time, dask.array.optimization, dask.bag.core, distributed.semaphore, dask_ccam
+from dask._expr import HLGExpr
+from distributed import Client
+
+def changed():
+    return {name for owner, old in before.items() for name in old if vars(owner)[name] is not old[name]}
+
+def use(client):
+    with dask_ccam.protect():
+        assert client.submit(abs, -1, pure=False).result() == 1
+    assert client.cluster.scheduler.plugins["ccam"].history.snapshot({}, [])["timeline"]
+
+owners = dask.array.optimization, dask.bag.core, distributed.client, distributed.semaphore, HLGExpr, Client
+before = {owner: dict(vars(owner)) for owner in owners}
+options = dict(processes=False, n_workers=2, dashboard_address=None)
+with Client(**options) as first:
+    for _ in range(2):
+        use(first)
+        patched = changed()
+        assert len(patched) == 7, patched
+        with Client(**options) as second:
+            use(second)
+            dask_ccam.uninstall(second)
+        assert changed() == patched
+        dask_ccam.uninstall(first)
+        while any("ccam" in worker.plugins for worker in first.cluster.workers.values()):
+            time.sleep(0.01)
+        assert not changed(), changed()
+"""
+    subprocess.run([sys.executable, "-c", script], check=True, timeout=80)
+
+
 def no_such_package(name):
     return None
 

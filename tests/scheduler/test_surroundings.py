@@ -4,6 +4,9 @@ import itertools
 import logging
 import multiprocessing
 import operator
+import re
+import subprocess
+import sys
 from concurrent.futures import ProcessPoolExecutor
 
 import numpy as np
@@ -15,6 +18,7 @@ from numpy.testing import assert_allclose
 
 import dask_ccam
 from dask_ccam._codes import InaccurateDecode
+from dask_ccam._compat import names
 from dask_ccam._compat import scheduler as compat
 from dask_ccam._compat.task_spec import Task
 
@@ -39,11 +43,37 @@ async def test_workers_that_refuse_the_agent_run_plain_dask_after_one_warning(c,
     assert len(caught) == 1
 
 
+def test_the_plugin_fits_the_installed_dask():
+    script = """
+from dask_ccam._compat.names import entries, exists, missing_names
+print(missing_names() + [entry for entry in entries() if "(" in entry and not exists(entry)])
+"""  # in a process that has no patches yet
+    assert subprocess.check_output([sys.executable, "-c", script], text=True).strip() == "[]"
+
+
+def sample(self, key, wait=True, *, stimulus_id, **options): ...
+
+
+@pytest.mark.parametrize(
+    ("parameters", "fits"),
+    [
+        ("key, wait, stimulus_id=, ...", True),
+        ("key, wait, stimulus_id=", False),
+        ("key, wait, stimulus_id, ...", False),
+        ("wait, key, stimulus_id=, ...", False),
+        ("key, wait, ...", False),
+    ],
+)
+def test_a_function_must_have_the_parameters_that_are_listed(parameters, fits):
+    assert names.exists(f"{__name__}:sample({parameters})") is fits
+
+
+@pytest.mark.parametrize("name", ["_gone", "_task_to_msg(ts, duration)"])
 @ccam_cluster(workers=2, install=False)
-async def test_a_dask_that_lacks_a_name_runs_plain_after_one_warning(c, s, *workers, monkeypatch):
-    monkeypatch.setattr(compat, "PRIVATE_NAMES", ("distributed.scheduler:Scheduler._gone",))
+async def test_a_dask_that_lacks_a_name_runs_plain_after_one_warning(c, s, *workers, monkeypatch, name):
+    monkeypatch.setattr(compat, "PRIVATE_NAMES", (f"distributed.scheduler:Scheduler.{name}",))
     a, b, expected = operands()
-    with pytest.warns(UserWarning, match=r"lacks .*Scheduler\._gone") as caught, dask_ccam.protect():
+    with pytest.warns(UserWarning, match=f"lacks .*{re.escape(name)}") as caught, dask_ccam.protect():
         for redundancy in (0, 1):
             assert_allclose(await c.compute(dask_ccam.matmul(a, b, redundancy=redundancy)), expected)
         await until(lambda: caught)
