@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from functools import partial
 
-from distributed.scheduler import TaskState
+from distributed.scheduler import TaskState, WorkerState
 
 from dask_ccam._clock import monotonic
 from dask_ccam._compat.scheduler import SchedulerAdapter
@@ -63,6 +64,12 @@ class ProtectExtension(Extension):
             for ws in self._adapter.scheduler.workers.values():
                 self._nannies.add(ws)
 
+    def can_unpack(self, barrier: TaskState) -> bool:
+        return self._shuffles.can_unpack(barrier)
+
+    def to_save(self, ws: WorkerState) -> Collection[TaskState]:
+        return self._fences.evicted.get(ws, ())
+
     async def before_start(self, ts: TaskState, worker: str) -> None:
         await self._fences.before_write(ts, worker)
 
@@ -79,7 +86,7 @@ class ProtectExtension(Extension):
         self._running = [submission for submission in self._running if submission.unfinished]
         if self._running:
             self._look_into_late_workers()
-        self._shuffles.review()
+        self._shuffles.review(self._fences.evicted)
         self._fences.review()
         self._errands.review()
         self._next_review = now + min(0.5, (monotonic() - now) / REVIEW_SHARE)
@@ -96,6 +103,7 @@ class ProtectExtension(Extension):
 
     def stand_down(self) -> None:
         self._running.clear()
+        self._fences.evicted.clear()
         self._errands.clear()
 
     def leftovers(self) -> list[object]:

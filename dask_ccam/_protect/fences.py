@@ -51,14 +51,14 @@ class Fences:
 
     def __post_init__(self) -> None:
         self._signatures: tuple[str, ...] = ()  # of the fenced workers
+        self.evicted: dict[WorkerState, list[TaskState]] = {}  # those to end, and their results to save
 
     async def before_write(self, ts: TaskState, worker: str) -> None:
         if _allowed() and (fence_after := self.tasks.record(ts).submission.fence_after):
             await self.nannies.lease(worker, policy.lease_seconds(fence_after, len(self.nannies.states)))
 
     def review(self) -> None:
-        self.rescuer.to_save.clear()
-        self.shuffles.evicted.clear()
+        self.evicted.clear()
         if self._signatures:  # also those that are granted only now, to a request of one that is dead
             free_leases(self.adapter.scheduler, self._signatures)
         silent = {ws for ws in self.adapter.sidelined if self.profiles.state(ws.address) == "unresponsive"}
@@ -76,8 +76,10 @@ class Fences:
     def _free(self, ws: WorkerState, writes: list[TaskState], silent: set[WorkerState]) -> str:
         """Returns what the writes wait for."""
         limits = [limit for ts in writes if (limit := self.tasks.active[ts].submission.fence_after)]
-        if not (_allowed() and limits):
-            return "ccam.fence-after is null" + ("" if _allowed() else " on the scheduler")
+        if not _allowed():
+            return "ccam.fence-after is null on the scheduler"
+        if not limits:
+            return "ccam.fence-after is null"
         state = self.nannies.states.get(ws.address)
         if state is None or not state.hired:
             return "its worker has no nanny that could end it"
@@ -102,8 +104,7 @@ class Fences:
         bill = self.losses.bill(ws, silent)
         if bill.obstacle:
             return bill.obstacle
-        self.rescuer.to_save[ws] = bill.to_save
-        self.shuffles.evicted.add(ws)
+        self.evicted[ws] = bill.to_save
         # The other writers may take every thread, and wait for a lock that only the fence will free.
         if leases_of(self.adapter.scheduler, (self.agents.states[ws.address].signature,)):
             for address, agent in self.agents.states.items():

@@ -130,9 +130,8 @@ class Nannies:
             await asyncio.wait([hiring])
         ws, seconds = state.worker, state.offer
         state.wanted_until = math.inf
-        self._adapter.scheduler.handlers[nanny.RENEW] = (
-            self._renew
-        )  # for good: a suspended worker depends on it
+        # It stays for good: a suspended worker depends on it.
+        self._adapter.scheduler.handlers[nanny.RENEW] = self._renew
         try:
             if state.hired and await self._adapter.ask(
                 state.address, nanny.LEASE, worker=ws.address, pid=ws.pid, seconds=seconds

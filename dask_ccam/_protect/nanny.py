@@ -93,7 +93,7 @@ class NannyAgent(NannyPlugin):
 
     def setup(self, nanny: Nanny) -> None:
         self._nanny = nanny
-        self._leases: dict[int, asyncio.Future[None]] = {}  # by their workers' process ids
+        self._lease: asyncio.Future[None] | None = None
         self._suspended: list[psutil.Process] = []
         nanny.handlers.update({ACTIVITY: self._activity, FENCE: self._fence, LEASE: self._take_lease})
 
@@ -127,9 +127,9 @@ class NannyAgent(NannyPlugin):
     def _take_lease(self, worker: str, pid: int, seconds: float) -> bool:
         if (process := self._process(pid)) is None:
             return False
-        if earlier := self._leases.get(pid):
-            earlier.cancel()
-        self._leases = {pid: asyncio.ensure_future(self._hold(worker, process, seconds))}
+        if self._lease:
+            self._lease.cancel()
+        self._lease = asyncio.ensure_future(self._hold(worker, process, seconds))
         return True
 
     async def _hold(self, worker: str, process: psutil.Process, seconds: float) -> None:

@@ -7,6 +7,7 @@ once the shuffle has restarted they get second copies like any other result.
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from dataclasses import dataclass
 
 from distributed.scheduler import TaskState, WorkerState
@@ -69,10 +70,6 @@ class Shuffles:
         )
         self._next_attempt = 0.0
         self._obstacles: dict[WorkerState, str] = {}
-        self.evicted: set[WorkerState] = (
-            set()
-        )  # workers that are to be part of no shuffle, so that they can be ended
-        self.hazards.can_unpack = self._can_unpack
 
     def close(self) -> None:
         self._dask.close()
@@ -98,7 +95,7 @@ class Shuffles:
             return 0.0
         return min(profile.speed, self.costs.link(ws) / self.costs.bandwidth)
 
-    def _can_unpack(self, barrier: TaskState) -> bool:
+    def can_unpack(self, barrier: TaskState) -> bool:
         if not (self._is_protected(barrier) and keeps_shards(barrier)):
             return False
         suspects = {ws.address for ws in self.adapter.sidelined}
@@ -114,7 +111,8 @@ class Shuffles:
             return "its worker is part of the shuffle of a job that is not protected"
         return self._obstacles.get(ws, "a shuffle has to restart first") if barriers else ""
 
-    def review(self) -> None:
+    def review(self, evicted: Collection[WorkerState]) -> None:
+        """The `evicted` workers are to be part of no shuffle, so that they can be ended."""
         active = [shuffle for shuffle in self._dask.active() if self._is_protected(shuffle.barrier)]
         for shuffle in active:
             if (
@@ -124,10 +122,10 @@ class Shuffles:
                 times.transferred = monotonic()
         self._obstacles = {ws: why for ws, why in self._obstacles.items() if ws in self.adapter.sidelined}
         for ws in self.adapter.sidelined:
-            if ws.address in self.profiles.workers and self._relieve(ws, active):
+            if ws.address in self.profiles.workers and self._relieve(ws, active, ws in evicted):
                 return
 
-    def _relieve(self, ws: WorkerState, active: list[ActiveShuffle]) -> bool:
+    def _relieve(self, ws: WorkerState, active: list[ActiveShuffle], evicted: bool) -> bool:
         """Whether anything was restarted."""
         waits = {
             ts: w for ts, w in self.waits.current.items() if w.worker is ws and w.hazard.kind == "shuffle"
@@ -137,7 +135,9 @@ class Shuffles:
         # What only a slow worker holds can still be fetched from it.
         blocked = [] if speed else [ts for ts in waits if ts.processing_on is ws or self.adapter.stranded(ts)]
         behind = set(filter(self._is_protected, self._barriers_behind(blocked)))
-        barriers = behind | {shuffle.barrier for shuffle in active if self._needs(shuffle, ws, speed)}
+        barriers = behind | {
+            shuffle.barrier for shuffle in active if self._needs(shuffle, ws, speed, evicted)
+        }
         # A merge's shuffles have their outputs in common.
         barriers |= {
             other for barrier in barriers for output in barrier.dependents for other in output.dependencies
@@ -151,7 +151,7 @@ class Shuffles:
                 wait.obstacle = obstacle
             return False
         self._obstacles.pop(ws, None)
-        self._restart(barriers, ws)
+        self._restart_without(ws, barriers)
         for barrier in behind:  # it may be needed by nothing but the second copies to come
             self.errands.keep(barrier)
         return True
@@ -168,9 +168,9 @@ class Shuffles:
             if not sends & ts.dependents and ts.key not in self.agents.running(ts):
                 self.rescuer.move_when_due(ts, ws, hurried=bool(speed))
 
-    def _needs(self, shuffle: ActiveShuffle, ws: WorkerState, speed: float) -> bool:
+    def _needs(self, shuffle: ActiveShuffle, ws: WorkerState, speed: float, evicted: bool) -> bool:
         barrier = shuffle.barrier
-        if ws in self.evicted and ws.address in shuffle.participants:
+        if evicted and ws.address in shuffle.participants:
             return True
         if barrier.state == "memory":
             unpacking = any(ts in ws.processing for ts in barrier.dependents)
@@ -182,18 +182,10 @@ class Shuffles:
 
     def _barriers_behind(self, tasks: list[TaskState]) -> set[TaskState]:
         """Those of the shuffles that have to run again before these tasks can."""
-        found, seen, pending = set(), set(tasks), list(tasks)
-        while pending:
-            ts = pending.pop()
-            for dep in ts.dependencies - seen:
-                seen.add(dep)
-                if is_barrier(dep):
-                    # An output that is still to be unpacked needs only its own worker.
-                    if not (ts.processing_on or self._can_unpack(dep)):
-                        found.add(dep)
-                elif not self.adapter.available(dep) and dep.state not in UNFINISHED:
-                    pending.append(dep)
-        return found
+        lineage = self.costs.lineage(tasks, stop=lambda ts: is_barrier(ts) and ts not in tasks)
+        # An output that is still to be unpacked needs only its own worker.
+        inputs = {dep for ts in lineage if not ts.processing_on for dep in ts.dependencies}
+        return {dep for dep in inputs if is_barrier(dep) and not self.can_unpack(dep)}
 
     def _is_due(self, barriers: set[TaskState], ws: WorkerState, speed: float) -> bool:
         now, redo, left, restarts = monotonic(), 0.0, 0.0, 0
@@ -211,9 +203,7 @@ class Shuffles:
 
     def _start_over(self, failed: TaskState, barriers: set[TaskState]) -> None:
         if not self._obstacle(barriers, None, 1.0, failed):
-            for barrier in barriers:
-                self._dask.restart(barrier, f"{failed.key} met an earlier run")
-            self.history.totals["restarted_shuffles"] += len(barriers)
+            self._restart(barriers, f"{failed.key} met an earlier run")
 
     def _obstacle(
         self, barriers: set[TaskState], ws: WorkerState | None, speed: float, ended: TaskState | None = None
@@ -247,12 +237,7 @@ class Shuffles:
 
         Once some outputs are `partly_read`, the others must come from the same rows.
         """
-
-        def is_doubtful(ts: TaskState) -> bool:
-            begun = has_run(ts) or (ts.processing_on is not None and not self.tasks.record(ts).awaits_permit)
-            return begun and not self.hazards.is_library(ts)
-
-        obstacle = ""
+        obstacle, is_doubtful = "", self.hazards.is_doubtful
         for ts in self.costs.lineage(transfers, stop=lambda ts: is_doubtful(ts) and not sends_shards(ts)):
             name = self.hazards.identity(ts).unknown
             if partly_read and any(map(self.hazards.has_differed, (ts, *ts.dependencies))):
@@ -271,18 +256,22 @@ class Shuffles:
                 obstacle = f"{name} is being tried under confinement"
         return obstacle
 
-    def _restart(self, barriers: set[TaskState], ws: WorkerState) -> None:
+    def _restart(self, barriers: set[TaskState], why: str) -> None:
+        for barrier in barriers:
+            self._dask.restart(barrier, why)
+        self.history.totals["restarted_shuffles"] += len(barriers)
+
+    def _restart_without(self, ws: WorkerState, barriers: set[TaskState]) -> None:
         peers = {
             w for shuffle in self._dask.active() if shuffle.barrier in barriers for w in shuffle.participants
         }
         for barrier in barriers:
             self._times(barrier).restarts += 1
-            self._dask.restart(barrier, f"worker {ws.address} is a straggler")
+        self._restart(barriers, f"worker {ws.address} is a straggler")
         self.adapter.redo([barrier for barrier in barriers if barrier.state == "memory"])
         # Shards on their way to it would hold a sender's thread and buffer for as long as it is silent.
         if not (self._speed(ws) or ws.actors):
             for peer in peers - {ws.address}:
                 if (agent := self.agents.states.get(peer)) and agent.hired:
                     self.adapter.send(peer, messages.HANG_UP, peer=ws.address)
-        self.history.totals["restarted_shuffles"] += len(barriers)
         self.history.note(time(), ws.address, "a shuffle starts again without it")

@@ -92,9 +92,8 @@ class Costs:
         that restarts them, and has no limit.
         """
         seconds, first = 0.0, set(tasks)
-        seen, pending = set(first), list(first)
-        while pending:
-            task = pending.pop()
+        seen, followed = set(first), set[TaskState]()
+        for task in self.lineage(first, stop=lambda task: task not in followed):
             hazard = _ERRED if task.state == "erred" else self._hazards.of(task)
             excused = (task in first and not started) or (through_shuffles and hazard is SHUFFLE)
             if hazard and not excused:
@@ -108,18 +107,18 @@ class Costs:
             if len(seen) > MAX_LINEAGE and not through_shuffles:
                 return _TOO_DEEP
             seconds += self.seconds(task)
-            if (mark := mark_of(task)) and mark.decodable:
-                continue
-            for dep in task.dependencies - seen:
-                seen.add(dep)
-                if self._must_run_again(dep):
-                    pending.append(dep)
+            if not ((mark := mark_of(task)) and mark.decodable):
+                followed.add(task)
+                seen |= task.dependencies
         return seconds
 
     def lineage(
         self, tasks: Collection[TaskState], stop: Callable[[TaskState], bool] = lambda ts: False
     ) -> Iterator[TaskState]:
-        """These tasks, and those that must run again before they can, but for the ancestors of a `stop`."""
+        """These tasks, and those that must run again before they can, but for the ancestors of a `stop`.
+
+        A task is put to `stop` once the caller has dealt with it.
+        """
         seen, pending = set(tasks), list(tasks)
         while pending:
             yield (task := pending.pop())

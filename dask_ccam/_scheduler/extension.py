@@ -40,6 +40,10 @@ class Extension:
     def transition(self, ts: TaskState, record: TaskRecord, start: str, finish: str) -> None:
         """A task that has a record has changed state."""
 
+    def can_unpack(self, barrier: TaskState) -> bool:
+        """Whether an output of this shuffle can be read again, from workers in good standing."""
+        return False
+
     # These run outside them.
 
     def rescue(self, ts: TaskState) -> bool:
@@ -48,6 +52,10 @@ class Extension:
         It is asked at every review for as long as that lasts, also where the task cannot be run again.
         """
         return False
+
+    def to_save(self, ws: WorkerState) -> Collection[TaskState]:
+        """The results that are to be had elsewhere, though nothing waits for them yet."""
+        return ()
 
     async def before_start(self, ts: TaskState, worker: str) -> None:
         """A write that can start over is about to get its permit."""

@@ -63,13 +63,17 @@ def storm(client, seed, over, waiting):
 )
 def test_chaos(client, tmp_path, jobs):
     over, waiting, written = threading.Event(), threading.Event(), {}
-    before = report(client)
+    before = report(client)["rescued_tasks"]
+
+    def has_struck():
+        return report(client)["rescued_tasks"] > before
+
     with ThreadPoolExecutor(1) as pool, dask_ccam.protect():
         faults = pool.submit(storm, client, jobs, over, waiting)
         try:
             for seed in range(jobs + 100):
                 # The faults of a short run may all miss, so it goes on until one has struck.
-                if seed >= jobs and report(client)["rescued_tasks"] > before["rescued_tasks"]:
+                if seed >= jobs and has_struck():
                     break
                 job = whole_jobs.JOBS[seed % len(whole_jobs.JOBS)]
                 folder = tmp_path / f"{seed}-{job.__name__}"
@@ -82,4 +86,4 @@ def test_chaos(client, tmp_path, jobs):
     client.wait_for_workers(4, timeout=60)
     settle(client)
     assert [folder.name for folder, files in written.items() if whole_jobs.files(folder) != files] == []
-    assert report(client)["rescued_tasks"] > before["rescued_tasks"]
+    assert has_struck()

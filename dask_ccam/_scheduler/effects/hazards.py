@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Sequence
 from dataclasses import replace
 
 from distributed.scheduler import TaskState
 
 from dask_ccam._compat.annotations import ANNOTATION
+from dask_ccam._compat.scheduler import has_run
 from dask_ccam._compat.shuffle import is_barrier
 from dask_ccam._effects import libraries
 from dask_ccam._effects.identity import Identity, classify
 from dask_ccam._scheduler.effects import policy
 from dask_ccam._scheduler.effects.policy import Hazard
+from dask_ccam._scheduler.extension import Extension
 from dask_ccam._scheduler.tasks import TrackedTasks
 
 _NO_RECIPE = Hazard(
@@ -37,9 +39,8 @@ def sends_shards(ts: TaskState) -> bool:
 class Hazards:
     """Says whether a task may get a second copy, and whether that has to be confined."""
 
-    def __init__(self, tasks: TrackedTasks) -> None:
-        self._tasks = tasks
-        self.can_unpack: Callable[[TaskState], bool] = lambda barrier: False  # set by who restarts shuffles
+    def __init__(self, tasks: TrackedTasks, extensions: Sequence[Extension]) -> None:
+        self._tasks, self._extensions = tasks, extensions
 
     def identity(self, ts: TaskState) -> Identity:
         record = self._tasks.record(ts)
@@ -72,7 +73,8 @@ class Hazards:
 
     def unpacks_again(self, ts: TaskState) -> bool:
         """Whether all that the task does with shuffles is to read outputs that healthy workers have."""
-        return not sends_shards(ts) and all(map(self.can_unpack, filter(is_barrier, ts.dependencies)))
+        barriers = filter(is_barrier, ts.dependencies)
+        return not sends_shards(ts) and all(any(e.can_unpack(b) for e in self._extensions) for b in barriers)
 
     def is_unproven(self, ts: TaskState) -> bool:
         """Whether the task calls unknown code that no confined run has shown to be pure."""
@@ -85,6 +87,17 @@ class Hazards:
 
     def is_library(self, ts: TaskState) -> bool:
         return bool(self._tasks.side(ts)) or policy.is_library(self.identity(ts))
+
+    def has_begun(self, ts: TaskState) -> bool:
+        """Whether an attempt that was not confined may have started, now or earlier."""
+        record = self._tasks.records.get(ts)
+        if record and record.has_started:
+            return True
+        return has_run(ts) or (ts.processing_on is not None and not (record and record.attempt))
+
+    def is_doubtful(self, ts: TaskState) -> bool:
+        """Whether it has begun code that may change its inputs, or give another result the next time."""
+        return self.has_begun(ts) and not self.is_library(ts)
 
     def has_receipt(self, ts: TaskState) -> bool:
         record = self._tasks.records.get(ts)

@@ -19,6 +19,7 @@ from dask_ccam._protocol.messages import Orders
 from dask_ccam._scheduler.boundary import ErrorBoundary
 from dask_ccam._scheduler.effects import policy
 from dask_ccam._scheduler.effects.hazards import Hazards
+from dask_ccam._scheduler.effects.repeats import Repeats
 from dask_ccam._scheduler.extension import Extension
 from dask_ccam._scheduler.health.agents import Agents
 from dask_ccam._scheduler.tasks import TaskAttempt, TaskRecord, TrackedTasks
@@ -41,6 +42,7 @@ class Permits:
     adapter: SchedulerAdapter
     tasks: TrackedTasks
     hazards: Hazards
+    repeats: Repeats
     agents: Agents
     boundary: ErrorBoundary
     extensions: Sequence[Extension]
@@ -121,8 +123,7 @@ class Permits:
         if ts is None or (record := self.tasks.records.get(ts)) is None:
             return True
         if record.side or record.is_repeating:
-            original = self.adapter.scheduler.tasks.get(record.side.repeats or key) if record.side else ts
-            if original:
+            if original := self.repeats.subject(ts, record):
                 self.hazards.spoil(original, effect, final=True)
             return False
         if self.hazards.identity(ts).verdict != "restartable":

@@ -67,7 +67,7 @@ class Repeats:
         record.attempt.state = "confined" if "confine" in orders else "repeating"
 
     def came_out_pure(self, ts: TaskState, record: TaskRecord) -> None:
-        if original := self._subject(ts, record):
+        if original := self.subject(ts, record):
             record = self.tasks.record(original)
             record.shown_pure = not record.spoiled
 
@@ -79,9 +79,10 @@ class Repeats:
             and record
             and record.attempt
             and record.attempt.id == run_id
-            and (original := self._subject(ts, record))
+            and (original := self.subject(ts, record))
         ):
             self.hazards.spoil(original, reason, final)
 
-    def _subject(self, ts: TaskState, record: TaskRecord) -> TaskState | None:
+    def subject(self, ts: TaskState, record: TaskRecord) -> TaskState | None:
+        """The task whose code a repeating attempt runs."""
         return self.original(ts, record) if record.side else ts

@@ -82,13 +82,11 @@ class Rescuer:
 
     def __post_init__(self) -> None:
         self.copies: dict[TaskState, SecondCopy] = {}
-        self.to_save: dict[WorkerState, list[TaskState]] = {}  # results that a feature wants off a worker
         self._weighed: set[TaskState] = set()  # stranded results that the last review left to be fetched
 
     def clear(self) -> None:
         for ts in list(self.copies):
             self._cancel(ts)
-        self.to_save.clear()
         self._weighed.clear()
         self.waits.clear()
 
@@ -150,7 +148,7 @@ class Rescuer:
         )
 
     def _held_up(self, ws: WorkerState, gathered: Collection[TaskState]) -> Iterator[TaskState]:
-        active, to_save = self.tasks.active, set(self.to_save.get(ws, ()))
+        active, to_save = self.tasks.active, {ts for e in self.extensions for ts in e.to_save(ws)}
         since = self.profiles.workers[ws.address].since
         lasting = monotonic() - since > policy.HICCUP
         for ts in ws.processing:

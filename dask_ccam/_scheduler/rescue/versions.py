@@ -76,15 +76,7 @@ class Versions:
             return False
         if self.digest(ts) is None and ts in self.tasks.records and self.of(ts).untouched:
             return False
-        return any(
-            self._has_begun(reader) and not self.hazards.is_library(reader) for reader in ts.dependents
-        )
-
-    def _has_begun(self, ts: TaskState) -> bool:
-        record = self.tasks.records.get(ts)
-        if record and record.has_started:
-            return True
-        return has_run(ts) or (ts.processing_on is not None and not (record and record.attempt))
+        return any(map(self.hazards.is_doubtful, ts.dependents))
 
     # Orders
 
@@ -241,7 +233,7 @@ class Versions:
             fresh = ts.dependents - seen
             seen |= fresh
             tainted += [dependent for dependent in fresh if not self.tasks.side(dependent)]
-        begun = [ts for ts in tainted if self._has_begun(ts)]
+        begun = [ts for ts in tainted if self.hazards.has_begun(ts)]
         if any(has_run(ts) and self.of(ts).escaped for ts in begun):
             return None
         return tainted if self.costs.is_harmless_to_redo(begun, given=source) else None
