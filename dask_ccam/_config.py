@@ -34,15 +34,29 @@ def read_flag(key: str) -> bool:
     return bool(value)
 
 
+def _seconds(value: Any) -> float:
+    """NaN unless it is a duration."""
+    try:
+        return math.nan if isinstance(value, bool) else float(parse_timedelta(value))
+    except (AttributeError, IndexError, KeyError, TypeError, ValueError):
+        return math.nan
+
+
 def read_seconds(key: str) -> float | None:
     """A positive duration, or None for never."""
     value = setting(key)
-    if value is None or (isinstance(value, str) and value.strip().lower() in ("null", "none")):
+    if str(value).strip().lower() in ("null", "none"):
         return None
-    try:
-        seconds = math.nan if isinstance(value, bool) else float(parse_timedelta(value))
-    except (AttributeError, IndexError, KeyError, TypeError, ValueError):
-        seconds = math.nan
-    if not seconds > 0:
+    if not (seconds := _seconds(value)) > 0:
         raise ValueError(f'ccam.{key} must be a positive time such as "5s", or null, not {value!r}')
     return seconds if seconds < math.inf else None
+
+
+def read_seconds_or_auto(key: str) -> float | None:
+    """A positive and finite duration, or None for "auto"."""
+    value = setting(key)
+    if str(value).strip().lower() == "auto":
+        return None
+    if not 0 < (seconds := _seconds(value)) < math.inf:
+        raise ValueError(f'ccam.{key} must be a positive time such as "2s", or "auto", not {value!r}')
+    return seconds

@@ -4,6 +4,7 @@ ccam:
   redundancy: auto  # or the number of losses always survived
   rescue: true      # run a second copy of work that a straggler holds up
   protect: false    # on a scheduler: protect every client's jobs
+  unresponsive-after: auto  # on a scheduler: how long a worker may be silent before its work is rescued
   fence-after: 5s   # under protect, a worker that is silent for so long in a write is ended; null for never
   promote: true     # under enable, encode a persisted matrix that is multiplied again and again
   strict: false     # raise when a product cannot be rewritten

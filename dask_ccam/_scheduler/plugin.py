@@ -13,6 +13,7 @@ from distributed.scheduler import TaskState
 
 from dask_ccam._clock import time
 from dask_ccam._compat.scheduler import Placement, SchedulerAdapter
+from dask_ccam._config import read_seconds_or_auto
 from dask_ccam._protocol import messages
 from dask_ccam._protocol.snapshot import Snapshot
 from dask_ccam._scheduler import invariants
@@ -66,7 +67,7 @@ class StragglerPlugin(SchedulerPlugin):
         self.defer = defer = boundary.defer
         self.adapter = adapter = SchedulerAdapter(scheduler)
         self.tasks = tasks = TrackedTasks()
-        self.profiles = profiles = Profiles()
+        self.profiles = profiles = Profiles(read_seconds_or_auto("unresponsive-after"))
         self.straggler_rate = rate = StragglerRate()
         self.hazards = hazards = Hazards(tasks, self.extensions)
         self.costs = costs = Costs(adapter, profiles, hazards)

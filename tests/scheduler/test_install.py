@@ -2,9 +2,12 @@
 
 import asyncio
 import importlib.util
+import re
 import subprocess
 import sys
+from pathlib import Path
 
+import dask
 import pytest
 from cluster_tools import LOOPBACK, assert_clean, ccam_cluster, plugin_of, start_worker, totals, until
 from distributed import Client, Scheduler, Worker
@@ -104,6 +107,38 @@ with Client(**options) as first:
         assert not changed(), changed()
 """
     subprocess.run([sys.executable, "-c", script], check=True, timeout=80)
+
+
+def test_the_architecture_page_lists_every_patch(request):
+    page = (request.config.rootpath / "docs" / "architecture.md").read_text("utf-8")
+    listed = set(re.findall(r"[\w-]+", page[page.index("## Patches") :].split("\n## ")[0]))
+    sources = "".join(
+        path.read_text("utf-8") for path in Path(dask_ccam.__file__).parent.glob("_compat/*.py")
+    )
+    patched = set(re.findall(r'patches\.(?:set|put)\([\w.]+, "([\w-]+)"', sources))
+    assert patched and patched - listed == set()
+
+
+@pytest.mark.parametrize(("value", "seconds"), [("20s", 20), ("20", 20), (20, 20), ("1 minute", 60)])
+@ccam_cluster(workers=1, install=False)
+async def test_the_scheduler_reads_how_long_a_silence_may_last(c, s, worker, *, value, seconds):
+    with dask.config.set({"ccam.unresponsive-after": value}):
+        await dask_ccam.install(c)
+    await until(lambda: plugin_of(s).profiles.patience == seconds)
+
+
+@ccam_cluster(workers=1, install=False)
+async def test_a_bad_limit_on_silence_is_refused(c, s, worker):
+    for value in ("soon", "", 0, "-1s", True, None, "null", "inf", float("inf"), float("nan"), [1]):
+        with (
+            dask.config.set({"ccam.unresponsive-after": value}),
+            pytest.raises(ValueError, match=r"ccam\.unresponsive-after must be"),
+        ):
+            await dask_ccam.install(c)
+    assert "ccam" not in s.plugins
+    with dask.config.set({"ccam.unresponsive-after": " Auto "}):
+        await dask_ccam.install(c)
+    assert "ccam" in s.plugins
 
 
 def no_such_package(name):

@@ -22,8 +22,8 @@ INTERVAL = 0.1
 class Clock:
     """Four workers that report CPU rates once an interval. None is silence."""
 
-    def __init__(self):
-        self.now, self.profiles = 0.0, Profiles()
+    def __init__(self, patience=None):
+        self.now, self.profiles = 0.0, Profiles(patience)
         for name in "abcd":
             self.profiles.add(0.0, name, name)
 
@@ -93,6 +93,16 @@ def test_waiting_for_io_is_not_being_slow():
 
 def test_a_stalled_process_is_slow_whatever_it_runs():
     assert Clock().run(0.5, kinds=[ANY_WORK, "m", "m", "m"], a=0.05) == {"a": "slow"}
+
+
+@pytest.mark.parametrize(("chosen", "seconds"), [(5.0, 5.0), (0.5, 0.5), (0.01, 0.35)])
+def test_an_operators_patience_holds_down_to_a_few_pulses(chosen, seconds):
+    clock = Clock(chosen)
+    clock.run(1.0)
+    clock.run(0.8, b=None)
+    clock.profiles.hear(clock.now, "b", cpu_rate=1.0)
+    assert clock.run(seconds - 0.1, a=None) == {}
+    assert clock.run(0.2, a=None) == {"a": "unresponsive"}
 
 
 def test_patience_grows_where_busy_workers_answer_late():

@@ -68,19 +68,22 @@ class Profile:
         return self.heard - self.punctual_since if now - self.heard < MAX_PULSE_GAP else 0.0
 
 
-def patience(interval: float, usual_gap: float) -> float:
-    """The silence after which a worker is suspected. It grows where busy workers often answer late."""
-    floor = MISSED_PULSES * interval
-    return max(floor, min(1.2 * usual_gap, MAX_PATIENCE))
+def patience(interval: float, usual_gap: float, chosen: float | None = None) -> float:
+    """The silence after which a worker is suspected.
+
+    Unless an operator has chosen it, it grows where busy workers often answer late.
+    """
+    return max(MISSED_PULSES * interval, chosen or min(1.2 * usual_gap, MAX_PATIENCE))
 
 
 class Profiles:
     """Judges each worker against its peers."""
 
-    def __init__(self) -> None:
+    def __init__(self, chosen_patience: float | None = None) -> None:
         self.workers: dict[str, Profile] = {}
         self.links = Links()
         self.patience = 0.0
+        self._chosen_patience = chosen_patience
         self._cpu = PeerRates()
         self._throughput = PeerRates()
         self._gaps: deque[tuple[float, float]] = deque(maxlen=16)
@@ -154,7 +157,7 @@ class Profiles:
         gap = max((gap for then, gap in self._gaps if now - then < GAP_MEMORY), default=0.0)
         # Silence counts from the last word of any worker, so a stalled scheduler accuses nobody.
         latest = max((profile.heard for profile in self.workers.values()), default=now)
-        self.patience = patience(interval, gap)
+        self.patience = patience(interval, gap, self._chosen_patience)
         changed = []
         for worker, profile in self.workers.items():
             profile.silence = latest - profile.heard
