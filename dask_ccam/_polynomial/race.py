@@ -11,9 +11,10 @@ from dask.typing import Key
 from dask_ccam._codes.lagrange import LagrangeCode
 from dask_ccam._compat.task_spec import GraphNode, TaskRef
 from dask_ccam._polynomial import worker
-from dask_ccam._polynomial.marks import MapMark, MapTask
+from dask_ccam._polynomial.marks import MapTask
 from dask_ccam._polynomial.plan import GroupCode
 from dask_ccam._products.coding.race import refs
+from dask_ccam._products.coding.static import decoding_tasks
 from dask_ccam._protocol.marks import MarkedTask
 from dask_ccam._protocol.race import Race
 
@@ -49,34 +50,18 @@ class MapRace(Race):
 
     def decode(self, key: Key, target: int, arrived: Sequence[int]) -> GraphNode | None:
         # A target that has arrived is owed only because it is stranded, so it cannot be read.
-        chosen = self._choose(target, [block for block in arrived if block != target])
-        if not chosen:
+        others = [block for block in arrived if block != target]
+        if not (chosen := self._code.choose(target, others) if self._code else tuple(others[:1])):
             return None
-        mark, values = self._decode_mark(target, chosen), refs(self.blocks[block] for block in chosen)
+        mark, values = self._plain[target].mark, refs(self.blocks[block] for block in chosen)
+        mark = replace(mark, role="decode", flops=6.0 * len(chosen) * math.prod(mark.shape))
         return MarkedTask.of(key, mark, worker.decode, self._code, target, chosen, values)
 
     def tasks_without(self, lost: Collection[int]) -> dict[Key, GraphNode]:
         """Tasks to lay over the plain ones, so that the group does without the tasks of these numbers."""
-        tasks = self.tasks()
         arrived = [block for block, number in enumerate(self.numbers) if number not in lost]
-        for target, (key, plain) in enumerate(zip(self.targets, self._plain)):
-            if target not in arrived:
-                chosen = self._choose(target, arrived)
-                tasks[key] = MarkedTask.of(
-                    key,
-                    self._decode_mark(target, chosen),
-                    worker.decode_or_evaluate,
-                    *(plain.function, TaskRef(plain.source)),
-                    *(self._code, target, chosen, refs(self.blocks[block] for block in chosen)),
-                )
-        return tasks
-
-    def _choose(self, target: int, arrived: Sequence[int]) -> tuple[int, ...]:
-        return (self._code.choose(target, arrived) or ()) if self._code else tuple(arrived[:1])
-
-    def _decode_mark(self, target: int, chosen: Sequence[int]) -> MapMark:
-        mark = self._plain[target].mark
-        return replace(mark, role="decode", flops=6.0 * len(chosen) * math.prod(mark.shape))
+        fallbacks = {target: task.call for target, task in enumerate(self._plain) if target not in arrived}
+        return decoding_tasks(self, arrived, fallbacks)
 
 
 def races_of(plain: Mapping[Key, MapTask], code: GroupCode, name: str) -> list[MapRace]:

@@ -46,14 +46,3 @@ def decode(code: LagrangeCode | None, target: int, chosen: Sequence[int], values
         if isinstance(value, Unusable):
             raise InaccurateDecode(value.reason)
     return lagrange.decode(code, target, chosen, values)
-
-
-def decode_or_evaluate(func: BlockFunction, block: Any, *arguments: Any) -> Any:
-    """For `lose_blocks`, whose graph cannot ask for the plain task once a decode has been refused."""
-    try:
-        decoded = decode(*arguments)
-    except InaccurateDecode:
-        _events.count("recomputed_blocks")
-        return evaluate(func, block)
-    _events.count("decoded_blocks")
-    return decoded

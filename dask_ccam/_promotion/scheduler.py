@@ -90,7 +90,7 @@ class BlockRun(Delivery[WorkerSets]):
 
     def review(self, running: RunningRace, workers: WorkerSets) -> bool:
         if self._race.call_spares_if_late(workers, self._costs):
-            running.widen()
+            running.start_blocks()
         if self._race.can_finish(workers.responsive, running):
             return True
         self.rounds.append(running.failure)

@@ -85,6 +85,11 @@ class MarkedTask(Task):
         return self.args[0]
 
     @property
+    def call(self) -> tuple[Any, ...]:
+        """The function and its arguments."""
+        return self.args[1:]
+
+    @property
     def arguments(self) -> tuple[Any, ...]:
         return self.args[2:]
 

@@ -1,16 +1,23 @@
-"""The race for one new chunk."""
+"""How one new chunk is raced for, and when its choice of blocks is made anew."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 
 from dask.typing import Key
+from distributed.scheduler import TaskState
 
+from dask_ccam._clock import monotonic
 from dask_ccam._compat.task_spec import GraphNode, TaskRef
 from dask_ccam._protocol.marks import Mark, MarkedTask
 from dask_ccam._protocol.race import Race
-from dask_ccam._rechunk.plan import ChunkPlan
+from dask_ccam._rechunk.plan import ChunkPlan, Detour, Source
+from dask_ccam._rechunk.sources import Sources
 from dask_ccam._rechunk.worker import cut_pieces, join_pieces
+from dask_ccam._scheduler.race.delivery import Delivery
+from dask_ccam._scheduler.race.running import RunningRace
+
+_FIRST_PAUSE = 0.05  # doubled with each new plan, in case it is the cutting that silences workers
 
 
 class PieceRace(Race):
@@ -40,3 +47,65 @@ class PieceRace(Race):
         solves, new = bool(self._plan.recovered), self._mark
         mark = Mark(new.terms, "decode" if solves else "join", new.block, new.shape, solves=solves)
         return MarkedTask.of(key, mark, join_pieces, self._plan.assembly, *map(TaskRef, self.blocks))
+
+
+class OwedChunk(Delivery[Sources]):
+    """A new chunk whose value is still to be delivered."""
+
+    max_rounds = 8
+
+    def __init__(
+        self, key: Key, task: MarkedTask, priority: tuple[float, ...], epoch: str, undecodable: set[Key]
+    ) -> None:
+        """It adds to `undecodable` the old chunks that the guard has refused to decode."""
+        super().__init__(f"rechunk-{task.mark.terms.token[:8]} {list(task.mark.block)}", {key: key})
+        self.key, self.priority, self.nbytes = key, priority, task.mark.nbytes
+        self.awaited: Key | None = None  # the old chunk for want of which it has no plan
+        self.recomputes = False  # its race waits for an old chunk, which may itself come from a rechunk
+        self._task, self._epoch, self._undecodable = task, epoch, undecodable
+        self._decoded: list[Key] = []
+        self._replans, self._replan_at = 0, 0.0
+
+    def _old_chunks(self) -> list[Key]:
+        return [ref.key for ref in self._task.arguments[1:]]
+
+    def _choose(self, sources: Sources) -> ChunkPlan | Key:
+        """A plan, or the key of an old chunk that can be neither read nor decoded."""
+        routes: list[Source | Detour] = []
+        for key in self._old_chunks():
+            if (route := sources.route(key)) is None:
+                return key
+            routes.append(route)
+        return ChunkPlan(
+            self._task.arguments[0], routes, self._task.mark.terms.dtype.itemsize, sources.budget
+        )
+
+    def plan(self, owed: list[Key], name: str, sources: Sources) -> PieceRace | None:
+        if not isinstance(plan := self._choose(sources), ChunkPlan):
+            self.awaited = plan
+            return None
+        old = self._old_chunks()
+        self._decoded = [old[i] for i in plan.recovered]
+        self._replan_at = monotonic() + _FIRST_PAUSE * (2 ** min(self._replans, 12) - 1)
+        self.recomputes = any(not sources.is_held(b.keys[0]) for b in plan.bundles if not b.home)
+        return PieceRace(self.key, self._task.mark, plan, name, self._epoch)
+
+    def prepare(self, ts: TaskState) -> None:
+        """A cut runs where its blocks are, whatever resources the user asked for the new chunk."""
+        ts.resource_restrictions = None
+
+    def review(self, running: RunningRace, sources: Sources) -> bool:
+        """A race that waits for a straggler is replaced, unless a new choice of blocks would wait too."""
+        if monotonic() < self._replan_at:
+            return True
+        places = map(running.whereabouts, running.race.homes)
+        if not (stragglers := set().union(*filter(sources.workers.healthy.isdisjoint, places))):
+            return True
+        plan = self._choose(sources)
+        if isinstance(plan, ChunkPlan) and stragglers <= {bundle.home for bundle in plan.bundles}:
+            return True
+        self._replans += 1
+        return False
+
+    def refused(self) -> None:
+        self._undecodable.update(self._decoded)

@@ -12,7 +12,7 @@ from distributed.scheduler import TaskState
 from dask_ccam._clock import monotonic
 from dask_ccam._compat.scheduler import HOLD, Placement
 from dask_ccam._protocol.marks import find_marked
-from dask_ccam._rechunk.delivery import OwedChunk
+from dask_ccam._rechunk.race import OwedChunk
 from dask_ccam._rechunk.sources import Sources
 from dask_ccam._rechunk.spec import RechunkMark
 from dask_ccam._resident.scheduler.chunks import PersistedChunk

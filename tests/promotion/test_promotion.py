@@ -90,6 +90,15 @@ async def test_a_refused_decode_leaves_the_block_to_its_own_task(c, s, *workers)
 
 
 @ccam_cluster()
+async def test_an_error_in_the_race_leaves_the_blocks_to_their_own_tasks(c, s, *workers, monkeypatch):
+    a = await scattered(c, workers)
+    await promote(c, s, a)
+    monkeypatch.setattr("dask_ccam._resident.worker.multiply_block", lambda *_: 1 / 0)
+    await step(c, a)
+    assert len(totals(s)["groups"]) == 1
+
+
+@ccam_cluster()
 async def test_the_blocks_go_with_the_array_and_under_memory_pressure(c, s, *workers):
     a = await scattered(c, workers)
     await promote(c, s, a)

@@ -18,6 +18,7 @@ from holding import Hold, frozen, frozen_with_last_copies, role, sabotage
 import dask_ccam
 from dask_ccam import DataLost, rechunk
 from dask_ccam._rechunk import scheduler as rechunking
+from dask_ccam._scheduler.race.running import RunningRace
 
 PATIENT = {"ccam.repair-delay": "1h"}
 COLUMNS = (-1, 2)
@@ -324,6 +325,17 @@ async def test_a_workers_error_reaches_the_user(c, s, *workers, monkeypatch):
     x = await rows_of(c, noise((9, 4)))
     monkeypatch.setattr("dask_ccam._rechunk.worker.concatenate_shaped", lambda *_: 1 / 0)
     assert isinstance(await c.compute(rechunk(x, COLUMNS)).exception(), ZeroDivisionError)
+
+
+@ccam_cluster(workers=3)
+async def test_a_chunk_whose_races_all_give_nothing_fails_in_the_end(c, s, *workers, monkeypatch):
+    def lost(running):
+        running.exhausted = True
+        return True
+
+    x = await rows_of(c, noise((9, 4)))
+    monkeypatch.setattr(RunningRace, "review", lost)
+    assert "in each of 8 attempts" in str(await c.compute(rechunk(x, (-1, -1))).exception())
 
 
 @ccam_cluster(workers=3, config=PATIENT)

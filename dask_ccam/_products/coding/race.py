@@ -58,14 +58,10 @@ class CodedRace(Race):
         if chosen is None:
             return None
         blocks = refs(self.blocks[block] for block in chosen)
-        mark = self.decode_mark(target, len(chosen))
-        return ProductTask.of(key, mark, arithmetic.decode, self.scheme, target, chosen, blocks)
-
-    def decode_mark(self, target: int, blocks: int) -> ProductMark:
         shape = (*self.group.stack, *self.scheme.shape_of(target))
-        return ProductMark(
-            self.group.terms, "decode", self.group.blocks[target], shape, 2.0 * blocks * prod(shape)
-        )
+        flops = 2.0 * len(chosen) * prod(shape)
+        mark = ProductMark(self.group.terms, "decode", self.group.blocks[target], shape, flops)
+        return ProductTask.of(key, mark, arithmetic.decode, self.scheme, target, chosen, blocks)
 
     @cached_property
     def _tasks(self) -> dict[Key, GraphNode]:

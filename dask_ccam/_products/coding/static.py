@@ -1,8 +1,9 @@
-"""Code a group of output blocks ahead of time, for `lose_blocks`."""
+"""Lay a race into the graph ahead of time, for `lose_blocks`."""
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
+from itertools import product
 from typing import Any
 
 from dask.typing import Key
@@ -14,45 +15,52 @@ from dask_ccam._codes.scheme import Scheme
 from dask_ccam._compat.task_spec import GraphNode
 from dask_ccam._products.coding.group import Group
 from dask_ccam._products.coding.race import CodedRace, refs
-from dask_ccam._products.marks import ProductTask
+from dask_ccam._protocol.marks import MarkedTask
+from dask_ccam._protocol.race import Race
+
+Call = tuple[Any, ...]  # a function and its arguments
+
+
+def decoding_tasks(race: Race, arrived: Sequence[int], fallbacks: Mapping[int, Call]) -> dict[Key, GraphNode]:
+    """The race's tasks, and for each target that has a fallback a decode under the target's own key.
+
+    A static graph cannot ask for more once the guard has refused, so that task also depends on what the
+    fallback needs to recompute the target.
+    """
+    tasks = dict(race.tasks())
+    for target, fallback in fallbacks.items():
+        decode = race.decode(key := race.targets[target], target, arrived)
+        assert isinstance(decode, MarkedTask)
+        calls = *decode.call, *fallback
+        tasks[key] = decode.of(key, decode.mark, _decode_or_recompute, len(decode.call), *calls)
+    return tasks
+
+
+def _decode_or_recompute(split: int, *calls: Any) -> Any:
+    (decode, *blocks), (recompute, *inputs) = calls[:split], calls[split:]
+    try:
+        decoded = decode(*blocks)
+    except InaccurateDecode:
+        _events.count("recomputed_blocks")
+        return recompute(*inputs)
+    _events.count("decoded_blocks")
+    return decoded
 
 
 def static_tasks(group: Group, redundancy: int, name: str, lost: Collection[int]) -> dict[Key, GraphNode]:
-    """Tasks to lay over the plain ones, so that the group does without its coded blocks `lost`.
-
-    A target that needs decoding gets a new task under its own key. A static graph cannot ask for more
-    once the guard has rejected, so that task also depends on the target's inputs, to recompute it.
-    """
+    """Tasks to lay over a product's plain ones, so that the group does without its coded blocks `lost`."""
     race = CodedRace(group, redundancy, name)
     scheme = race.scheme
     arrived = [block for block in range(scheme.n) if block not in lost]
     if (losses := scheme.n - len(arrived)) > redundancy:
         raise ValueError(f"{losses} blocks of a group are lost, but redundancy={redundancy}")
-    tasks = dict(race.tasks())
-    for target, key in enumerate(group.targets):
-        if scheme.plain(target) == target and target not in lost:
-            continue
-        chosen = scheme.choose(target, arrived)
-        assert chosen is not None
-        row, column = divmod(target, len(group.widths))
-        operands = refs(race.blocks[b] for b in chosen), refs(group.left[row]), refs(group.right[column])
-        mark = race.decode_mark(target, len(chosen))
-        tasks[key] = ProductTask.of(key, mark, _decode_or_recompute, scheme, target, chosen, *operands)
-    return tasks
+    fallbacks = {
+        target: (_recompute, scheme, refs(left), refs(right))
+        for target, (left, right) in enumerate(product(group.left, group.right))
+        if scheme.plain(target) != target or target in lost
+    }
+    return decoding_tasks(race, arrived, fallbacks)
 
 
-def _decode_or_recompute(
-    scheme: Scheme,
-    target: int,
-    arrived: Sequence[int],
-    blocks: Sequence[Any],
-    lefts: Sequence[Any],
-    rights: Sequence[Any],
-) -> Any:
-    try:
-        decoded = arithmetic.decode(scheme, target, arrived, blocks)
-    except InaccurateDecode:
-        _events.count("recomputed_blocks")
-        return arithmetic.finish(scheme, arithmetic.plain_product(scheme, lefts, rights))
-    _events.count("decoded_blocks")
-    return decoded
+def _recompute(scheme: Scheme, lefts: Sequence[Any], rights: Sequence[Any]) -> Any:
+    return arithmetic.finish(scheme, arithmetic.plain_product(scheme, lefts, rights))

@@ -54,7 +54,7 @@ class OpenPlaceholder(Delivery[WorkerSets]):
 
     def review(self, running: RunningRace, workers: WorkerSets) -> bool:
         if isinstance(self._race, ProductRace) and self._race.call_spares_if_late(workers, self._costs):
-            running.widen()
+            running.start_blocks()
         if monotonic() < self._check_at:
             return True
         self._check_at = monotonic() + _STALE_SECONDS

@@ -57,9 +57,14 @@ class Races:
         With `on_over`, the race also stops when no decode is left to try, and that hears of either end.
         Without, it goes on beside the targets' own tasks.
         """
+
+        def enrol(ts: TaskState) -> None:
+            self.tasks.record(ts).notes[RACE] = running
+            prepare(ts)
+
         running: RunningRace = RunningRace(
             self.adapter, self.side, self.agents, self.history, race, label,
-            lambda: self.touch(running), on_refused,
+            lambda: self.touch(running), on_refused, enrol,
         )  # fmt: skip
         running.members.update(members)
         self._running[running] = on_over
@@ -68,12 +73,7 @@ class Races:
             self.tasks.record(ts).notes[RACE] = running
             if ts.processing_on:
                 running.placed(ts, ts.processing_on)
-
-        def enrol(ts: TaskState) -> None:
-            self.tasks.record(ts).notes[RACE] = running
-            prepare(ts)
-
-        running.start(enrol)
+        running.start_blocks()
         self.touch(running)
         return running
 

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable
+from functools import partial
 
 from dask.typing import Key
 from distributed.scheduler import TaskState, WorkerState
 
 from dask_ccam._clock import time
 from dask_ccam._compat.scheduler import UNFINISHED, Failure, SchedulerAdapter, failure_of
-from dask_ccam._compat.task_spec import GraphNode
 from dask_ccam._protocol.race import Race
 from dask_ccam._protocol.snapshot import GroupRow
 from dask_ccam._scheduler.health.agents import Agents
@@ -38,22 +38,24 @@ class RunningRace:
         label: str,
         changed: Callable[[], None],
         on_refused: Callable[[], None],
+        prepare: Callable[[TaskState], None],
     ) -> None:
         self.adapter, self.side, self.agents, self.history = adapter, side, agents, history
         self.race = race
-        self._changed, self._on_refused = changed, on_refused
-        self.blocks, self.targets = list(race.blocks), list(race.targets)
-        self.originals = {key: race.original(block) for block, key in enumerate(self.blocks)}
-        self.coded = [key for key in self.blocks if key not in self.targets]
+        self._changed, self._on_refused, self._prepare = changed, on_refused, prepare
+        self.targets = list(race.targets)
+        self.blocks: list[Key] = []  # those of the race's that have been started
+        self.originals: dict[Key, int] = {}
+        self.coded: list[Key] = []  # the blocks that are no targets
         self.members: dict[TaskState, Key] = {}  # every task behind a block or target, and that key
         self.seats: dict[Key, set[WorkerState]] = {}  # where each block's tasks have been sent
         self.inputs: set[Key] = set()
         # Targets whose own tasks are held back for as long as decoding may yet give them.
-        self.benched = {key for key in self.targets if key not in self.blocks}
+        self.benched = {key for key in self.targets if key not in race.blocks}
         self.exhausted = self.stopped = False
         self.failure: Failure | None = None
         self.row = GroupRow(
-            name=label, k=race.k, n=len(self.blocks), arrived=0, decoded=0,
+            name=label, k=race.k, n=len(race.blocks), arrived=0, decoded=0,
             started=time(), reached_k=None, running=True,
         )  # fmt: skip
         self._lost: set[Key] = set()
@@ -62,22 +64,16 @@ class RunningRace:
         self._pins: dict[Key, Key] = {}
         self._attempts: dict[Key, Key] = {}
         self._failed_with: dict[Key, list[frozenset[Key]]] = {}
-        self._basis: dict[Key, frozenset[Key]] = {}
 
-    def start(self, prepare: Callable[[TaskState], None]) -> None:
-        self._prepare = prepare
-        self._submit(self.race.tasks(), self.coded)
-
-    def widen(self) -> None:
-        """Start the blocks that the race has added to itself, each of which is one task."""
-        added, tasks = self.race.blocks[len(self.blocks) :], self.race.tasks()
-        self.originals |= {key: self.race.original(len(self.blocks) + i) for i, key in enumerate(added)}
+    def start_blocks(self) -> None:
+        """Start the race's blocks or, later, those that it has added since, each of which is one task."""
+        added = self.race.blocks[len(self.blocks) :]
+        self.originals |= {key: self.race.original(i) for i, key in enumerate(added, len(self.blocks))}
+        tasks = {key: spec for key, spec in self.race.tasks().items() if key not in self.blocks}
+        blocks = [key for key in added if key not in self.targets]
         self.blocks += added
-        self.coded += added
+        self.coded += blocks
         self.row.update({"k": self.race.k, "n": len(self.blocks)})
-        self._submit({key: tasks[key] for key in added}, added)
-
-    def _submit(self, tasks: Mapping[Key, GraphNode], blocks: Sequence[Key]) -> None:
         self.inputs |= {dep for spec in tasks.values() for dep in spec.dependencies if dep not in tasks}
         owners = {}
         for block in blocks:
@@ -222,9 +218,9 @@ class RunningRace:
             key, self.targets.index(target), [self.blocks.index(block) for block in arrived]
         )
         if task is not None:
-            self._attempts[target], self._basis[target] = key, basis
+            self._attempts[target] = key
             self.side.submit(
-                {key: task}, [key], on_done=lambda key, ok: self._decode_done(target, key, ok),
+                {key: task}, [key], on_done=partial(self._decode_done, target, basis),
                 like=target, adopt_as=target, parts=self.targets if self.race.joint else (),
             )  # fmt: skip
 
@@ -239,9 +235,9 @@ class RunningRace:
             self.history.totals["decoded_blocks"] += 1
         return True
 
-    def _decode_done(self, target: Key, key: Key, ok: bool) -> None:
+    def _decode_done(self, target: Key, basis: frozenset[Key], key: Key, ok: bool) -> None:
         if not ok:
-            self._failed_with.setdefault(target, []).append(self._basis[target])
+            self._failed_with.setdefault(target, []).append(basis)
             self._note_failure(key)
             if self.side.was_refused(key):
                 self.history.totals["refused_decodes"] += 1
