@@ -13,6 +13,7 @@ from typing import Any
 
 from distributed import Client, Scheduler, get_client
 
+from dask_ccam._clock import monotonic
 from dask_ccam._compat.annotations import kept_annotation
 from dask_ccam._compat.client import labelled_graphs, watched_gathers
 from dask_ccam._compat.scheduler import SchedulerAdapter, receiving_scheduler
@@ -67,9 +68,8 @@ async def _start(dask_scheduler: Scheduler, version: str = FIRST_VERSION) -> str
         raise RuntimeError(mismatch(VERSION, "the scheduler", version, "this client"))
     preload(dask_scheduler)
     plugin: Any = dask_scheduler.plugins.get(NAME)
-    loop = asyncio.get_running_loop()
-    deadline = loop.time() + AGENT_PATIENCE
-    while plugin and not plugin.agents.ready and loop.time() < deadline:
+    deadline = monotonic() + AGENT_PATIENCE
+    while plugin and not plugin.agents.ready and monotonic() < deadline:
         await asyncio.sleep(0.01)
     return plugin.extension(WorkerVersions).admit_client() if plugin else None
 

@@ -3,44 +3,37 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Mapping
 from functools import partial
+from operator import setitem
 from typing import Any
 
-CLIENTS = "clients"  # the user that stands for all of a process's
-_ABSENT = object()
-
-
-def _restore(target: object, name: str, before: Any, ours: Any) -> None:
-    table = target if isinstance(target, dict) else vars(target)
-    if table.get(name) is not ours:  # someone has wrapped ours, and still calls it
-        return
-    if before is _ABSENT:
-        del table[name]
-    elif isinstance(target, dict):
-        target[name] = before
-    else:
-        setattr(target, name, before)
+CLIENTS = "clients"  # one user, which stands for all the clients of a process
 
 
 class Patches:
     """Replacements that can be undone."""
 
     def __init__(self) -> None:
-        self._undo: list[Callable[[], None]] = []
+        self._undo: list[tuple[Mapping[str, Any], str, Any, Callable[[], object]]] = []
 
     def put(self, table: dict[str, Any], name: str, value: Any) -> None:
-        self._undo.append(partial(_restore, table, name, table.get(name, _ABSENT), value))
+        restore = partial(setitem, table, name, table[name]) if name in table else partial(table.pop, name)
+        self._undo.append((table, name, value, restore))
         table[name] = value
 
     def set(self, target: object, name: str, value: Any) -> None:
         getattr(target, name)  # an unknown version of Dask fails here, and not in the middle of a job
-        self._undo.append(partial(_restore, target, name, vars(target).get(name, _ABSENT), value))
+        own = vars(target)
+        restore = partial(setattr, target, name, own[name]) if name in own else partial(delattr, target, name)
+        self._undo.append((own, name, value, restore))
         setattr(target, name, value)
 
     def undo(self) -> None:
         while self._undo:
-            self._undo.pop()()
+            table, name, ours, restore = self._undo.pop()
+            if table.get(name) is ours:  # otherwise someone has wrapped it, and still calls it
+                restore()
 
 
 class ProcessPatches:

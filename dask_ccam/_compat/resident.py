@@ -21,11 +21,10 @@ from dask_ccam._compat.task_spec import GraphNode
 PRIVATE_NAMES = tuple(
     f"distributed.scheduler:{name}"
     for name in (
-        "Scheduler._client_releases_keys",
-        "Scheduler._rebalance_find_msgs",
-        "Scheduler.remove_replica",
-        "Scheduler.request_remove_replicas",
-        "TaskState.add_dependency",
+        "Scheduler._client_releases_keys(keys, cs, recommendations)",
+        "Scheduler._rebalance_find_msgs(keys, workers, ...)",
+        "Scheduler.remove_replica(ts, ws)",
+        "TaskState.add_dependency(other, ...)",
         "TaskState.has_lost_dependencies",
     )
 )
@@ -49,8 +48,6 @@ class ReplicaHooks(Protocol):
 
     def last_client_leaves(self, ts: TaskState, client: str) -> None: ...
 
-    def must_keep(self, key: Key, worker: str) -> bool: ...
-
     def allowed_moves(self, moves: Sequence[Move]) -> list[Move]: ...
 
     def restarting(self) -> None: ...
@@ -67,8 +64,7 @@ class KeyAdapter:
         """`call(func, *args)` runs a hook, and gives None if that fails."""
         s = self.scheduler
         remove_replica, release_keys = s.remove_replica, s._client_releases_keys
-        request_removal, find_moves = s.request_remove_replicas, s._rebalance_find_msgs
-        restart = s.restart
+        find_moves, restart = s._rebalance_find_msgs, s.restart
 
         # Every loss passes through here, just before Dask chooses between recomputing and forgetting.
         def remove_watched_replica(ts: TaskState, ws: Any) -> None:
@@ -81,10 +77,6 @@ class KeyAdapter:
                 if (ts := s.tasks.get(key)) and ts.who_wants == {cs}:
                     call(hooks.last_client_leaves, ts, cs.client_key)
             release_keys(keys=keys, cs=cs, recommendations=recommendations)
-
-        def remove_unpinned_replicas(addr: str, keys: list[Key], **kwargs: Any) -> None:
-            if keys := [key for key in keys if not call(hooks.must_keep, key, addr)]:
-                request_removal(addr, keys, **kwargs)
 
         def find_allowed_moves(*args: Any, **kwargs: Any) -> list[Any]:
             found = {(ts.key, a.address, b.address): (a, b, ts) for a, b, ts in find_moves(*args, **kwargs)}
@@ -102,7 +94,6 @@ class KeyAdapter:
             self._patches.put(s.handlers, "restart", restart_announced)
         self._patches.set(s, "remove_replica", remove_watched_replica)
         self._patches.set(s, "_client_releases_keys", release_watched_keys)
-        self._patches.set(s, "request_remove_replicas", remove_unpinned_replicas)
         self._patches.set(s, "_rebalance_find_msgs", find_allowed_moves)
 
     def unhook(self) -> None:

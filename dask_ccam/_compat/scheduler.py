@@ -77,7 +77,7 @@ Failure = tuple[Any, Any]  # an exception and its traceback, serialized
 
 
 class Hooks(Protocol):
-    """Called from inside the scheduler's transitions. They never raise."""
+    """Called from inside the scheduler's transitions and handlers. They never raise."""
 
     name: str  # of the annotation that carries a task's orders
 
@@ -88,6 +88,8 @@ class Hooks(Protocol):
         """
 
     def brief(self, ts: TaskState) -> Mapping[str, Any] | None: ...
+
+    def must_keep(self, key: Key, worker: str) -> bool: ...
 
 
 def receiving_scheduler() -> Scheduler | None:
@@ -155,7 +157,7 @@ class SchedulerAdapter:
         try:
             self._hook_transitions(hooks)
             self._hook_messages(hooks)
-            self._hook_sidelining()
+            self._hook_sidelining(hooks)
         except Exception:
             self.unhook()
             raise
@@ -206,7 +208,7 @@ class SchedulerAdapter:
 
         self._patches.set(self.scheduler, "_task_to_msg", with_orders)
 
-    def _hook_sidelining(self) -> None:
+    def _hook_sidelining(self, hooks: Hooks) -> None:
         s = self.scheduler
         check_idle, remove_replicas = s.check_idle_saturated, s.request_remove_replicas
 
@@ -216,6 +218,7 @@ class SchedulerAdapter:
                 s.idle_task_count.discard(ws)
 
         def remove_spare_replicas(addr: str, keys: list[Key], **kwargs: Any) -> None:
+            keys = [key for key in keys if not hooks.must_keep(key, addr)]
             if self.sidelined and s.workers[addr] not in self.sidelined:
                 keys = [key for key in keys if len((s.tasks[key].who_has or set()) - self.sidelined) > 1]
             if keys:

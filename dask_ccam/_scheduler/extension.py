@@ -11,6 +11,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from types import MappingProxyType
 from typing import Any
 
+from dask.typing import Key
 from distributed.scheduler import TaskState, WorkerState
 
 from dask_ccam._compat.scheduler import Placement
@@ -56,6 +57,10 @@ class Extension:
     def to_save(self, ws: WorkerState) -> Collection[TaskState]:
         """The results that are to be had elsewhere, though nothing waits for them yet."""
         return ()
+
+    def must_keep(self, key: Key, worker: str) -> bool:
+        """Whether this replica is to stay, though Dask's memory manager would drop it."""
+        return False
 
     async def before_start(self, ts: TaskState, worker: str) -> None:
         """A write that can start over is about to get its permit."""

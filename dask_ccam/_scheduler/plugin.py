@@ -212,6 +212,9 @@ class StragglerPlugin(SchedulerPlugin):
         record = self.tasks.active.get(ts)
         return self.boundary.call(self._dispatcher.brief, ts, record) if record else None
 
+    def must_keep(self, key: Key, worker: str) -> bool:
+        return any(self.boundary.call(each.must_keep, key, worker) for each in self.extensions)
+
     def _pulse(self, worker: str, pulse: messages.Pulse) -> None:
         self.boundary.call(self.agents.pulse, worker, pulse)
 

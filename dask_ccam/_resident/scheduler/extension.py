@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection
 
+from dask.typing import Key
 from distributed.scheduler import TaskState, WorkerState
 
 from dask_ccam._compat.scheduler import HOLD, Placement
@@ -52,6 +53,9 @@ class ResidentExtension(Extension):
 
     def survives(self, ts: TaskState, workers: Collection[WorkerState]) -> bool | None:
         return self.residents.survives(ts.key, {ws.address for ws in workers})
+
+    def must_keep(self, key: Key, worker: str) -> bool:
+        return self.residents.chunks.must_keep(key, worker)
 
     def tick(self) -> None:
         self.residents.tick()

@@ -113,9 +113,6 @@ class ResidentRegistry:
     def last_client_leaves(self, ts: TaskState, client: str) -> None:
         self.chunks.last_client_leaves(ts, client)
 
-    def must_keep(self, key: Key, worker: str) -> bool:
-        return self.chunks.must_keep(key, worker)
-
     def allowed_moves(self, moves: Sequence[Move]) -> list[Move]:
         """Those moves of a rebalance that put no block in a domain with another of its group."""
         workers, pending, refused = self.store.workers(), {move[0]: move for move in moves}, set()
