@@ -31,7 +31,8 @@ def encode(
     """Spread a matrix over the workers in coded blocks, to be multiplied many times.
 
     It returns once the blocks are in place, and is awaited on an asynchronous client. The original may
-    then be released, even if it was scattered. While ``ccam.enabled`` is false it only persists the matrix.
+    then be released, even if it was scattered. Row chunks that :func:`persist` holds are not stored again.
+    While ``ccam.enabled`` is false it only persists the matrix.
 
     Parameters
     ----------
@@ -79,7 +80,7 @@ async def _encode(
 ) -> CodedArray:
     workers, redundancy = await prepare_cluster(client, redundancy, most=2)
     memory = await fetch_memory(client)
-    scheme = scheme_for(a, code, redundancy, workers, chunk_bytes, memory)
+    scheme = scheme_for(client, a, code, redundancy, workers, chunk_bytes, memory)
     matrix = CodedMatrix(Lease(client, "coded", patience, may_rescue), scheme, require_codable(a.dtype))
     await matrix.place(a, memory)
     return CodedArray(matrix)

@@ -54,7 +54,7 @@ def _nbytes(part: Any) -> int:
 
 
 def piece_rows(code: StripeCode, rows: int) -> list[slice]:
-    height = code.piece_height(rows)
+    height = code.piece_rows or code.piece_height(rows)
     return [slice(min(rows, j * height), min(rows, (j + 1) * height)) for j in range(code.k)]
 
 

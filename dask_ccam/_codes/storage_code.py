@@ -26,6 +26,7 @@ class StripeCode:
     n: int
     dtype: np.dtype
     fraction_bits: int = 0  # of a scaled float, those that decoding always gets right
+    piece_rows: int = 0  # where they are given; otherwise a stripe is cut evenly
 
     @property
     def is_exact(self) -> bool:
@@ -49,9 +50,10 @@ class StripeCode:
         return index if index < self.k and self.is_systematic else None
 
     def piece_height(self, rows: int) -> int:
-        """The rows of a full piece. The last pieces may have fewer, or none."""
+        """The rows of a mix. A piece may have fewer, or none."""
         slices = slice_count(self.k, self.n) if self.is_exact else 1
-        return -(-rows // (self.k * slices)) * slices
+        height = self.piece_rows or -(-rows // self.k)
+        return -(-height // slices) * slices
 
     def basis(self, indices: Iterable[int], plain_only: bool = False) -> list[int] | None:
         """k of these blocks that determine the stripe, plain ones by preference, or None."""

@@ -29,7 +29,7 @@ Chunks = tuple[tuple[int, ...], ...]
 
 def why_not_codable(x: Array) -> str:
     """Empty if pieces of `x` can be decoded from its parity."""
-    coded = {future.key for future in futures_of(x) if has_parity(future)}
+    coded = {future.key for future in futures_of(x) if has_parity(future.client, future.key)}
     if not coded.issuperset(flatten(x.__dask_keys__())):
         return "it is not an array that dask_ccam.persist returned, with a redundancy of at least 1"
     if type(meta_of(x)) is not np.ndarray or x.dtype.hasobject:

@@ -87,9 +87,14 @@ def parity_bytes(chunk_bytes: int, k: int, parities: int) -> int:
     return chunk_bytes * (2 * k + parities + 1)
 
 
+def parity_budget(workers: Collection[WorkerMemory]) -> float:
+    """For a step on a stripe of the user's own chunks."""
+    return min(PARITY_STEP * w.limit for w in workers) if workers else sys.maxsize
+
+
 def widest_stripe(workers: Collection[WorkerMemory], chunk_bytes: int, k: int, parities: int) -> int:
     """The most chunks of that size in a stripe, up to k."""
-    budget = PARITY_STEP * min((w.limit for w in workers), default=sys.maxsize)
+    budget = parity_budget(workers)
     return next((i for i in range(k, 1, -1) if parity_bytes(chunk_bytes, i, parities) <= budget), 1)
 
 

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import math
 import sys
-from collections.abc import Collection
-from dataclasses import dataclass
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 
-from dask_ccam._codes.storage_code import widest_k
+from dask_ccam._codes.storage_code import StripeCode, widest_k
 from dask_ccam._resident.memory import stripe_copies
-from dask_ccam._resident.spec import MIN_BLOCK_BYTES, EncodingView, stripe_view
+from dask_ccam._resident.spec import MIN_BLOCK_BYTES, MOST_CHUNKS, EncodingView, stripe_view
 
 
 @dataclass(frozen=True)
@@ -26,6 +26,7 @@ class MatrixScheme:
     chunk_bytes: int  # the most of a stripe, and of what one task reads or gives
     step_bytes: int  # the most that one task should hold in all
     sparse: bool = False  # then a stripe's size does not follow from its shape
+    borrowed: EncodingView | None = None  # the view whose pieces are the chunks of a persisted array
 
     @classmethod
     def dense(
@@ -53,6 +54,8 @@ class MatrixScheme:
         return self.k + self.redundancy
 
     def view(self, transposed: bool, dtype: np.dtype) -> EncodingView:
+        if self.borrowed and (transposed, dtype) == (False, self.borrowed.dtype):
+            return self.borrowed
         fitting = int(self.step_bytes / stripe_copies(self.k, self.n, dtype))
         limit = sys.maxsize if self.sparse else min(self.chunk_bytes, fitting)
         # With n stripes, a step can give each worker a share of its blocks that fits its speed.
@@ -62,6 +65,17 @@ class MatrixScheme:
         )
         fewest = self.fewest_stripes * (self.n if large and self.redundancy else 1)
         return stripe_view(self.shape, dtype, transposed, self.k, fewest, limit)
+
+    def borrowing(self, heights: Sequence[int], dtype: np.dtype, domains: int, budget: float) -> MatrixScheme:
+        """The scheme whose pieces are row chunks of these heights, if one can be encoded within `budget`."""
+        k = min(self.k, MOST_CHUNKS, domains - self.redundancy)
+        even = set(heights[:-1]) <= {heights[0]} and 0 < heights[-1] <= heights[0]
+        enough = len(heights) >= k * self.fewest_stripes
+        if not (even and enough) or not StripeCode(self.code, k, k + self.redundancy, dtype).is_systematic:
+            return self
+        view = EncodingView(False, dtype, self.shape, k * heights[0])
+        scheme = replace(self, k=k, borrowed=view)
+        return scheme if scheme.encoding_bytes(view) <= budget else self
 
     def encoding_bytes(self, view: EncodingView) -> float:
         """What a worker holds while it encodes a dense stripe."""

@@ -20,6 +20,7 @@ PROMOTED = "promoted"  # the kind of a data set that nobody asked for, and the s
 # An operand up to this size travels inside the tasks, which saves a hop and depends on no worker.
 EMBEDDED_BYTES = 4 * 2**20
 MIN_BLOCK_BYTES = 2**20  # a smaller block costs less to multiply than to leave out of a step
+MOST_CHUNKS = 8  # in a stripe of persisted data; rebuilding one reads as many
 
 
 class DataLost(RuntimeError):
@@ -59,11 +60,19 @@ class CodedSpec:
     view: EncodingView
     source: ChunkGrid
     sparse: bool = False
+    piece_rows: int = 0  # of the source's chunks, where those are persisted and can be the plain blocks
     kind = "coded"
 
     @property
     def shape(self) -> tuple[int, int]:
         return self.view.shape
+
+    def stripe_inputs(self) -> list[list[Key]]:
+        """The source's chunks that each stripe has a part of."""
+        grid, transposed = self.source, self.view.transposed
+        keys = list(zip(*grid.keys)) if transposed else grid.keys
+        touched = (overlaps(grid.chunks[transposed], span) for span in self.view.stripes)
+        return [[key for i, _ in rows for key in keys[i]] for rows in touched]
 
 
 @dataclass(frozen=True)

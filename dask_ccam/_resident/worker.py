@@ -56,6 +56,10 @@ def encode(stripe: np.ndarray, code: StripeCode, indices: list[int]) -> dict[int
     return dict(zip(indices, encode_stripe(stripe, code, indices)))
 
 
+def chunk_as_block(chunk: np.ndarray, index: int, dtype: np.dtype) -> Block:
+    return Block(index, np.require(np.asarray(chunk), dtype, ["C", "A"]))
+
+
 def store_block(block: Block | ParityBlock) -> Block | ParityBlock:
     return block.detached()
 

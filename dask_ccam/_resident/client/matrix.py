@@ -11,17 +11,21 @@ import dask.array as da
 import numpy as np
 import scipy.sparse
 from dask.array.core import Array
+from dask.core import flatten
 from distributed import Client
 
 from dask_ccam._clock import new_id
 from dask_ccam._compat.task_spec import TaskRef
 from dask_ccam._resident.client.lease import Lease
 from dask_ccam._resident.client.operands import is_sparse
+from dask_ccam._resident.client.persisting import has_parity
 from dask_ccam._resident.client.placeholders import PlaceholderLayer
 from dask_ccam._resident.client.sending import bytes_of, send_rows
 from dask_ccam._resident.memory import (
     WorkerMemory,
+    capacity,
     fits_in_graph,
+    parity_budget,
     require_capacity,
     step_bytes,
     stripe_copies,
@@ -34,6 +38,7 @@ from dask_ccam._resident.spec import (
     DatasetStatus,
     ProductRequest,
     ReadRequest,
+    count_domains,
 )
 
 
@@ -64,7 +69,8 @@ class CodedMatrix:
             a = await send_rows(self.client, rows, list(map(len, view.stripes)))
         sources = [self.client.persist(in_row_chunks(a, view.stripe_height))]
         grid = ChunkGrid(sources[0].__dask_keys__(), sources[0].chunks)
-        spec = CodedSpec(scheme.code, scheme.redundancy, scheme.n, view, grid, scheme.sparse)
+        piece_rows = grid.chunks[0][0] if scheme.borrowed else 0
+        spec = CodedSpec(scheme.code, scheme.redundancy, scheme.n, view, grid, scheme.sparse, piece_rows)
         del a  # what was sent is freed stripe by stripe
         await self.lease.place(spec, sources, "Encoding")
 
@@ -168,6 +174,7 @@ class UncodedMatrix:
 
 
 def scheme_for(
+    client: Client,
     a: Any,
     code: str,
     redundancy: int,
@@ -179,6 +186,9 @@ def scheme_for(
     step = step_bytes(memory)
     if not is_sparse(a):
         scheme = MatrixScheme.dense(a.shape, code, redundancy, workers, chunk_bytes, step)
+        if _is_persisted_by_rows(client, a):
+            budget = min(parity_budget(memory), capacity(memory))
+            scheme = scheme.borrowing(a.chunks[0], a.dtype, count_domains(workers, redundancy), budget)
         view = scheme.view(False, a.dtype)
         stripe = f"Encoding a stripe of {min(view.stripe_height, a.shape[0])} rows"
         require_capacity(memory, scheme.encoding_bytes(view), stripe, "Use a matrix with shorter rows")
@@ -196,6 +206,12 @@ def scheme_for(
         step,
         sparse=True,
     )
+
+
+def _is_persisted_by_rows(client: Client, a: Any) -> bool:
+    if not isinstance(a, Array) or a.numblocks[1] > 1 or not a.dtype.isnative:
+        return False
+    return all(has_parity(client, key) for key in flatten(a.__dask_keys__()))
 
 
 def in_row_chunks(a: Any, height: int) -> Array:

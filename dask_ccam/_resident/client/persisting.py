@@ -18,9 +18,9 @@ from dask_ccam._resident.spec import DataLost, PersistedSpec
 _with_parity: WeakValueDictionary[tuple[str, Key], Future] = WeakValueDictionary()
 
 
-def has_parity(future: Future) -> bool:
+def has_parity(client: Client, key: Key) -> bool:
     """Whether `persist` has put parity beside this chunk."""
-    known = _with_parity.get((future.client.id, future.key))
+    known = _with_parity.get((client.id, key))
     return known is not None and not known.cancelled()  # a restart cancels it, and its key can come back
 
 

@@ -20,6 +20,7 @@ from dask_ccam._compat.task_spec import Task
 from dask_ccam._resident.parity import lost_chunk
 from dask_ccam._resident.scheduler.blocks import BlockGroup
 from dask_ccam._resident.scheduler.jobs import DatasetContext
+from dask_ccam._resident.scheduler.layout import WorkerSets
 from dask_ccam._resident.scheduler.store import KeyStore
 from dask_ccam._resident.spec import DataLost
 from dask_ccam._scheduler.boundary import Defer
@@ -39,6 +40,8 @@ class ChunkOwner(Protocol):
     def regroup(self, chunk: PersistedChunk) -> None: ...
 
     def disown(self, chunk: PersistedChunk) -> None: ...
+
+    def keep_together(self, chunks: list[PersistedChunk], workers: WorkerSets) -> None: ...
 
 
 @dataclass(eq=False, kw_only=True)
@@ -80,6 +83,7 @@ class PersistedChunks:
 
     def __post_init__(self) -> None:
         self.by_key: dict[Key, PersistedChunk] = {}
+        self.watchers: dict[str, Callable[[Key], None]] = {}  # hear of each chunk that is lost or let go
 
     def add(self, key: Key, owner: ChunkOwner, rescue: bool) -> PersistedChunk:
         if chunk := self.by_key.get(key):
@@ -166,7 +170,9 @@ class PersistedChunks:
         self.defer(partial(self.drop_surplus, chunk))
         return True
 
-    def transition(self, chunk: PersistedChunk, finish: str) -> None:
+    def transition(self, chunk: PersistedChunk, start: str, finish: str) -> None:
+        if start == "memory" and finish != "memory":
+            self._tell_watchers(chunk)
         if finish == "forgotten":
             self._remove(chunk)
         elif finish == "memory":
@@ -195,6 +201,10 @@ class PersistedChunks:
             if chunk.ts.state == "released" and not self.store.can_recompute(lineage):
                 self.store.forget(chunk.ts)
 
+    def _tell_watchers(self, chunk: PersistedChunk) -> None:
+        for watcher in self.watchers.values():
+            self.defer(partial(watcher, chunk.key))
+
     def _review(self, chunk: PersistedChunk) -> None:
         for stripe in filter(None, (chunk.stripe, *chunk.coded_in)):
             stripe.owner.review(stripe)
@@ -205,5 +215,6 @@ class PersistedChunks:
 
     def _remove(self, chunk: PersistedChunk) -> None:
         self._unsettle(chunk)
+        self._tell_watchers(chunk)
         del self.by_key[chunk.key]
         chunk.owner.disown(chunk)

@@ -55,14 +55,6 @@ class Encoding(RowBlocks):
         self.refusals = Refusals()
         self._plain_needed: dict[int, float] = {}  # by stripe, when last
 
-    @classmethod
-    def original(cls, context: DatasetContext, spec: CodedSpec) -> Encoding:
-        grid, transposed = spec.source, spec.view.transposed
-        keys = list(zip(*grid.keys)) if transposed else grid.keys
-        touched = (overlaps(grid.chunks[transposed], span) for span in spec.view.stripes)
-        inputs = [[key for i, _ in rows for key in keys[i]] for rows in touched]
-        return cls(context, spec, spec.view, SourceKeys(context, inputs))
-
     def need_plain(self, stripe: int) -> None:
         """See to it that healthy workers hold every piece of the stripe uncoded."""
         if stripe not in self._plain_needed:
@@ -92,7 +84,7 @@ class Encoding(RowBlocks):
         if len(reachable) < group.code.k:
             return None
         basis = workers.best_first(reachable)[: group.code.k]
-        blocks = List(*(job.read(group.blocks[i], workers) for i in basis))
+        blocks = List(*(self.as_block(group, i, job.read(group.blocks[i], workers)) for i in basis))
         return job.add("restore", job.builder, restore_stripe, blocks, group.code, len(group.rows))
 
     def _repair(self, group: RowGroup, workers: WorkerSets, settled: bool) -> WriteJob | None:
@@ -108,6 +100,8 @@ class Encoding(RowBlocks):
             return None
         blocks = job.add("encode", job.builder, resident_tasks.encode, stripe, code, list(homes))
         job.distribute("block", blocks, homes, size / code.k)
+        if not homes:  # the chunks are checked all the same
+            job.errands.append(blocks.key)
         return job
 
     def _choose_builder(self, group: RowGroup, homes: Mapping[int, str], builders: Collection[str]) -> str:
@@ -124,7 +118,7 @@ class Encoding(RowBlocks):
         """The code of the blocks to write, and their homes."""
         spec, holders = self.spec, self.holders(group)
         code = group.code if self.is_whole(group) else None
-        full_width = min(spec.width, len(group.rows) + spec.redundancy)
+        full_width = self._full_width(group)
         if code is None:
             change = plan_stripe({}, 0, full_width, workers, self._loads, recode=True)
         else:
@@ -139,6 +133,10 @@ class Encoding(RowBlocks):
         turn = group.index * spec.redundancy
         turned = {(i - turn) % change.width: home for i, home in change.homes.items()}
         return stripe_code(spec.code, change.width, spec.redundancy, self.view.dtype), turned
+
+    def _full_width(self, group: RowGroup) -> int:
+        most_pieces = -(-len(group.rows) // (self.spec.piece_rows or 1))
+        return min(self.spec.width, most_pieces + self.spec.redundancy)
 
     def _plan_stand_ins(self, group: RowGroup, workers: WorkerSets) -> dict[int, str]:
         code, index = group.code, group.index

@@ -42,7 +42,7 @@ class ResidentExtension(Extension):
 
     def transition(self, ts: TaskState, record: TaskRecord, start: str, finish: str) -> None:
         if chunk := self.residents.chunks.by_key.get(ts.key):
-            self.residents.chunks.transition(chunk, finish)
+            self.residents.chunks.transition(chunk, start, finish)
 
     def rescue(self, ts: TaskState) -> bool:
         if self.residents.chunks.by_key and self.residents.rebuilder.rescue(ts):

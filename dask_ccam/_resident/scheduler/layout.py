@@ -12,9 +12,8 @@ from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import TypeVar
 
-from dask_ccam._resident.spec import host_of, hosts_suffice
+from dask_ccam._resident.spec import MOST_CHUNKS, host_of, hosts_suffice
 
-MOST_CHUNKS = 8  # in a stripe; rebuilding one reads as many
 _SIMILAR_SIZE = 0.8
 
 H = TypeVar("H", bound=Hashable)

@@ -77,6 +77,12 @@ class ChunkParity(BlockSet[ChunkStripe]):
         self._bare.discard(chunk)
         self.context.wake()
 
+    def keep_together(self, chunks: list[PersistedChunk], workers: WorkerSets) -> None:
+        """Make these a stripe, if they can be one."""
+        k, parities = self._shape_for(workers.surviving(self.context.redundancy))
+        if len(chunks) <= k and all(chunk.owner is self for chunk in chunks):
+            self._add_stripe(chunks, parities)
+
     # What there is
 
     def phase(self) -> str:
@@ -151,15 +157,21 @@ class ChunkParity(BlockSet[ChunkStripe]):
                 self._rebuilder.request(chunk)
         k, parities = self._shape_for(workers)
         for chunks in group_chunks(ready, k):
-            code = StripeCode("bytewise", len(chunks), len(chunks) + parities, np.dtype(np.uint8))
-            blocks = {i: chunk.key for i, chunk in enumerate(chunks)}
-            stripe = ChunkStripe(code=code, blocks=blocks, owner=self, chunks=chunks)
-            self.groups[stripe] = self._to_review[stripe] = None
-            for chunk in chunks:
-                chunk.stripe = stripe
-                del self._loose[chunk]
-                self._loads.update(store.holders(chunk.key))
+            self._add_stripe(chunks, parities)
         self._group_at = monotonic() + _GATHER_SECONDS
+
+    def _add_stripe(self, chunks: list[PersistedChunk], parities: int) -> None:
+        code = StripeCode("bytewise", len(chunks), len(chunks) + parities, np.dtype(np.uint8))
+        blocks = {i: chunk.key for i, chunk in enumerate(chunks)}
+        stripe = ChunkStripe(code=code, blocks=blocks, owner=self, chunks=chunks)
+        self.groups[stripe] = None
+        self.review(stripe)
+        for chunk in chunks:
+            if chunk.stripe:
+                self.review(chunk.stripe)
+            chunk.stripe = stripe
+            self._loose.pop(chunk, None)
+            self._loads.update(self.context.store.holders(chunk.key))
 
     def _retire_if_spent(self, group: ChunkStripe) -> bool:
         if not group.retired and all(c.stripe is group and self._chunks.is_wanted(c) for c in group.chunks):

@@ -84,7 +84,7 @@ class ResidentRace(Race):
         ]
 
     def _refs(self, share: Share) -> List:
-        return List(*(TaskRef(self.stored.groups[group].blocks[index]) for group, index in share))
+        return List(*(self.stored.ref(group, index) for group, index in share))
 
     def _add(
         self, kind: str, home: str, share: Share, part: float, func: Callable[..., Any], *args: Any
@@ -234,7 +234,7 @@ class ReadRace(StripeRace):
         super().__init__(encoding, key, task.mark, name, range(request.stripe, request.stripe + 1))
         for worker, stripe, index in sorted(self._locate(self.stripes, workers), key=lambda found: found[2]):
             if index < self._codes[stripe].n:
-                block = TaskRef(encoding.groups[stripe].blocks[index])
+                block = encoding.ref(stripe, index)
                 self._add("export", worker, [(stripe, index)], 1 / self.k, resident_tasks.export, block)
 
     def _call(self, bases: dict[int, tuple[StripeCode, list[int]]]) -> tuple[Callable[..., Any], tuple]:

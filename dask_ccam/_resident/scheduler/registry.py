@@ -18,6 +18,7 @@ from dask_ccam._compat.scheduler import UNFINISHED
 from dask_ccam._protocol.marks import find_marked
 from dask_ccam._protocol.snapshot import ResidentRow
 from dask_ccam._resident.scheduler.blocks import BlockGroup, BlockSet
+from dask_ccam._resident.scheduler.borrowing import BorrowingEncoding
 from dask_ccam._resident.scheduler.chunks import PersistedChunks
 from dask_ccam._resident.scheduler.dataset import Dataset
 from dask_ccam._resident.scheduler.encoding import Encoding
@@ -27,8 +28,9 @@ from dask_ccam._resident.scheduler.persisted import ChunkParity
 from dask_ccam._resident.scheduler.rebuilds import Rebuilder
 from dask_ccam._resident.scheduler.replicas import Replicas
 from dask_ccam._resident.scheduler.reservations import Reservations
+from dask_ccam._resident.scheduler.rows import SourceKeys
 from dask_ccam._resident.scheduler.store import KeyStore
-from dask_ccam._resident.spec import PLACEHOLDER, DatasetSpec, DatasetStatus, PlacingProgress
+from dask_ccam._resident.spec import PLACEHOLDER, CodedSpec, DatasetSpec, DatasetStatus, PlacingProgress
 from dask_ccam._scheduler.plugin import StragglerPlugin
 
 _SURVEY_SECONDS = 0.2  # at most, between two looks at the workers and the data sets
@@ -55,7 +57,7 @@ class ResidentRegistry:
         )
         self.rebuilder = Rebuilder(self._context, self.chunks, plugin.costs, plugin.history)
         self._codes: dict[str, Callable[[DatasetContext, Any], BlockSet]] = {
-            "coded": Encoding.original,
+            "coded": self._encoding,
             "replicated": Replicas,
             "persisted": partial(ChunkParity, chunks=self.chunks, rebuilder=self.rebuilder),
         }
@@ -93,6 +95,11 @@ class ResidentRegistry:
         dataset = self.datasets[name] = Dataset(self._codes[spec.kind](context, spec), spec, client)
         self.wake()
         return dataset
+
+    def _encoding(self, context: DatasetContext, spec: CodedSpec) -> Encoding:
+        if spec.piece_rows:
+            return BorrowingEncoding(context, spec, self.chunks)
+        return Encoding(context, spec, spec.view, SourceKeys(context, spec.stripe_inputs()))
 
     def status(self, name: str) -> DatasetStatus | None:
         return dataset.status(self.store.workers()) if (dataset := self.datasets.get(name)) else None

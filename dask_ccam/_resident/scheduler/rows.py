@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from dask.typing import Key
 
-from dask_ccam._compat.task_spec import GraphNode
+from dask_ccam._compat.task_spec import GraphNode, Task, TaskRef
 from dask_ccam._resident.scheduler.blocks import ATTEMPTS, BlockGroup, BlockSet
 from dask_ccam._resident.scheduler.jobs import DatasetContext, WriteJob
 from dask_ccam._resident.scheduler.layout import WorkerSets
@@ -52,11 +52,13 @@ class SourceKeys:
     def error(self, group: int) -> dict[str, Any] | None:
         return next(filter(None, map(self._store.error, self.inputs[group])), None)
 
-    def placed(self, group: int) -> None:
+    def placed(self, group: int, blocks: Collection[Key]) -> None:
+        """Release the inputs that no other group waits for, unless they are among its `blocks`."""
         if group in self._unplaced:
             self._unplaced.remove(group)
             self._readers.subtract(self.inputs[group])
-            self._store.release(self._owner, [key for key in self.inputs[group] if not self._readers[key]])
+            spent = [key for key in self.inputs[group] if not self._readers[key] and key not in blocks]
+            self._store.release(self._owner, spent)
 
 
 class RowBlocks(BlockSet[RowGroup]):
@@ -72,6 +74,13 @@ class RowBlocks(BlockSet[RowGroup]):
     def advance(self, workers: WorkerSets, settled: bool) -> None:
         if self.source is None or self.source.attach():
             super().advance(workers, settled)
+
+    def ref(self, group: int, index: int) -> TaskRef | Task:
+        return self.as_block(self.groups[group], index, TaskRef(self.groups[group].blocks[index]))
+
+    def as_block(self, group: RowGroup, index: int, stored: TaskRef) -> TaskRef | Task:
+        """What gives a task that block, from the value that is stored for it."""
+        return stored
 
     def phase(self) -> str:
         if any(group.lost for group in self.groups):
@@ -113,7 +122,7 @@ class RowBlocks(BlockSet[RowGroup]):
     def _on_written(self, group: RowGroup, job: WriteJob) -> None:
         group.coded = True
         if self.source:
-            self.source.placed(group.index)
+            self.source.placed(group.index, group.blocks.values())
 
     def _on_failed(self, group: RowGroup) -> None:
         group.error = group.error or (self.source.error(group.index) if self.source else None)
