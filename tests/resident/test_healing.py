@@ -6,7 +6,7 @@ import contextlib
 import dask.array as da
 import numpy as np
 import pytest
-from cluster_tools import ccam_cluster, start_worker, totals, until
+from cluster_tools import ccam_cluster, plugin_of, start_worker, totals, until
 from resident_tools import (
     assert_fails,
     assert_guarantee,
@@ -20,6 +20,7 @@ from resident_tools import (
 )
 
 import dask_ccam
+from dask_ccam._resident.scheduler.extension import ResidentExtension
 
 AT_ONCE = {"ccam.repair-delay": 0}
 PATIENT = {"ccam.repair-delay": "1h"}
@@ -182,3 +183,28 @@ async def test_lost_rows_are_recomputed_as_dask_would_though_that_has_effects(c,
     keeper = next(worker for worker in workers if total.key in worker.data)
     await kill(s, *(worker for worker in workers if worker is not keeper))
     np.testing.assert_array_equal(await c.compute(A.to_dask()), np.ones((60, 10)))
+
+
+def unrepeatable(block):
+    return np.random.default_rng().random(block.shape)
+
+
+@ccam_cluster(workers=4, config=PATIENT)
+async def test_a_stand_in_goes_when_its_stripe_is_computed_anew(c, s, *workers):
+    A = await dask_ccam.encode(da.zeros((30, 5), chunks=-1).map_blocks(unrepeatable), redundancy=1)
+    (dataset,) = plugin_of(s).extension(ResidentExtension).residents.datasets.values()
+    (stripe,) = dataset.original.groups
+    first, *others = sorted(workers, key=lambda w: w.data[blocks_on(w)[0]].index)
+    async with start_worker(s), start_worker(s), start_worker(s):
+        s.handle_worker_status_change("paused", first.address, "test")
+        dataset.original.need_plain(0)
+        await until(lambda: 4 in stripe.blocks)
+        s.handle_worker_status_change("running", first.address, "test")
+        stand_in, mix = stripe.blocks[4], stripe.blocks[3]
+        doomed = [w for w in others if stand_in not in w.data]
+        async with blocked(*workers):
+            await asyncio.gather(*(s.remove_worker(w.address, stimulus_id="test") for w in doomed))
+        await until(lambda: stripe.blocks[3] != mix)
+        assert stripe.code.n == 4 and stand_in not in stripe.blocks.values()
+        a = await c.compute(A.to_dask())
+        assert_guarantee(await c.compute(A @ a[0]), a, a[0])

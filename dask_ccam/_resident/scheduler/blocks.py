@@ -175,7 +175,8 @@ class BlockSet(ABC, Generic[G]):
         """End the job if it is complete, has failed or is held up."""
         if job.is_complete():
             written = job.keep()
-            self._drop(group, written if job.code == group.code else group.blocks)
+            # A source that is computed again may differ, so no older block goes with what comes from it.
+            self._drop(group, written if job.code == group.code and not job.revives else group.blocks)
             group.blocks |= written
             group.code, group.error = job.code, None
             group.failures, group.aborts, group.shortage = 0, 0, ""
