@@ -1,0 +1,76 @@
+"""What must hold after every step of a run, and once its jobs are gone."""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+from typing import Any
+
+from distributed import Scheduler, Worker
+from distributed.scheduler import SchedulerState
+
+from dask_ccam._protocol.messages import NAME
+
+_BROKEN_WORKER = ("invalid-worker-transition", "invalid-worker-task-state", "worker-fail-hard")
+
+
+def is_unexplained(error: BaseException) -> bool:
+    """By a fault."""
+    return not isinstance(error, OSError | asyncio.CancelledError)
+
+
+class SchedulerCheck:
+    """Dask's invariants after each step that has moved a task, and the plugin's after every one."""
+
+    def __init__(self, scheduler: Scheduler) -> None:
+        self._scheduler, self._transitions = scheduler, 0
+
+    def __call__(self) -> None:
+        scheduler = self._scheduler
+        if self._transitions != scheduler.transition_counter:
+            self._transitions = scheduler.transition_counter
+            SchedulerState.validate_state(scheduler)
+        plugin: Any = scheduler.plugins.get(NAME)
+        if plugin and hasattr(plugin, "validate_state"):
+            plugin.validate_state()
+
+
+class WorkerCheck:
+    """Dask's invariants after each step that has moved one of a worker's tasks."""
+
+    def __init__(self, worker: Worker) -> None:
+        self._state, self._transitions = worker.state, 0
+
+    def __call__(self) -> None:
+        if self._transitions != self._state.transition_counter:
+            self._transitions = self._state.transition_counter
+            self._state.validate_state()
+
+
+class LoggedErrors(logging.Handler):
+    """Collects the exceptions that Dask logs and carries on from, except those that a fault explains."""
+
+    def __init__(self) -> None:
+        super().__init__(logging.ERROR)
+        self.errors: list[BaseException] = []
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if record.exc_info and record.exc_info[1] and is_unexplained(record.exc_info[1]):
+            self.errors.append(record.exc_info[1])
+
+
+def leftovers(scheduler: Scheduler, workers: list[Worker]) -> list[object]:
+    plugin: Any = scheduler.plugins.get(NAME)
+    on_workers = [key for worker in workers if worker.address in scheduler.workers for key in worker.data]
+    return [*scheduler.tasks, *on_workers, *(plugin.leftovers() if plugin else ())]
+
+
+def raise_errors(scheduler: Scheduler) -> None:
+    """Those that the plugin or a worker has survived."""
+    plugin: Any = scheduler.plugins.get(NAME)
+    if plugin and plugin.boundary.errors:
+        raise plugin.boundary.errors[0]
+    for topic in _BROKEN_WORKER:
+        assert not scheduler.get_events(topic), scheduler.get_events(topic)
+    transitions: Any = scheduler.get_events("transitions")
+    assert not [event for _, event in transitions if event["action"] == "scheduler-transition-failed"]
