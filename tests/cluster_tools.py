@@ -5,14 +5,17 @@ import contextlib
 import functools
 import gc
 import inspect
+import itertools
 import logging
 import os
+import sys
 import time
 
 import dask
 from distributed import Client, LocalCluster, Scheduler, Worker
 
 import dask_ccam
+from virtual import VirtualCluster, checks
 
 CONFIG = {
     "distributed.scheduler.validate": True,
@@ -46,57 +49,56 @@ def totals(scheduler):
     return plugin_of(scheduler).snapshot()
 
 
-def _leftovers(scheduler, workers):
-    plugin = scheduler.plugins.get("ccam")
-    on_workers = [key for worker in workers if worker.status.name == "running" for key in worker.data]
-    return [*scheduler.tasks, *on_workers, *(plugin.leftovers() if plugin else ())]
-
-
 async def assert_clean(dask_scheduler, workers=(), timeout=20):
+    def leftovers():
+        return checks.leftovers(dask_scheduler, [w for w in workers if w.status.name == "running"])
+
     deadline = time.monotonic() + timeout
-    plugin = dask_scheduler.plugins.get("ccam")
-    if plugin and plugin.boundary.errors:
-        raise plugin.boundary.errors[0]
-    for attempt in range(10**6):
-        if not _leftovers(dask_scheduler, workers) or time.monotonic() > deadline:
+    for attempt in itertools.count():
+        if not leftovers() or time.monotonic() > deadline:
             break
         if attempt % 25 == 15:
             gc.collect()
         await asyncio.sleep(0.02)
-    assert not _leftovers(dask_scheduler, workers)
+    checks.raise_errors(dask_scheduler)
+    assert not leftovers()
     dask_scheduler.validate_state()
-    failures = ("scheduler-transition-failed",)
-    assert not [event for _, event in dask_scheduler.get_events("transitions") if event["action"] in failures]
-    for topic in ("invalid-worker-transition", "invalid-worker-task-state", "worker-fail-hard"):
-        assert not dask_scheduler.get_events(topic)
+    checks.SchedulerCheck(dask_scheduler)()
 
 
-def ccam_cluster(workers=4, nthreads=1, config=None, install=True, worker_kwargs=None, timeout=TIMEOUT):
-    """Run `async def test(c, s, *workers, ...)` on a cluster in this process.
+def ccam_cluster(
+    workers=4, nthreads=1, config=None, install=True, worker_kwargs=None, timeout=TIMEOUT, real=False
+):
+    """Run `async def test(c, s, *workers, ...)` on a cluster in this process, in virtual time unless `real`.
 
     `c` is an async client. Keyword-only parameters are pytest's fixtures and parameters.
     """
 
     def decorate(test):
-        async def run(**fixtures):
+        async def run(c, s, fixtures):
             async with contextlib.AsyncExitStack() as stack:
-                s = await stack.enter_async_context(Scheduler(dashboard=False, **LOOPBACK))
+                options = {"nthreads": nthreads} | (worker_kwargs or {})
                 ws = [
-                    await stack.enter_async_context(
-                        start_worker(s, name=i, nthreads=nthreads, **worker_kwargs or {})
-                    )
+                    await stack.enter_async_context(start_worker(s, name=i, **options))
                     for i in range(workers)
                 ]
-                c = await stack.enter_async_context(Client(s.address, asynchronous=True))
                 if install:
                     await dask_ccam.install(c)
                 await asyncio.wait_for(test(c, s, *ws, **fixtures), timeout)
                 await assert_clean(s, ws, timeout / 3)
 
+        async def run_in_real_time(fixtures):
+            async with Scheduler(dashboard=False, **LOOPBACK) as s, Client(s.address, asynchronous=True) as c:
+                await run(c, s, fixtures)
+
         @functools.wraps(test)
         def wrapper(**fixtures):
             with dask.config.set(CONFIG | (config or {})):
-                asyncio.run(run(**fixtures))
+                if real:
+                    return asyncio.run(run_in_real_time(fixtures))
+                with VirtualCluster(0, modules=[sys.modules[test.__module__]]) as cluster:
+                    cluster.scheduler.virtual_cluster = cluster
+                    cluster.run(run(cluster.client, cluster.scheduler, fixtures))
 
         parameters = inspect.signature(test).parameters.values()
         wrapper.__signature__ = inspect.Signature([p for p in parameters if p.kind is p.KEYWORD_ONLY])
@@ -107,7 +109,10 @@ def ccam_cluster(workers=4, nthreads=1, config=None, install=True, worker_kwargs
 
 def start_worker(scheduler, **options):
     """A further worker in this process; use it with `async with`."""
-    return Worker(scheduler.address, dashboard=False, **{"nthreads": 1} | LOOPBACK | options)
+    options = {"nthreads": 1, "name": None} | LOOPBACK | options
+    if cluster := getattr(scheduler, "virtual_cluster", None):
+        return cluster.new_worker(**options)
+    return Worker(scheduler.address, dashboard=False, **options)
 
 
 @contextlib.contextmanager

@@ -31,7 +31,7 @@ class SchedulerCheck:
             self._transitions = scheduler.transition_counter
             SchedulerState.validate_state(scheduler)
         plugin: Any = scheduler.plugins.get(NAME)
-        if plugin and hasattr(plugin, "validate_state"):
+        if plugin and not plugin.boundary.errors:  # one leaves it half way, and is raised at the end
             plugin.validate_state()
 
 

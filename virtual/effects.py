@@ -11,6 +11,7 @@ import cloudpickle
 
 from dask_ccam import _events
 from dask_ccam._effects import gate
+from dask_ccam._worker.confined import parent
 from dask_ccam._worker.confined.child import Job, Mishap, Spoiled
 from virtual import processes
 from virtual.loop import Thread, running
@@ -51,6 +52,8 @@ def _stop(description: str) -> None:
 
 def run_confined(job: Job) -> Any:
     """On a copy of its inputs, in a thread that ends with its task. It sees only files and `effect`."""
+    if parent.obstacle():
+        raise Mishap(parent.obstacle())
     call, ended = cloudpickle.loads(cloudpickle.dumps(job.call)), Event()
     outcome: list[Any] = []
 

@@ -1,4 +1,4 @@
-"""Random jobs under random faults. A seed fixes the cluster, the job, the faults and every message's delay."""
+"""Random jobs under random faults. A seed fixes the cluster, the job, the faults and every delay."""
 
 from __future__ import annotations
 
@@ -17,7 +17,6 @@ from virtual.cluster import VirtualCluster
 from virtual.loop import Hang
 from virtual.storm import Storm
 
-LIMIT = 100.0  # seconds, and less than Dask takes to give a frozen worker up
 CONFIG = {"ccam.fence-after": "1s", "ccam.repair-delay": "1s"}
 
 
@@ -38,7 +37,9 @@ class Outcome(NamedTuple):
 @contextmanager
 def _quiet() -> Iterator[None]:
     """Faults make Dask log a lot. What matters of that, the cluster collects."""
-    loggers = [logging.getLogger(name) for name in ("distributed", "dask_ccam", "tornado")]
+    loggers = [
+        logging.getLogger(name) for name in ("distributed", "distributed.client", "dask_ccam", "tornado")
+    ]
     before = [(logger.handlers, logger.propagate, logger.level) for logger in loggers]
     for logger in loggers:
         logger.handlers, logger.propagate = [logging.NullHandler()], False
@@ -54,9 +55,7 @@ def _quiet() -> Iterator[None]:
 def run(seed: int) -> Outcome:
     rng, job, failure = random.Random(seed), jobs.JOBS[seed % len(jobs.JOBS)], ""
     size, nthreads = rng.randint(4, 6), rng.choice([1, 1, 2])
-    cluster = VirtualCluster(
-        size, nthreads, seed=seed, nannies=True, flops=jobs.FLOPS, limit=LIMIT, config=CONFIG
-    )
+    cluster = VirtualCluster(size, nthreads, seed=seed, nannies=True, flops=jobs.FLOPS, config=CONFIG)
     with _quiet(), cluster:
         storm = Storm(cluster, random.Random(rng.random()))
         try:

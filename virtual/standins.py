@@ -6,7 +6,6 @@ import asyncio
 import contextlib
 import functools
 import importlib
-import os
 import pkgutil
 import random
 import sys
@@ -67,6 +66,7 @@ def _new_uuid(*_: object, **__: object) -> uuid.UUID:
 
 
 _FUNCTIONS: dict[Any, Any] = {
+    time.monotonic_ns: lambda: int(1e9 * running().now),
     time.time: lambda: EPOCH + running().now,
     time.monotonic: lambda: running().now,
     time.perf_counter: lambda: running().now,
@@ -117,17 +117,13 @@ class Monitor:
     def close(self) -> None: ...
 
 
-@functools.cache
-def _scratch() -> tempfile.TemporaryDirectory[str]:
-    return tempfile.TemporaryDirectory(prefix="virtual-cluster-")
+def _workspace(scratch: str, _: str) -> Any:
+    """Without Dask's lock files, and its search for stale folders."""
 
+    def new_work_dir(prefix: str) -> Any:
+        return SimpleNamespace(dir_path=tempfile.mkdtemp(dir=scratch), release=lambda: None)
 
-def _workspace(_: str) -> Any:
-    """A folder is made only if something is written to it."""
-    path = os.path.join(_scratch().name, f"{os.getpid()}-{os.urandom(8).hex()}")
-    return SimpleNamespace(
-        base_dir=path, new_work_dir=lambda prefix: SimpleNamespace(dir_path=path, release=lambda: None)
-    )
+    return SimpleNamespace(new_work_dir=new_work_dir)
 
 
 class ProcessHandle:
@@ -194,11 +190,12 @@ def installed(
             return "silent"
 
     handles = SimpleNamespace(**vars(psutil) | {"Process": lambda pid: ProcessHandle(pids[pid], kill)})
+    scratch = tempfile.TemporaryDirectory(prefix="virtual-cluster-")
     bindings = [
         *_bindings(),
         *(binding for module in modules for binding in _bindings_in(module, with_threads=True)),
         (distributed.core, "SystemMonitor", Monitor),
-        (distributed.core, "WorkSpace", _workspace),
+        (distributed.core, "WorkSpace", functools.partial(_workspace, scratch.name)),
         (distributed.worker, "_run_task_simple", _charging(distributed.worker._run_task_simple, flops)),
         (worker_state_machine.TaskState, "__hash__", lambda ts: hash(ts.key)),  # and not its address
         (nanny, "psutil", handles),
@@ -221,5 +218,6 @@ def installed(
         for target, name, value in before:
             setattr(target, name, value)
         del backends[SCHEME]
+        scratch.cleanup()
         random.setstate(draws[0])
         np.random.set_state(draws[1])

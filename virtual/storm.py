@@ -17,6 +17,7 @@ from virtual.servers import VirtualWorker
 Undo = Callable[[], None]
 
 LENGTHS = 0.1, 0.3, 0.6, 1.5, 4.0, 8.0  # seconds, all short of the time after which Dask gives a worker up
+PATIENCE = 21.0  # seconds for a job after its last passing fault; Dask's timeouts would take 30
 MAX_KILLS = 2  # after a few more Dask itself fails a task
 
 
@@ -44,9 +45,11 @@ class Storm(SchedulerPlugin):
             else:
                 self._countdowns.append(int(rng.expovariate(1 / 40)))
         self.cluster.scheduler.add_plugin(self)
+        self.cluster.loop.deadline = self.cluster.loop.now + PATIENCE
 
     def end(self) -> None:
         self.cluster.scheduler.plugins.pop(self.name, None)
+        self.cluster.loop.deadline = self.cluster.loop.now + 10 * PATIENCE
         for timer in self._timers:
             timer.cancel()
         for undo in list(self._undo):
@@ -92,6 +95,8 @@ class Storm(SchedulerPlugin):
         self._undo[undo] = None
         if seconds < math.inf:
             self._after(seconds, self._lift, undo)
+            loop = self.cluster.loop
+            loop.deadline = max(loop.deadline, loop.now + seconds + PATIENCE)
 
 
 def _freeze(cluster: VirtualCluster, worker: VirtualWorker, rng: random.Random) -> Undo:

@@ -65,7 +65,7 @@ def misbehaving(monkeypatch, workers, action):
         yield
 
 
-@ccam_cluster(workers=5)
+@ccam_cluster(workers=5, real=True)
 async def test_each_worker_gets_one_share_and_nobody_plain_data(c, s, *workers, received, caplog):
     secret = 0x1234_5678_9ABC_DEF1
     a = np.full((24, 24), secret)
@@ -91,7 +91,7 @@ async def test_each_worker_gets_one_share_and_nobody_plain_data(c, s, *workers, 
     assert str(secret) not in caplog.text and "'left'" not in caplog.text
 
 
-@ccam_cluster(workers=3, install=False)
+@ccam_cluster(workers=3, install=False, real=True)
 async def test_masks_are_fresh_and_the_traffic_depends_on_shapes_alone(c, s, *workers, received):
     np.random.seed(0)
     for scale in (0.0, 0.0, 1e200):
@@ -104,7 +104,7 @@ async def test_masks_are_fresh_and_the_traffic_depends_on_shapes_alone(c, s, *wo
     assert "ccam" not in s.plugins
 
 
-@ccam_cluster(workers=0, install=False)
+@ccam_cluster(workers=0, install=False, real=True)
 async def test_a_host_gets_one_share(c, s, *, received):
     async with contextlib.AsyncExitStack() as stack:
         hosts = [f"127.0.0.{i}" for i in (1, 1, 2, 2, 3, 3)]
@@ -169,7 +169,7 @@ def test_it_needs_a_client():
         private_matmul(A, B)
 
 
-@ccam_cluster(workers=4, install=False)
+@ccam_cluster(workers=4, install=False, real=True)
 async def test_a_wrong_answer_raises(c, s, *workers, monkeypatch):
     async def corrupt(comm, message):
         message["answer"][0].data[0, 0] ^= 1
@@ -184,7 +184,7 @@ async def test_a_wrong_answer_raises(c, s, *workers, monkeypatch):
         await private_matmul(A, B, redundancy=1)
 
 
-@ccam_cluster(workers=5, install=False)
+@ccam_cluster(workers=5, install=False, real=True)
 async def test_losses_within_and_beyond_the_redundancy(c, s, *workers, monkeypatch):
     async def hang_up(comm, message):
         comm.abort()
@@ -206,7 +206,7 @@ async def test_losses_within_and_beyond_the_redundancy(c, s, *workers, monkeypat
         await private_matmul(A, B)
 
 
-@ccam_cluster(workers=3, install=False)
+@ccam_cluster(workers=3, install=False, real=True)
 async def test_a_share_does_not_move_when_its_worker_retires(c, s, *workers, monkeypatch, received):
     stuck, thaw = asyncio.Event(), asyncio.Event()
 
@@ -225,7 +225,7 @@ async def test_a_share_does_not_move_when_its_worker_retires(c, s, *workers, mon
         thaw.set()
 
 
-@ccam_cluster(workers=3, install=False)
+@ccam_cluster(workers=3, install=False, real=True)
 async def test_a_cancelled_call_leaves_nothing(c, s, *workers, monkeypatch):
     monkeypatch.setattr(plan, "_STEP_RESIDUES", 1)
     stuck, thaw = asyncio.Event(), asyncio.Event()

@@ -1,6 +1,5 @@
 """Idle workers do the last rows of a late panel."""
 
-import threading
 import types
 from unittest import mock
 
@@ -19,6 +18,7 @@ from dask_ccam._kernels import STRIPS, blas, has_strips, strips
 from dask_ccam._products.scheduler.shares import Volunteer, shares
 from dask_ccam._products.worker import multiply, multiply_strips
 from dask_ccam._scheduler import costs
+from virtual.threads import Event
 
 FLOAT = np.dtype(float)
 
@@ -136,7 +136,7 @@ def test_shares_fit_the_speeds(left, volunteers, expected):
 @pytest.fixture
 def stall(monkeypatch):
     """Stop a panel in its first BLAS call, until it has a gift or `stall.over` is set."""
-    state = types.SimpleNamespace(over=threading.Event(), owner=None, rows=0)
+    state = types.SimpleNamespace(over=Event(), owner=None, rows=0)
 
     def gemm(out, *args, **kwargs):
         state.owner = get_worker()

@@ -5,7 +5,6 @@ import gc
 import operator
 import subprocess
 import sys
-import threading
 import traceback
 from collections import Counter
 
@@ -20,6 +19,7 @@ from holding import Hold, frozen
 import dask_ccam
 from dask_ccam._scheduler.rescue import policy as rescue
 from dask_ccam._worker.confined import parent as confined
+from virtual.threads import Event
 
 calls = Counter()
 
@@ -110,7 +110,7 @@ async def test_without_confinement_only_known_functions_get_copies(c, s, victim,
     assert await c.gather(sums) == [-(10**4)] * 3
 
 
-@ccam_cluster(workers=0)
+@ccam_cluster(workers=0, real=True)
 async def test_a_worker_that_is_known_by_a_host_name_gets_its_permits(c, s):
     port = open_port("127.0.0.1")
     async with start_worker(s, port=port, contact_address=f"tcp://localhost:{port}"):
@@ -119,7 +119,7 @@ async def test_a_worker_that_is_known_by_a_host_name_gets_its_permits(c, s):
             assert await c.submit(dask_ccam.once(load_store_sales), 1) == -1
 
 
-big_chunk_done = threading.Event()
+big_chunk_done = Event()
 
 
 @dask_ccam.repeatable

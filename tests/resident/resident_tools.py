@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import re
-import threading
 
 import dask.array as da
 import numpy as np
@@ -59,14 +58,14 @@ def row_of(scheduler):
 
 @contextlib.asynccontextmanager
 async def blocked(*workers):
-    """Occupy the only thread of these workers, behind the scheduler's back."""
-    release = threading.Event()
-    waits = [worker.executor.submit(release.wait) for worker in workers]
+    """Let no task on these workers get anywhere."""
+    for worker in workers:
+        worker.process.cpu.change(0.0)
     try:
         yield
     finally:
-        release.set()
-        await until(lambda: all(wait.done() for wait in waits))
+        for worker in workers:
+            worker.process.cpu.change(1.0)
 
 
 async def repaired(scheduler, n, spare):

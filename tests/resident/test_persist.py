@@ -95,11 +95,11 @@ async def test_ten_kills_one_after_another(c, s, *workers):
     a = rng.integers(0, 2**62, (70, 5, 3))
     x, workers = await dask_ccam.persist(await scattered(c, a, 7), redundancy=1), list(workers)
     try:
-        for _ in range(10):
-            total = c.compute(x.max(axis=0))
+        for turn in range(10):
+            total = c.compute((x + turn).max(axis=0))  # new tasks, since Dask fails one at its fourth death
             await kill(s, workers.pop(0))
             workers.append(await start_worker(s))
-            np.testing.assert_array_equal(await total, a.max(axis=0))
+            np.testing.assert_array_equal(await total, a.max(axis=0) + turn)
             await repaired(s, n=4, spare=1)
         np.testing.assert_array_equal(await c.compute(x), a)
     finally:

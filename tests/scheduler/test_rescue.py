@@ -271,7 +271,8 @@ async def test_endless_deferred_work_leaves_the_scheduler_its_turn(c, s, worker)
             plugin_of(s).defer(again)
 
     again()
-    await asyncio.sleep(0.01)
+    for _ in range(3):
+        await asyncio.sleep(0)
     stop.set()
     assert next(calls) < 10**7
 
