@@ -10,7 +10,7 @@ from concurrent.futures import ProcessPoolExecutor
 
 import click
 
-from virtual import soak
+from virtual import fleet, soak
 
 
 @click.group()
@@ -56,6 +56,22 @@ def replay(seed: int) -> None:
     outcome = soak.run(seed)
     click.echo("\n".join([*outcome.trace, outcome.failure, f"{outcome.job}, trace {outcome.digest}"]))
     sys.exit(bool(outcome.failure))
+
+
+@main.command("fleet")
+@click.argument("jobs", nargs=-1, type=click.Choice(list(fleet.JOBS)))
+@click.option("-w", "--weather", "weathers", multiple=True, type=click.Choice(fleet.WEATHERS))
+@click.option("--workers", default=16, show_default=True)
+@click.option("--runs", default=1, show_default=True)
+def fleet_command(jobs: tuple[str, ...], weathers: tuple[str, ...], workers: int, runs: int) -> None:
+    """Time whole jobs under protect(), as multiples of plain Dask's calm time."""
+    for job in jobs or fleet.JOBS:
+        calm = fleet.seconds(job, workers, protected=False)
+        click.echo(f"{job}: plain Dask takes {calm:.1f} s when calm")
+        for weather in weathers or fleet.WEATHERS:
+            ratios = (fleet.seconds(job, workers, True, weather, calm, seed) / calm for seed in range(runs))
+            words = (f"{ratio:.2f}".replace("inf", "stuck").replace("nan", "failed") for ratio in ratios)
+            click.echo(f"  {weather:7} {' '.join(words)}")
 
 
 if __name__ == "__main__":

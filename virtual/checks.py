@@ -4,6 +4,9 @@ from __future__ import annotations
 
 import asyncio
 import logging
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from distributed import Scheduler, Worker
@@ -57,6 +60,24 @@ class LoggedErrors(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         if record.exc_info and record.exc_info[1] and is_unexplained(record.exc_info[1]):
             self.errors.append(record.exc_info[1])
+
+
+@contextmanager
+def quiet() -> Iterator[None]:
+    """Faults make Dask log a lot. What matters of that, the cluster collects."""
+    loggers = [
+        logging.getLogger(name) for name in ("distributed", "distributed.client", "dask_ccam", "tornado")
+    ]
+    before = [(logger.handlers, logger.propagate, logger.level) for logger in loggers]
+    for logger in loggers:
+        logger.handlers, logger.propagate = [logging.NullHandler()], False
+        logger.setLevel(logging.ERROR)
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            yield
+    finally:
+        for logger, (logger.handlers, logger.propagate, level) in zip(loggers, before):
+            logger.setLevel(level)
 
 
 def leftovers(scheduler: Scheduler, workers: list[Worker]) -> list[object]:

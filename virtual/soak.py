@@ -3,16 +3,13 @@
 from __future__ import annotations
 
 import hashlib
-import logging
 import random
 import traceback
-import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import NamedTuple
 
 import dask_ccam
 from virtual import jobs
+from virtual.checks import quiet
 from virtual.cluster import VirtualCluster
 from virtual.loop import Hang
 from virtual.storm import Storm
@@ -34,29 +31,11 @@ class Outcome(NamedTuple):
         return hashlib.sha256("\n".join(self.trace).encode()).hexdigest()[:12]
 
 
-@contextmanager
-def _quiet() -> Iterator[None]:
-    """Faults make Dask log a lot. What matters of that, the cluster collects."""
-    loggers = [
-        logging.getLogger(name) for name in ("distributed", "distributed.client", "dask_ccam", "tornado")
-    ]
-    before = [(logger.handlers, logger.propagate, logger.level) for logger in loggers]
-    for logger in loggers:
-        logger.handlers, logger.propagate = [logging.NullHandler()], False
-        logger.setLevel(logging.ERROR)
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            yield
-    finally:
-        for logger, (logger.handlers, logger.propagate, level) in zip(loggers, before):
-            logger.setLevel(level)
-
-
 def run(seed: int) -> Outcome:
     rng, job, failure = random.Random(seed), jobs.JOBS[seed % len(jobs.JOBS)], ""
     size, nthreads = rng.randint(4, 6), rng.choice([1, 1, 2])
     cluster = VirtualCluster(size, nthreads, seed=seed, nannies=True, flops=jobs.FLOPS, config=CONFIG)
-    with _quiet(), cluster:
+    with quiet(), cluster:
         storm = Storm(cluster, random.Random(rng.random()))
         try:
             if rng.random() < 0.7:
