@@ -48,10 +48,6 @@ class ReplicaHooks(Protocol):
 
     def last_client_leaves(self, ts: TaskState, client: str) -> None: ...
 
-    def allowed_moves(self, moves: Sequence[Move]) -> list[Move]: ...
-
-    def restarting(self) -> None: ...
-
 
 class KeyAdapter:
     """Reads, holds and releases the scheduler's keys, and edits their lineage."""
@@ -60,7 +56,13 @@ class KeyAdapter:
         self.scheduler = scheduler
         self._patches = Patches()
 
-    def hook(self, hooks: ReplicaHooks, call: Callable[..., Any]) -> None:
+    def hook(
+        self,
+        hooks: ReplicaHooks,
+        allowed_moves: Callable[[Sequence[Move]], list[Move]],
+        restarting: Callable[[], None],
+        call: Callable[..., Any],
+    ) -> None:
         """`call(func, *args)` runs a hook, and gives None if that fails."""
         s = self.scheduler
         remove_replica, release_keys = s.remove_replica, s._client_releases_keys
@@ -80,13 +82,13 @@ class KeyAdapter:
 
         def find_allowed_moves(*args: Any, **kwargs: Any) -> list[Any]:
             found = {(ts.key, a.address, b.address): (a, b, ts) for a, b, ts in find_moves(*args, **kwargs)}
-            allowed = call(hooks.allowed_moves, list(found))
+            allowed = call(allowed_moves, list(found))
             return [found[move] for move in (found if allowed is None else allowed)]
 
         # Before plugins hear of a restart, Dask goes once through its clients and expects no key to be left.
         @functools.wraps(restart)
         async def restart_announced(*args: Any, **kwargs: Any) -> None:
-            call(hooks.restarting)
+            call(restarting)
             await restart(*args, **kwargs)
 
         self._patches.set(s, "restart", restart_announced)

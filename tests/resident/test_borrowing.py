@@ -1,5 +1,6 @@
 """`encode` of a persisted matrix, whose chunks are then the plain blocks."""
 
+import asyncio
 from itertools import combinations
 
 import dask.array as da
@@ -9,7 +10,7 @@ from cluster_tools import ccam_cluster, start_worker, totals, until
 from distributed import futures_of
 from holding import frozen
 from numpy.testing import assert_array_equal
-from resident_tools import assert_guarantee, blocks_on, kill, parity_on, sample, scattered
+from resident_tools import assert_guarantee, blocked, blocks_on, kill, parity_on, sample, scattered
 
 import dask_ccam
 from dask_ccam._resident.scheme import MatrixScheme
@@ -134,4 +135,18 @@ async def test_chunks_of_part_rows_are_copied(c, s, *workers):
     x = await dask_ccam.persist((await scattered(c, a, 10)).rechunk(10), redundancy=1)
     A = await dask_ccam.encode(x, redundancy=1)
     assert rows(s)["coded"]["nbytes"] > 1.4 * a.nbytes
+    assert_array_equal(await c.compute(A.to_dask()), a)
+
+
+@pytest.mark.parametrize("homes", [4, 1])
+@ccam_cluster(workers=4, config=AT_ONCE)
+async def test_a_worker_that_dies_during_encoding_is_done_without(c, s, *workers, homes):
+    a = np.random.default_rng(5).random((60, 20))
+    x = await persisted(c, a, 10, workers[:homes])
+    async with blocked(workers[0]):
+        encoding = asyncio.ensure_future(dask_ccam.encode(x, redundancy=1))
+        await until(lambda: s.workers[workers[0].address].processing)
+        await kill(s, workers[0])
+    A = await encoding
+    await healthy(s, 3)
     assert_array_equal(await c.compute(A.to_dask()), a)

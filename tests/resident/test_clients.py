@@ -1,17 +1,19 @@
 """Resident data through a client that is not the default one, and across a restart."""
 
 import operator
+from unittest import mock
 
 import dask
 import dask.array as da
 import numpy as np
 import pytest
-from cluster_tools import LOOPBACK, ccam_cluster, process_cluster
+from cluster_tools import LOOPBACK, ccam_cluster, plugin_of, process_cluster
 from distributed import Client, LocalCluster, futures_of
 from numpy.testing import assert_allclose
 from resident_tools import kill, row_of
 
 import dask_ccam
+from dask_ccam._resident.scheduler.extension import ResidentExtension
 
 VALUES = np.random.default_rng(0).random((60, 8))
 
@@ -91,3 +93,12 @@ async def test_a_restart_while_chunks_are_kept_only_for_their_stripe_or_are_lost
     await s.remove_worker(workers[0].address, stimulus_id="test")
     await s.restart(wait_for_workers=False, stimulus_id="test")
     assert not s.tasks and not s.workers
+
+
+@ccam_cluster(workers=3)
+async def test_a_client_that_leaves_costs_no_look_at_the_data_of_others(c, s, *workers):
+    kept = await dask_ccam.persist(lazy(), redundancy=1), await dask_ccam.encode(lazy(), redundancy=1)
+    residents = plugin_of(s).extension(ResidentExtension).residents
+    with mock.patch.object(residents.store, "workers") as survey:
+        residents.client_removed("another")
+    assert not survey.called and len(residents.datasets) == len(kept)

@@ -93,3 +93,9 @@ class BorrowingEncoding(Encoding):
             chunks = self.source.inputs[group.index]
             group.blocks |= {j: key for j, key in enumerate(chunks) if j not in job.results}
         super()._on_written(group, job)
+
+
+def encoding_for(context: DatasetContext, spec: CodedSpec, chunks: PersistedChunks) -> Encoding:
+    if spec.piece_rows:
+        return BorrowingEncoding(context, spec, chunks)
+    return Encoding(context, spec, spec.view, SourceKeys(context, spec.stripe_inputs()))

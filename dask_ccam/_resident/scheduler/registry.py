@@ -10,7 +10,6 @@ from functools import partial
 from typing import Any
 
 from dask.typing import Key
-from distributed.scheduler import TaskState
 
 from dask_ccam._clock import monotonic, time
 from dask_ccam._compat.resident import Move
@@ -18,19 +17,17 @@ from dask_ccam._compat.scheduler import UNFINISHED
 from dask_ccam._protocol.marks import find_marked
 from dask_ccam._protocol.snapshot import ResidentRow
 from dask_ccam._resident.scheduler.blocks import BlockGroup, BlockSet
-from dask_ccam._resident.scheduler.borrowing import BorrowingEncoding
-from dask_ccam._resident.scheduler.chunks import PersistedChunks
+from dask_ccam._resident.scheduler.borrowing import encoding_for
+from dask_ccam._resident.scheduler.chunks import PersistedChunk, PersistedChunks
 from dask_ccam._resident.scheduler.dataset import Dataset
-from dask_ccam._resident.scheduler.encoding import Encoding
 from dask_ccam._resident.scheduler.jobs import DatasetContext
 from dask_ccam._resident.scheduler.layout import WorkerSets
 from dask_ccam._resident.scheduler.persisted import ChunkParity
 from dask_ccam._resident.scheduler.rebuilds import Rebuilder
 from dask_ccam._resident.scheduler.replicas import Replicas
 from dask_ccam._resident.scheduler.reservations import Reservations
-from dask_ccam._resident.scheduler.rows import SourceKeys
 from dask_ccam._resident.scheduler.store import KeyStore
-from dask_ccam._resident.spec import PLACEHOLDER, CodedSpec, DatasetSpec, DatasetStatus, PlacingProgress
+from dask_ccam._resident.spec import PLACEHOLDER, DatasetSpec, DatasetStatus, PlacingProgress
 from dask_ccam._scheduler.plugin import StragglerPlugin
 
 _SURVEY_SECONDS = 0.2  # at most, between two looks at the workers and the data sets
@@ -48,16 +45,10 @@ class ResidentRegistry:
         self._reservations = Reservations(self.store)
         self._context = DatasetContext("rebuilds", self.store, plugin.side, self._reservations, self.wake)
         self._boundary, self._history = plugin.boundary, plugin.history
-        self.chunks = PersistedChunks(
-            self.store,
-            plugin.adapter,
-            plugin.tasks,
-            plugin.defer,
-            lambda chunk: self.rebuilder.request(chunk),
-        )
+        self.chunks = PersistedChunks(self.store, plugin.adapter, plugin.tasks, plugin.defer, self._rebuild)
         self.rebuilder = Rebuilder(self._context, self.chunks, plugin.costs, plugin.history)
         self._codes: dict[str, Callable[[DatasetContext, Any], BlockSet]] = {
-            "coded": self._encoding,
+            "coded": partial(encoding_for, chunks=self.chunks),
             "replicated": Replicas,
             "persisted": partial(ChunkParity, chunks=self.chunks, rebuilder=self.rebuilder),
         }
@@ -75,7 +66,7 @@ class ResidentRegistry:
         }
         self.handlers = {name: self._guarded(handler) for name, handler in handlers.items()}
 
-    # Requests from clients and other features
+    # Requests from clients, other features and Dask
 
     def _guarded(self, handler: Callable[..., Any]) -> Callable[..., Any]:
         def answer(**arguments: Any) -> Any:
@@ -89,17 +80,12 @@ class ResidentRegistry:
     def create(self, name: str, spec: DatasetSpec, client: str, patience: float) -> Dataset:
         """`client` is the one that is to lease the data set, if any."""
         if not self._hooked:
-            self.store.hook(self, self._boundary.call)
+            self.store.hook(self.chunks, self._allowed_moves, self.clear, self._boundary.call)
             self._hooked = True
         context = replace(self._context, name=name, redundancy=spec.redundancy, patience=patience)
         dataset = self.datasets[name] = Dataset(self._codes[spec.kind](context, spec), spec, client)
         self.wake()
         return dataset
-
-    def _encoding(self, context: DatasetContext, spec: CodedSpec) -> Encoding:
-        if spec.piece_rows:
-            return BorrowingEncoding(context, spec, self.chunks)
-        return Encoding(context, spec, spec.view, SourceKeys(context, spec.stripe_inputs()))
 
     def status(self, name: str) -> DatasetStatus | None:
         return dataset.status(self.store.workers()) if (dataset := self.datasets.get(name)) else None
@@ -107,20 +93,15 @@ class ResidentRegistry:
     def _progress(self, names: Sequence[str]) -> list[PlacingProgress]:
         return [self.datasets[name].original.progress() for name in names if name in self.datasets]
 
+    def _rebuild(self, chunk: PersistedChunk) -> None:
+        self.rebuilder.request(chunk)
+
     def drop(self, name: str) -> None:
         self._groups, self._groups_at = {}, 0.0
         if dataset := self.datasets.pop(name, None):
             dataset.close()
 
-    # ReplicaHooks
-
-    def last_replica_lost(self, ts: TaskState) -> None:
-        self.chunks.last_replica_lost(ts)
-
-    def last_client_leaves(self, ts: TaskState, client: str) -> None:
-        self.chunks.last_client_leaves(ts, client)
-
-    def allowed_moves(self, moves: Sequence[Move]) -> list[Move]:
+    def _allowed_moves(self, moves: Sequence[Move]) -> list[Move]:
         """Those moves of a rebalance that put no block in a domain with another of its group."""
         workers, pending, refused = self.store.workers(), {move[0]: move for move in moves}, set()
         for dataset in self.datasets.values():
@@ -135,9 +116,6 @@ class ResidentRegistry:
                         else:
                             refused.add(key)
         return [move for move in moves if move[0] not in refused]
-
-    def restarting(self) -> None:
-        self.clear()
 
     # Calls from the extension
 
