@@ -189,17 +189,20 @@ class PersistedChunks:
             self.adapter.drop_idle_replicas(chunk.ts, keep=[home])
 
     def _resume(self, chunk: PersistedChunk) -> None:
-        """Give the chunk its own lineage back once it is no longer held."""
-        if not (lineage := chunk.lineage):
+        """Give the chunk its own lineage back once it is no longer held, or no longer to be rebuilt."""
+        ts, lineage = chunk.ts, chunk.lineage
+        unfinished = ts.state in UNFINISHED
+        if not lineage or (unfinished and self.is_current(chunk)):
             return
-        if not self.store.is_current(chunk.ts):
-            chunk.lineage = None
+        chunk.lineage, recomputable = None, self.store.can_recompute(lineage)
+        if not self.store.is_current(ts) or (unfinished and not recomputable):
             self.store.discard_lineage(lineage)
-        elif chunk.ts.state not in UNFINISHED:
-            chunk.lineage = None
-            self.store.restore_lineage(chunk.ts, lineage)
-            if chunk.ts.state == "released" and not self.store.can_recompute(lineage):
-                self.store.forget(chunk.ts)
+            return
+        self.store.restore_lineage(ts, lineage)
+        if unfinished:
+            self.adapter.redo([ts])
+        elif ts.state == "released" and not recomputable:
+            self.store.forget(ts)
 
     def _tell_watchers(self, chunk: PersistedChunk) -> None:
         for watcher in self.watchers.values():
@@ -218,3 +221,5 @@ class PersistedChunks:
         self._tell_watchers(chunk)
         del self.by_key[chunk.key]
         chunk.owner.disown(chunk)
+        if chunk.lineage:
+            self.defer(partial(self._resume, chunk))
