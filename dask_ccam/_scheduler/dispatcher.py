@@ -291,7 +291,7 @@ class Dispatcher:
                 self.adapter.acquit(ts)
         self.permits.worker_removed(address)
         self.side.worker_removed(address)
-        self.routes.disturb()
+        self.routes.worker_removed(address)
 
     def tick(self) -> None:
         now, before = monotonic(), self.adapter.sidelined

@@ -43,7 +43,11 @@ class Routes:
         self._sent: dict[str, tuple[float, dict[Key, set[str]]]] = {}
         self._until = self._watch_until = 0.0
 
-    def disturb(self) -> None:
+    def worker_removed(self, address: str) -> None:
+        # Dask ends the transfers that have begun. One that was about to would go on knocking for 30 s.
+        for peer, agent in self.agents.states.items() if self.tasks.active else ():
+            if agent.hired:
+                self.adapter.send(peer, messages.HANG_UP, peer=address)
         self._until = monotonic() + AFTERMATH
         self._sent.clear()
 
