@@ -115,6 +115,26 @@ def start_worker(scheduler, **options):
     return Worker(scheduler.address, dashboard=False, **options)
 
 
+class KillBudget:
+    """One kill for each job, so that Dask's own limit on a task's deaths is never reached by chance."""
+
+    def __init__(self):
+        self._kills, self._at_start = 0, []
+
+    @contextlib.contextmanager
+    def job(self):
+        self._at_start.append(kills := self._kills)
+        try:
+            yield
+        finally:
+            self._at_start.remove(kills)
+
+    def take(self):
+        allowed = min([self._kills, *self._at_start]) == self._kills
+        self._kills += allowed
+        return allowed
+
+
 @contextlib.contextmanager
 def process_cluster(workers=3, config=None, **options):
     """A synchronous client on worker processes. Drop every future before the block ends."""

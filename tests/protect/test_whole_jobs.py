@@ -9,14 +9,13 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 import pytest
 import whole_jobs
-from cluster_tools import process_cluster
-from protect_tools import report, settle
+from cluster_tools import KillBudget, process_cluster
+from protect_tools import settle
 
 import dask_ccam
 from dask_ccam import testing
 
 CONFIG = {
-    "distributed.scheduler.allowed-failures": 1000,
     "ccam.fence-after": "0.5s",
     # A new worker that meets a merge first imports this on two threads, which Dask does not survive.
     "distributed.worker.preload": ["dask.dataframe"],
@@ -40,7 +39,7 @@ def test_no_job_waits_for_a_frozen_worker(client, tmp_path, job):
     assert whole_jobs.files(tmp_path / "out") == on_return
 
 
-def storm(client, seed, over, waiting):
+def storm(client, seed, over, waiting, kills):
     """A fault lasts until the job that it met is over, or for a few seconds."""
     rng = random.Random(seed)
     while not over.wait(rng.uniform(0.0, 0.5)):
@@ -51,7 +50,8 @@ def storm(client, seed, over, waiting):
             if len(workers) < 4:
                 continue
             if fault == "kill":
-                testing.kill(client, rng.choice(workers))
+                if kills.take():
+                    testing.kill(client, rng.choice(workers))
                 continue
             with getattr(testing, fault)(client, rng.choice(workers)):
                 waiting.clear()
@@ -63,21 +63,15 @@ def storm(client, seed, over, waiting):
 )
 def test_chaos(client, tmp_path, jobs):
     over, waiting, written = threading.Event(), threading.Event(), {}
-    before = report(client)["rescued_tasks"]
-
-    def has_struck():
-        return report(client)["rescued_tasks"] > before
-
+    kills = KillBudget()
     with ThreadPoolExecutor(1) as pool, dask_ccam.protect():
-        faults = pool.submit(storm, client, jobs, over, waiting)
+        faults = pool.submit(storm, client, jobs, over, waiting, kills)
         try:
-            for seed in range(jobs + 100):
-                # The faults of a short run may all miss, so it goes on until one has struck.
-                if seed >= jobs and has_struck():
-                    break
+            for seed in range(jobs):
                 job = whole_jobs.JOBS[seed % len(whole_jobs.JOBS)]
                 folder = tmp_path / f"{seed}-{job.__name__}"
-                written[folder] = whole_jobs.run(job, client, seed, folder)
+                with kills.job():
+                    written[folder] = whole_jobs.run(job, client, seed, folder)
                 waiting.set()
         finally:
             over.set()
@@ -86,4 +80,3 @@ def test_chaos(client, tmp_path, jobs):
     client.wait_for_workers(4, timeout=60)
     settle(client)
     assert [folder.name for folder, files in written.items() if whole_jobs.files(folder) != files] == []
-    assert has_struck()

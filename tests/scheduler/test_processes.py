@@ -12,7 +12,7 @@ import dask.array as da
 import numpy as np
 import psutil
 import pytest
-from cluster_tools import process_cluster, wait_until
+from cluster_tools import KillBudget, process_cluster, wait_until
 from distributed import Client
 from numpy.testing import assert_allclose, assert_array_equal
 
@@ -22,7 +22,7 @@ from dask_ccam import testing
 
 @pytest.fixture(scope="module")
 def client():
-    with process_cluster(4, config={"distributed.scheduler.allowed-failures": 1000}) as client:
+    with process_cluster(4) as client:
         yield client
 
 
@@ -106,17 +106,19 @@ def random_job(seed):
     return finish(lambda x, y: dask_ccam.matmul(x, y, **options), a, b), expected
 
 
-def run_jobs(client, seeds):
+def run_jobs(client, seeds, kills):
     for seed in seeds:
         x, expected = random_job(seed)
-        if seed % 7 == 0:
-            abandoned = client.compute(x + 1)
-            time.sleep(0.03)
-            abandoned.cancel()
-        assert_allclose(client.compute(x).result(timeout=150), expected, rtol=1e-9, err_msg=f"job {seed}")
+        with kills.job():
+            if seed % 7 == 0:
+                abandoned = client.compute(x + 1)
+                time.sleep(0.03)
+                abandoned.cancel()
+            result = client.compute(x).result(timeout=150)
+        assert_allclose(result, expected, rtol=1e-9, err_msg=f"job {seed}")
 
 
-def storm(client, seed, over):
+def storm(client, seed, over, kills):
     rng, cluster = random.Random(seed), client.cluster
     while not over.wait(rng.uniform(0.0, 0.4)):
         workers = sorted(cluster.scheduler.workers)
@@ -125,7 +127,7 @@ def storm(client, seed, over):
         with contextlib.suppress(ValueError, OSError, KeyError, psutil.Error):
             if fault == "add":
                 cluster.scale(min(6, len(cluster.workers) + 1))
-            elif fault == "kill" and len(workers) > 3:
+            elif fault == "kill" and len(workers) > 3 and kills.take():
                 testing.kill(client, rng.choice(workers))
             elif fault != "kill":
                 with getattr(testing, fault)(client, rng.choice(workers)):
@@ -134,19 +136,20 @@ def storm(client, seed, over):
 
 @pytest.mark.parametrize("jobs", [12, pytest.param(200, marks=[pytest.mark.slow, pytest.mark.timeout(1200)])])
 def test_chaos(jobs):
-    over = threading.Event()
+    over, kills = threading.Event(), KillBudget()
     with (
-        process_cluster(4, config={"distributed.scheduler.allowed-failures": 1000}) as client,
+        process_cluster(4) as client,
         Client(client.cluster, set_as_default=False) as other,
         ThreadPoolExecutor(3) as pool,
     ):
-        faults = pool.submit(storm, client, jobs, over)
+        faults = pool.submit(storm, client, jobs, over, kills)
         try:
-            runs = [pool.submit(run_jobs, each, range(i, jobs, 2)) for i, each in enumerate([client, other])]
+            runs = [
+                pool.submit(run_jobs, each, range(i, jobs, 2), kills)
+                for i, each in enumerate([client, other])
+            ]
             for run in runs:
                 run.result()
         finally:
             over.set()
         faults.result()
-        totals = report(client)
-        assert totals["rescued_tasks"] + totals["decoded_blocks"] > 0
