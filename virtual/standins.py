@@ -6,6 +6,7 @@ import asyncio
 import contextlib
 import functools
 import importlib
+import itertools
 import pkgutil
 import random
 import sys
@@ -49,6 +50,7 @@ _ids = random.Random()
 def _virtual(real: Callable[..., Any], virtual: Callable[..., Any]) -> Callable[..., Any]:
     """Other real threads, and a module that is first imported during a run, must keep the real one."""
 
+    @functools.wraps(real)
     def either(*args: Any, **kwargs: Any) -> Any:
         loop = Loop.current
         return (virtual if loop and loop.real_thread == threading.get_ident() else real)(*args, **kwargs)
@@ -198,6 +200,9 @@ def installed(
         (distributed.core, "WorkSpace", functools.partial(_workspace, scratch.name)),
         (distributed.worker, "_run_task_simple", _charging(distributed.worker._run_task_simple, flops)),
         (worker_state_machine.TaskState, "__hash__", lambda ts: hash(ts.key)),  # and not its address
+        (distributed.Future, "_uid", "virtual"),
+        (distributed.Future, "_counter", itertools.count()),
+        (distributed.utils_comm, "_round_robin_counter", [0]),  # of `scatter`
         (nanny, "psutil", handles),
         (nanny, "probe", probe),
         (agent, "_burn", _burn),

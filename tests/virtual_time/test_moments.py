@@ -25,6 +25,8 @@ def test_a_holder_that_dies_as_its_reader_is_sent_is_not_waited_for(seed):
         client, (holder, reader) = cluster.client, cluster.workers
         source = client.submit(compute, 0.1, workers=[holder.address], allow_other_workers=True)
         results = [client.submit(repr, source, workers=[reader.address], pure=False) for _ in range(2)]
+        # The task and the news of the death then travel together, as they do under load.
+        cluster.scheduler.stream_comms[reader.address].interval = 0.5
         cluster.scheduler.add_plugin(When(source.key, "memory", lambda: cluster.kill(holder.process)))
         assert client.gather(results) == ["None"] * 2
 
