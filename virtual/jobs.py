@@ -208,6 +208,8 @@ def _begin_losses(storm: Storm, rng: random.Random, redundancy: int, recomputabl
 def steps(client: Client, rng: random.Random, storm: Storm) -> None:
     values, redundancy = _values(rng, 8 * rng.randint(3, 8), 24), rng.randint(1, 2)
     source, recomputable = _stored(client, values, (16, -1), rng)
+    if rng.random() < 0.2:
+        source = dask_ccam.persist(source.rechunk((4, -1)), redundancy=redundancy)
     code = rng.choice(["rkrp", "rkrp", "mds", "orthopoly", "replication"])
     with dask.config.set({"array.chunk-size": rng.choice(["4KiB", "1MiB"])}):
         matrix = dask_ccam.encode(source, redundancy=redundancy, code=code)

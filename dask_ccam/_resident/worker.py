@@ -14,7 +14,8 @@ from dask_ccam._codes.storage_code import StripeCode
 from dask_ccam._codes.storage_product import Partial, decode_product, multiply_block
 from dask_ccam._events import checkpoint
 from dask_ccam._resident.parity import ParityBlock
-from dask_ccam._resident.spec import ProductRequest, ReduceRequest
+from dask_ccam._resident.spec import DataLost, ProductRequest, ReduceRequest
+from dask_ccam._worker.fingerprint import fingerprint
 
 _DENSE = (np.ndarray, np.memmap)
 
@@ -56,7 +57,9 @@ def encode(stripe: np.ndarray, code: StripeCode, indices: list[int]) -> dict[int
     return dict(zip(indices, encode_stripe(stripe, code, indices)))
 
 
-def chunk_as_block(chunk: np.ndarray, index: int, dtype: np.dtype) -> Block:
+def chunk_as_block(chunk: np.ndarray, index: int, dtype: np.dtype, digest: int | None) -> Block:
+    if digest is not None and fingerprint(chunk) != digest:
+        raise DataLost("a task has changed a persisted chunk in place, which an encoded matrix shares")
     return Block(index, np.require(np.asarray(chunk), dtype, ["C", "A"]))
 
 

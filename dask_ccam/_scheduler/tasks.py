@@ -75,6 +75,7 @@ class Version:
     readers: dict[Submission, set[Key]] = field(default_factory=dict)  # if it has, or may get, several
     escaped: bool = False  # to a client, a job that is over, or a task that the plugin does not look after
     untouched: bool = False  # it was made again, and no unknown code has been given it since
+    watched: bool = False  # it must not change, so any reader takes its digest first
     differed: bool = False  # it has been computed again, and was not shown to be the same
 
 

@@ -10,7 +10,16 @@ from cluster_tools import ccam_cluster, start_worker, totals, until
 from distributed import futures_of
 from holding import frozen
 from numpy.testing import assert_array_equal
-from resident_tools import assert_guarantee, blocked, blocks_on, kill, parity_on, sample, scattered
+from resident_tools import (
+    assert_fails,
+    assert_guarantee,
+    blocked,
+    blocks_on,
+    kill,
+    parity_on,
+    sample,
+    scattered,
+)
 
 import dask_ccam
 from dask_ccam._resident.scheme import MatrixScheme
@@ -150,3 +159,32 @@ async def test_a_worker_that_dies_during_encoding_is_done_without(c, s, *workers
     A = await encoding
     await healthy(s, 3)
     assert_array_equal(await c.compute(A.to_dask()), a)
+
+
+def zero_in_place(block):
+    block[...] = 0
+    return block.sum(keepdims=True)
+
+
+@pytest.mark.parametrize("changed", [1, 12])
+@pytest.mark.parametrize("through_a_view", [False, True])
+@ccam_cluster(workers=4, config=PATIENT | {"optimization.fuse.active": False})
+async def test_a_chunk_that_is_changed_in_place_gives_no_wrong_product(
+    c, s, *workers, through_a_view, changed
+):
+    a = sample(np.random.default_rng(0), (12 * 8, 30), "f8")
+    x = await persisted(c, a, 8, workers)
+    A = await dask_ccam.encode(x, redundancy=1)
+    await healthy(s, 4)
+    for chunk in futures_of(x)[:changed]:
+        for holder in [ws.address for ws in s.tasks[chunk.key].who_has]:
+            here = {"workers": [holder], "pure": False}
+            await c.submit(
+                zero_in_place, c.submit(np.transpose, chunk, **here) if through_a_view else chunk, **here
+            )
+    del chunk
+    product = c.compute(A @ a[0])
+    if changed == 1:
+        assert_guarantee(await product, a, a[0])
+    else:
+        await assert_fails(product, dask_ccam.DataLost, "in place")

@@ -33,11 +33,17 @@ class BorrowingEncoding(Encoding):
         self._group_of = {key: group for group in self.groups for key in self.source.inputs[group.index]}
         self._arranged = False
         chunks.watchers[context.name] = self._give_back
+        for key in self._group_of:
+            self._digest(key)
 
     def as_block(self, group: RowGroup, index: int, stored: TaskRef) -> TaskRef | Task:
         if group.blocks[index] not in self._group_of:
             return stored
-        return Task(None, chunk_as_block, stored, index, self.view.dtype)
+        return Task(None, chunk_as_block, stored, index, self.view.dtype, self._digest(group.blocks[index]))
+
+    def _digest(self, key: Key) -> int | None:
+        chunk = self._chunks.by_key.get(key)
+        return self._chunks.versions.watch(chunk.ts) if chunk else None
 
     def own_keys(self) -> Iterable[Key]:
         return (key for key in self.keys() if key not in self._group_of)

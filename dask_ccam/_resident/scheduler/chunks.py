@@ -24,6 +24,7 @@ from dask_ccam._resident.scheduler.layout import WorkerSets
 from dask_ccam._resident.scheduler.store import KeyStore
 from dask_ccam._resident.spec import DataLost
 from dask_ccam._scheduler.boundary import Defer
+from dask_ccam._scheduler.rescue.versions import Versions
 from dask_ccam._scheduler.tasks import Submission, TrackedTasks
 
 # The client that wants a chunk after the user has released it, until the rest of its stripe can do without.
@@ -78,6 +79,7 @@ class PersistedChunks:
     store: KeyStore
     adapter: SchedulerAdapter
     tasks: TrackedTasks
+    versions: Versions
     defer: Defer
     on_loss: Callable[[PersistedChunk], None]
 

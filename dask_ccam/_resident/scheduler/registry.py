@@ -45,7 +45,9 @@ class ResidentRegistry:
         self._reservations = Reservations(self.store)
         self._context = DatasetContext("rebuilds", self.store, plugin.side, self._reservations, self.wake)
         self._boundary, self._history = plugin.boundary, plugin.history
-        self.chunks = PersistedChunks(self.store, plugin.adapter, plugin.tasks, plugin.defer, self._rebuild)
+        self.chunks = PersistedChunks(
+            self.store, plugin.adapter, plugin.tasks, plugin.versions, plugin.defer, self._rebuild
+        )
         self.rebuilder = Rebuilder(self._context, self.chunks, plugin.costs, plugin.history)
         self._codes: dict[str, Callable[[DatasetContext, Any], BlockSet]] = {
             "coded": partial(encoding_for, chunks=self.chunks),

@@ -59,6 +59,13 @@ class Versions:
         record = self.tasks.records.get(ts)
         return record.version.digest if record and record.version else None
 
+    def watch(self, ts: TaskState) -> int | None:
+        """The digest that the result must still have, once a task of the user's may have changed it."""
+        version = self.of(ts)
+        version.watched = True
+        read = version.escaped or version.readers or any(not self.tasks.side(t) for t in ts.waiters or ())
+        return version.digest if read else None
+
     def _is_shared(self, ts: TaskState) -> bool:
         """Only through a result with several readers can versions mix."""
         if ts.who_wants:
@@ -109,7 +116,7 @@ class Versions:
         record = self.tasks.records.get(dep)
         if dep.actor or is_barrier(dep) or (record and record.version and record.version.digest is not None):
             return False
-        if not read_by_library:
+        if not read_by_library or (record and record.version and record.version.watched):
             return True
         return (
             dep.run_spec is not None
