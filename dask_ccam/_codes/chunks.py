@@ -7,13 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from dask_ccam._kernels.foreign import is_on_device, is_sparse
+from dask_ccam._kernels.foreign import is_sparse
 
 Chunks = Sequence[Sequence[Any]]  # [row or column of the group][inner chunk]
-
-
-def to_host(small: Any) -> np.ndarray:
-    return small.get() if is_on_device(small) else small
 
 
 def cast(chunk: Any, dtype: np.dtype, working: np.dtype) -> Any:

@@ -14,11 +14,11 @@ from typing import Any
 import numpy as np
 
 from dask_ccam._codes import guard
-from dask_ccam._codes.chunks import Chunks, to_host, transposed
+from dask_ccam._codes.chunks import Chunks, transposed
 from dask_ccam._codes.code import Code, khatri_rao
 from dask_ccam._codes.errors import InaccurateDecode
 from dask_ccam._kernels import add_blocks, combine, panel_product
-from dask_ccam._kernels.foreign import beside
+from dask_ccam._kernels.foreign import beside, to_host
 
 Scales = tuple[np.ndarray, np.ndarray]  # [r, row] and [c, column]
 

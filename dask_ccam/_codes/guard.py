@@ -14,9 +14,8 @@ from typing import Any
 
 import numpy as np
 
-from dask_ccam._codes.chunks import to_host
 from dask_ccam._codes.errors import InaccurateDecode
-from dask_ccam._kernels.foreign import beside
+from dask_ccam._kernels.foreign import beside, to_host
 from dask_ccam._kernels.sweep import BUNDLE, sweep
 
 BOUND = 1000

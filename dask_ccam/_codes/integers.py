@@ -13,10 +13,11 @@ from typing import Any
 
 import numpy as np
 
-from dask_ccam._codes.chunks import Chunks, to_host, transposed
+from dask_ccam._codes.chunks import Chunks, transposed
 from dask_ccam._codes.errors import InaccurateDecode
 from dask_ccam._codes.exact import ExactCode
 from dask_ccam._kernels import add_blocks, combine, panel_product
+from dask_ccam._kernels.foreign import to_host
 
 _PROBES = 32  # each misses a given error at most half the time, so a wrong block passes 2 in 2**32 times
 _SEED = 0x7072696E74

@@ -10,20 +10,13 @@ import ctypes
 import sys
 from collections.abc import Callable
 from functools import cache
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 PREFIXES = {"f": "s", "d": "d", "F": "c", "D": "z"}  # by dtype.char
 MAX_EXTENT = 2**31 - 1  # of a dimension or a stride, in elements, that any BLAS can take
 _ARGUMENT_COUNTS = {"gemm": 13, "syrk": 10}
-
-
-class Routine(NamedTuple):
-    """One function of a BLAS library."""
-
-    call: Callable[..., None]
-    integer: Any  # the ctypes type of this library's integers
 
 
 def _address_in_numpy(name: str) -> int | None:
@@ -68,12 +61,13 @@ def _wide_scipy_integer() -> Any:
 
 
 @cache
-def _routine(char: str, operation: str) -> Routine:
+def _routine(char: str, operation: str) -> tuple[Callable[..., None], Any]:
+    """The function, and the ctypes type of its library's integers."""
     name = PREFIXES[char] + operation
     address = _address_in_numpy(name)
     address, integer = (address, ctypes.c_int64) if address else _address_in_scipy(name)
     prototype = ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * _ARGUMENT_COUNTS[operation])
-    return Routine(prototype(address), integer)
+    return prototype(address), integer
 
 
 def _layout(matrix: np.ndarray) -> tuple[bool, int] | None:

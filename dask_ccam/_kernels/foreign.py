@@ -41,6 +41,10 @@ def beside(array: Any, other: Any) -> Any:
     return np.asarray(array, like=other) if isinstance(array, np.ndarray) and is_on_device(other) else array
 
 
+def to_host(small: Any) -> np.ndarray:
+    return small.get() if is_on_device(small) else small
+
+
 def foreign_product(left: Any, right: Any, dtype: np.dtype) -> Any:
     """`left @ right` in `dtype`, computed by the chunks' own library."""
     if is_sparse(left) or is_sparse(right):

@@ -6,30 +6,14 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from dask_ccam._kernels.galois_loops import add_multiple
-from dask_ccam._kernels.jit import BackgroundKernel, _compile
+from dask_ccam._kernels.jit import BackgroundKernel
 
 POLYNOMIAL = 0x11D
 _TILE = 1 << 18  # bytes of each row that are worked on at a time, so that they stay in the cache
 _SIGNATURE = "void(uint8[::1], Array(uint8, 1, 'C', readonly=True), int64)"
 
 
-class _GaloisKernel(BackgroundKernel):
-    """The loop of `galois_loops.py`, compiled in the background."""
-
-    def load(self, signature: str) -> None:
-        import numba
-
-        if signature not in self._compiled and not numba.config.DISABLE_JIT:  # type: ignore[attr-defined]
-            self._compiled[signature] = _compile(add_multiple, signature)
-
-
-_kernel = _GaloisKernel("add_multiple")
-
-
-def warm_bytes() -> None:
-    """Compile the kernel now. Until it is, NumPy computes the same bytes more slowly."""
-    _kernel.load(_SIGNATURE)
+_kernel = BackgroundKernel("add_multiple")
 
 
 def mix_bytes(weights: Sequence[int], rows: Sequence[np.ndarray], length: int) -> np.ndarray:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import hashlib
 import logging
 import threading
@@ -24,11 +25,12 @@ PATIENCE_SECONDS = 0.5
 def _compile(func: Callable[..., Any], signature: Any) -> Callable[..., Any]:
     import numba
     from llvmlite import binding
+    from numba.core.codegen import get_host_cpu_features
 
     # numba numbers a function's cache files in order of arrival and takes no lock, so processes that
     # compile different variants at once can file code under each other's entries. A name for each
     # variant leaves them only identical files to race for.
-    variant = (signature, numba.__version__, binding.get_host_cpu_name(), _cpu_features())
+    variant = (signature, numba.__version__, binding.get_host_cpu_name(), get_host_cpu_features())
     twin = FunctionType(func.__code__, func.__globals__, func.__name__, func.__defaults__, func.__closure__)
     twin.__qualname__ = f"{func.__name__}_{hashlib.sha256(str(variant).encode()).hexdigest()[:16]}"
     try:
@@ -37,12 +39,6 @@ def _compile(func: Callable[..., Any], signature: Any) -> Callable[..., Any]:
         # Nowhere to write, a full disk or a damaged file. Any other error is raised again below.
         logger.debug("Compiling %s without the disk cache", func.__name__, exc_info=True)
         return numba.njit([signature], nogil=True, error_model="numpy")(twin)
-
-
-def _cpu_features() -> str:
-    from numba.core.codegen import get_host_cpu_features
-
-    return get_host_cpu_features()
 
 
 def _variant(arg: Any) -> Hashable:
@@ -58,6 +54,7 @@ def lazy_kernel(func: Callable[..., Any]) -> Callable[..., Any]:
     compiled: dict[Hashable, Callable[..., Any]] = {}
     lock = threading.Lock()
 
+    @functools.wraps(func)
     def call(*args: Any) -> Any:
         variant = _variant(args)
         if variant not in compiled:
@@ -68,22 +65,20 @@ def lazy_kernel(func: Callable[..., Any]) -> Callable[..., Any]:
                     compiled[variant] = _compile(func, tuple(map(numba.typeof, args)))
         return compiled[variant](*args)
 
-    call.__name__, call.__qualname__ = func.__name__, func.__qualname__
-    call.__module__, call.__doc__ = func.__module__, func.__doc__
     return call
 
 
 class BackgroundKernel:
     """A function of `loops.py` that no task waits for.
 
-    Until it is `ready`, the caller computes the same bits with NumPy inside `standing_in`. Once that
+    Until it is `ready`, the caller does its work with NumPy inside `standing_in`. Once that
     has taken long enough to be worth it, a thread compiles the kernel.
     """
 
     def __init__(self, name: str) -> None:
         self._name = name
         self._compiled: dict[str, Callable[..., Any]] = {}
-        self._seconds_without: defaultdict[str, float] = defaultdict(float)
+        self._work_without: defaultdict[str, float] = defaultdict(float)
         self._requested: set[str] = set()
         self._lock = threading.Lock()
 
@@ -105,9 +100,13 @@ class BackgroundKernel:
     def standing_in(self, signature: str) -> Iterator[None]:
         start = time.thread_time()
         yield
+        self.missed(signature, time.thread_time() - start, PATIENCE_SECONDS)
+
+    def missed(self, signature: str, work: float, worth: float) -> None:
+        """NumPy has done this much more of the kernel's work. Compile once the total is `worth` it."""
         with self._lock:
-            self._seconds_without[signature] += time.thread_time() - start
-            if self._seconds_without[signature] < PATIENCE_SECONDS or signature in self._requested:
+            self._work_without[signature] += work
+            if self._work_without[signature] < worth or signature in self._requested:
                 return
             self._requested.add(signature)
         # Not a daemon: an interpreter that exits while LLVM is running can crash.

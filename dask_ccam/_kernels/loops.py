@@ -5,11 +5,14 @@ from __future__ import annotations
 from typing import Any
 
 import numpy as np
-from numba import intp, types, uintp
+from numba import intp, njit, types, uint8, uintp
 from numba.extending import intrinsic
 
 _STRIP = 2048  # elements of an output row that stay in the L1 cache while every block is added to them
-_TILE_WIDTH = 512
+_TILE_WIDTH = 512  # columns; four rows of them stay in the L1 cache while they are used again and again
+
+# Sums may be reordered, so that they vectorise, but NaN and infinity keep their meaning.
+_reordering = njit(fastmath={"reassoc", "contract"}, nogil=True, error_model="numpy")
 
 
 def _type_pointer(typing_context: Any, address: Any, like: Any) -> Any:
@@ -111,3 +114,72 @@ def add_wrapping_product(out: np.ndarray, left: np.ndarray, right: np.ndarray) -
                 a = left[i, k]
                 for j in range(start, stop):
                     out[i, j] += a * right[k, j]
+
+
+def add_multiple(total: np.ndarray, row: np.ndarray, weight: int) -> None:
+    """Add `weight` times `row` to the start of `total`, in GF(256). Fixed counts of bits vectorise."""
+    if weight == 1:
+        for i in range(len(row)):
+            total[i] ^= row[i]
+    elif weight < 16:
+        for i in range(len(row)):
+            product = uint8(0)
+            for bit in range(3, -1, -1):
+                product = uint8(uint8(product << 1) ^ (0x1D if product > 127 else 0))
+                product = uint8(product ^ (row[i] & uint8(-(weight >> bit & 1))))
+            total[i] ^= product
+    else:
+        for i in range(len(row)):
+            product = uint8(0)
+            for bit in range(7, -1, -1):
+                product = uint8(uint8(product << 1) ^ (0x1D if product > 127 else 0))
+                product = uint8(product ^ (row[i] & uint8(-(weight >> bit & 1))))
+            total[i] ^= product
+
+
+@_reordering
+def _from_left(x: Any, i: Any, start: Any, stop: Any, vectors: Any, v: Any, out: Any, absolute: Any) -> None:
+    """Add rows i to i + 3, weighed by vectors v and v + 1."""
+    p0, p1, p2, p3 = vectors[v, i], vectors[v, i + 1], vectors[v, i + 2], vectors[v, i + 3]
+    q0, q1, q2, q3 = vectors[v + 1, i], vectors[v + 1, i + 1], vectors[v + 1, i + 2], vectors[v + 1, i + 3]
+    for j in range(start, stop):
+        a, b, c, d = x[i, j], x[i + 1, j], x[i + 2, j], x[i + 3, j]
+        out[v + 1, j] += q0 * a + q1 * b + q2 * c + q3 * d
+        if absolute:
+            a, b, c, d = abs(a), abs(b), abs(c), abs(d)
+        out[v, j] += p0 * a + p1 * b + p2 * c + p3 * d
+
+
+@_reordering
+def _from_right(x: Any, i: Any, start: Any, stop: Any, vectors: Any, v: Any, out: Any, absolute: Any) -> None:
+    """Add the dot products of rows i to i + 3 with vectors v and v + 1."""
+    p0 = p1 = p2 = p3 = q0 = q1 = q2 = q3 = x.dtype.type(0)
+    for j in range(start, stop):
+        a, b, c, d = x[i, j], x[i + 1, j], x[i + 2, j], x[i + 3, j]
+        p, q = vectors[v, j], vectors[v + 1, j]
+        q0, q1, q2, q3 = q0 + q * a, q1 + q * b, q2 + q * c, q3 + q * d
+        if absolute:
+            a, b, c, d = abs(a), abs(b), abs(c), abs(d)
+        p0, p1, p2, p3 = p0 + p * a, p1 + p * b, p2 + p * c, p3 + p * d
+    for row, (p, q) in enumerate(((p0, q0), (p1, q1), (p2, q2), (p3, q3))):
+        out[v, i + row] += p
+        out[v + 1, i + row] += q
+
+
+def sweep_rows(
+    x: np.ndarray,
+    left: np.ndarray,
+    right: np.ndarray,
+    from_left: np.ndarray,
+    from_right: np.ndarray,
+    bundle: int,
+) -> None:
+    """Sweep the rows of `x`, whose count is a multiple of four. Each row of the others is one vector."""
+    height, width = x.shape
+    for i in range(0, height, 4):
+        for first in range(0, width, _TILE_WIDTH):
+            start, stop = uintp(first), uintp(min(first + _TILE_WIDTH, width))
+            for v in range(0, len(right), 2):
+                _from_right(x, i, start, stop, right, v, from_right, v % bundle == 0)
+            for v in range(0, len(left), 2):
+                _from_left(x, i, start, stop, left, v, from_left, v % bundle == 0)

@@ -11,7 +11,7 @@ from numpy.typing import DTypeLike
 
 from dask_ccam._events import checkpoint
 from dask_ccam._kernels.dtypes import unsigned, working_dtype
-from dask_ccam._kernels.foreign import beside, is_on_device, is_sparse
+from dask_ccam._kernels.foreign import beside, is_on_device, is_sparse, to_host
 from dask_ccam._kernels.jit import BackgroundKernel
 
 _STRIP_BYTES = 2**19  # NumPy's stand-in works on strips that stay in the cache
@@ -97,7 +97,7 @@ def _check(blocks: Sequence[Any], weights: Any, shape: Sequence[int], dtype: np.
 
 def _factors(values: Any, dtype: np.dtype) -> np.ndarray:
     """Weights or scales on the host, in `dtype`. Real ones stay real for complex blocks."""
-    values = values.get() if is_on_device(values) else values
+    values = to_host(values)
     if dtype.kind == "u":
         if isinstance(values, np.ndarray) and values.dtype.kind in "biu":
             return values.astype(dtype)

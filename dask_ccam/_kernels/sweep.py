@@ -2,29 +2,22 @@
 
 from __future__ import annotations
 
-import logging
-import threading
-from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from dask_ccam._events import checkpoint
-from dask_ccam._kernels.foreign import beside, is_on_device, is_sparse
-from dask_ccam._kernels.jit import _compile
+from dask_ccam._kernels.foreign import beside, is_sparse, to_host
+from dask_ccam._kernels.jit import BackgroundKernel
 from dask_ccam._kernels.product import panel_product
-
-logger = logging.getLogger(__name__)
 
 BUNDLE = 8  # vectors: one for the magnitudes, then those for the matrix itself
 _STRIP_BYTES = 2**19
 _STRIP_ROWS = 512  # the kernel adds rows one after another, so its rounding grows with their number
 _WORTH_COMPILING = 2**22  # elements, over all sweeps
 
-_kernels: dict[np.dtype, Callable[..., None] | None] = {}  # None while one is on its way
-_swept: Counter[np.dtype] = Counter()
-_lock = threading.Lock()
+_kernel = BackgroundKernel("sweep_rows")
 
 
 def sweep(matrix: Any, left: np.ndarray, right: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -58,36 +51,19 @@ def sweep(matrix: Any, left: np.ndarray, right: np.ndarray) -> tuple[np.ndarray,
 
 def load_kernel(dtype: type[np.floating] | np.dtype = np.float64) -> None:
     """Compile the kernel for float32 or float64 now, or read it from the disk cache."""
-    import numba
+    _kernel.load(_signature(np.dtype(dtype)))
 
-    from dask_ccam._kernels.sweep_loops import sweep_rows
 
-    dtype = np.dtype(dtype)
+def _signature(dtype: np.dtype) -> str:
     given, filled = f"Array({dtype}, 2, 'C', readonly=True)", f"{dtype}[:, ::1]"
-    if not _kernels.get(dtype) and not numba.config.DISABLE_JIT:  # type: ignore[attr-defined]
-        _kernels[dtype] = _compile(sweep_rows, f"void({given}, {given}, {given}, {filled}, {filled}, intp)")
-
-
-def _try_to_load(dtype: np.dtype) -> None:
-    try:
-        load_kernel(dtype)
-    except Exception:
-        logger.warning("Could not compile the guard's kernel; NumPy goes on standing in", exc_info=True)
+    return f"void({given}, {given}, {given}, {filled}, {filled}, intp)"
 
 
 def _ready_kernel(matrix: Any) -> Callable[..., None] | None:
-    """No task waits for the kernel: a thread loads it once NumPy has done enough of its work."""
     if type(matrix) is not np.ndarray or matrix.dtype not in (np.float32, np.float64):
         return None
-    with _lock:
-        _swept[matrix.dtype] += matrix.size
-        if matrix.dtype not in _kernels and _swept[matrix.dtype] >= _WORTH_COMPILING:
-            _kernels[matrix.dtype] = None
-            # Not a daemon: an interpreter that exits while LLVM is running can crash.
-            threading.Thread(
-                target=_try_to_load, args=(matrix.dtype,), name="ccam-compile", daemon=False
-            ).start()
-    return _kernels.get(matrix.dtype)
+    _kernel.missed(signature := _signature(matrix.dtype), matrix.size, _WORTH_COMPILING)
+    return _kernel.ready(signature)
 
 
 def _sweep_compiled(
@@ -130,5 +106,4 @@ def _product(a: Any, b: Any) -> np.ndarray:
         return panel_product([a], [b], a.dtype)
     if a.dtype.char in "gG":
         return a.dot(b)  # long doubles have no BLAS, and this loop is twice as fast as matmul's
-    product = beside(a, b) @ beside(b, a)
-    return product.get() if is_on_device(product) else product
+    return to_host(beside(a, b) @ beside(b, a))

@@ -7,7 +7,6 @@ import pytest
 
 from dask_ccam._codes.bytewise import MAX_SHARDS, decode_shard, encode_shard
 from dask_ccam._kernels import galois
-from dask_ccam._kernels.galois_loops import add_multiple
 
 
 def product(a, b):
@@ -22,9 +21,9 @@ def product(a, b):
 
 @pytest.fixture(params=["numpy", "numba"])
 def kernel(request, monkeypatch):
-    monkeypatch.setattr(galois, "_kernel", galois._GaloisKernel(add_multiple.__name__))
+    monkeypatch.setattr(galois, "_kernel", galois.BackgroundKernel("add_multiple"))
     if request.param == "numba":
-        galois.warm_bytes()
+        galois._kernel.load(galois._SIGNATURE)
 
 
 def test_the_kernel_multiplies_every_pair_of_bytes(kernel):

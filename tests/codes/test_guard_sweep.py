@@ -15,7 +15,7 @@ LAYOUTS = {
 @pytest.fixture(params=["compiled", "numpy"])
 def dtype_ready(request, monkeypatch):
     if request.param == "numpy":
-        monkeypatch.setattr(module, "_kernels", {})
+        monkeypatch.setattr(module, "_kernel", module.BackgroundKernel("sweep_rows"))
         return lambda dtype: None
     return module.load_kernel
 
