@@ -20,6 +20,7 @@ from dask_ccam._codes import InaccurateDecode, blocks, floating, integers
 from dask_ccam._codes.scheme import Scheme
 from dask_ccam._kernels import warm
 from dask_ccam._kernels.sweep import load_kernel
+from tools.search_rkrp import worst_amplification
 
 COST_CASES = [
     ("float64", 2, 2, 1),
@@ -84,7 +85,7 @@ def rejections(size: int, inner: int) -> None:
                         blocks.decode(scheme, target, arrived, [coded[block] for block in arrived])
                     except InaccurateDecode:
                         rejected += 1
-        worst = scheme.code.worst_amplification(redundancy)
+        worst = worst_amplification(scheme.code, redundancy)
         figures = f"{worst:,.1f} | {decodes:,} | {rejected / decodes:.1%}"
         print(f"| `{name}` | {rows} x {columns} | {redundancy} | {figures} |", flush=True)
 

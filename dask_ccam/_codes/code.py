@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import combinations
 
 import numpy as np
 
@@ -75,11 +74,6 @@ class Code:
         if weights is None:
             return np.full(self.k, np.inf)
         return np.linalg.norm(weights * self._norms[list(arrived)], axis=1)
-
-    def worst_amplification(self, losses: int) -> float:
-        """The largest amplification over every way to lose that many blocks."""
-        patterns = combinations(range(self.n), self.n - losses)
-        return max(float(self.amplification(arrived).max()) for arrived in patterns)
 
 
 def khatri_rao(left: np.ndarray, right: np.ndarray) -> np.ndarray:

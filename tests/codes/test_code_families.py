@@ -6,7 +6,7 @@ from coded_groups import Rig
 
 from dask_ccam._codes import CODE_NAMES, get_code, refusal
 from dask_ccam._codes.exact import get_exact_code
-from dask_ccam._codes.search import Patterns, search
+from tools.search_rkrp import Patterns, search, worst_amplification
 
 SHAPES = [(rows, columns) for rows in range(1, 17) for columns in range(1, 16 // rows + 1)]
 
@@ -39,12 +39,12 @@ def test_every_erasure_pattern_of_the_default_code_decodes(redundancy):
     ("rows", "columns", "limit"), [(2, 4, 15), (4, 2, 15), (4, 4, 100), (16, 1, 25), (31, 1, 70)]
 )
 def test_worst_amplification_with_two_parities(rows, columns, limit):
-    assert get_code("rkrp", rows, columns, 2).worst_amplification(2) <= limit
+    assert worst_amplification(get_code("rkrp", rows, columns, 2), 2) <= limit
 
 
 def test_amplification_is_the_norm_of_the_weights_for_unit_rows():
     # The lost block is 4 times the unit-norm parity, less the 15 others.
-    assert get_code("rkrp", 4, 4, 1).worst_amplification(1) == pytest.approx(np.sqrt(16 + 15))
+    assert worst_amplification(get_code("rkrp", 4, 4, 1), 1) == pytest.approx(np.sqrt(16 + 15))
 
 
 @pytest.mark.parametrize("name", CODE_NAMES)
@@ -90,7 +90,7 @@ def test_every_erasure_pattern_of_the_exact_code_decodes(rows, columns, redundan
 def test_the_search_finds_codes_as_good_as_the_shipped_ones():
     found = np.hstack(search(3, 2, 2)).ravel()
     amplification = np.exp(Patterns(3, 2, 2).loss(found, 1e5)[0] / 2)
-    assert amplification == pytest.approx(get_code("rkrp", 3, 2, 2).worst_amplification(2), rel=0.1)
+    assert amplification == pytest.approx(worst_amplification(get_code("rkrp", 3, 2, 2), 2), rel=0.1)
 
 
 @pytest.mark.parametrize(

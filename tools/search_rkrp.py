@@ -1,4 +1,4 @@
-"""Search the default code's coefficients: `python -m dask_ccam._codes.search` rewrites their table.
+"""Search the default code's coefficients: `python -m tools.search_rkrp` rewrites their table.
 
 The goal is the smallest amplification in the worst erasure pattern. Every pattern is a square submatrix
 of the parity rows, whose determinant cannot change sign on the way downhill. So there are many local
@@ -15,7 +15,8 @@ from pathlib import Path
 import numpy as np
 from scipy.optimize import minimize
 
-from dask_ccam._codes.code import khatri_rao
+from dask_ccam._codes import families
+from dask_ccam._codes.code import Code, khatri_rao
 from dask_ccam._codes.families import TABLE_FILE, table_key
 
 MAX_BLOCKS = 16
@@ -73,6 +74,12 @@ class Patterns:
         return found.fun, found.x
 
 
+def worst_amplification(code: Code, losses: int) -> float:
+    """The largest amplification over every way to lose that many blocks."""
+    patterns = combinations(range(code.n), code.n - losses)
+    return max(float(code.amplification(arrived).max()) for arrived in patterns)
+
+
 def search(rows: int, columns: int, redundancy: int, effort: float = 1) -> list[np.ndarray]:
     """The left and right coefficients of the parities."""
     patterns = Patterns(rows, columns, redundancy)
@@ -89,7 +96,7 @@ def search(rows: int, columns: int, redundancy: int, effort: float = 1) -> list[
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--redundancy", type=int, nargs="+", default=REDUNDANCIES)
-    path = Path(__file__).with_name(TABLE_FILE)
+    path = Path(families.__file__).with_name(TABLE_FILE)
     table = json.loads(path.read_text())
     for redundancy in parser.parse_args().redundancy:
         for rows in range(2, MAX_BLOCKS + 1):
