@@ -10,20 +10,13 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from dask_ccam._kernels.galois import POLYNOMIAL, mix_bytes
+from dask_ccam._codes.exact import field_powers
+from dask_ccam._kernels.galois import mix_bytes
 
 MAX_SHARDS = 256
 
 
-def _powers_of_two() -> list[int]:
-    powers = [1]
-    while len(powers) < 255:
-        doubled = powers[-1] << 1
-        powers.append(doubled ^ POLYNOMIAL if doubled > 255 else doubled)
-    return powers
-
-
-_POWERS = _powers_of_two()
+_POWERS = field_powers(8).tolist()  # modulo the kernel's polynomial, which is the least primitive one
 _LOGARITHMS = {power: exponent for exponent, power in enumerate(_POWERS)}
 
 

@@ -85,7 +85,7 @@ def _cauchy(rows: int, columns: int, redundancy: int) -> tuple[tuple[Term, ...],
         return tuple(tuple(term[::-1] for term in terms) for terms in _cauchy(columns, rows, redundancy))
     degree = (rows * columns + redundancy - 1).bit_length()
     logs = np.zeros(2**degree, np.intp)
-    logs[_powers(degree)] = np.arange(2**degree - 1)
+    logs[field_powers(degree)] = np.arange(2**degree - 1)
     points = redundancy + np.arange(rows * columns).reshape(columns, rows)
     picks = np.eye(columns, dtype=np.uint8)[:, :, None, None]
     # Block x has the weight x / (x + p), which makes parity 0 a plain sum.
@@ -98,7 +98,7 @@ def _cauchy(rows: int, columns: int, redundancy: int) -> tuple[tuple[Term, ...],
 
 
 @cache
-def _powers(degree: int) -> np.ndarray:
+def field_powers(degree: int) -> np.ndarray:
     """Every power of a generator of GF(2**degree), as polynomials over GF(2) packed into integers."""
     size = 2**degree
     for modulus in count(size + 1, 2):
@@ -112,7 +112,7 @@ def _powers(degree: int) -> np.ndarray:
 
 def _matrices(degree: int, exponents: np.ndarray) -> np.ndarray:
     """For each exponent, the 0/1 matrix that multiplies by that power of the field's generator."""
-    powers, bits = _powers(degree), np.arange(degree)
+    powers, bits = field_powers(degree), np.arange(degree)
     images = powers[(exponents[:, None] + bits) % len(powers)]
     return (images[:, None, :] >> bits[:, None] & 1).astype(np.uint8)
 

@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from dask_ccam._codes.code import Code
+from dask_ccam._kernels import dtypes
 
 Coefficients = tuple[np.ndarray, np.ndarray]
 
@@ -129,23 +130,14 @@ def refusal(name: str, rows: int, columns: int, redundancy: int, dtype: DTypeLik
     kind = np.dtype(dtype).kind
     if kind not in "biufc":
         return f"dtype {np.dtype(dtype)} cannot be coded"
-    if (
-        kind in "fc"
-        and name in ("polynomial", "orthopoly")
-        and rows * columns > (most := group_limits(name)[2])
-    ):
+    if kind in "fc" and name in ("polynomial", "orthopoly") and rows * columns > (most := most_blocks(name)):
         return f"the {name} code is too ill-conditioned for a group of more than {most} blocks"
     return ""
 
 
-def group_limits(name: str) -> tuple[int, int, int]:
-    """The most rows, columns and blocks that a group of this code should have."""
-    return {
-        "mds": (16, 1, 16),
-        "replication": (1, 1, 1),
-        "polynomial": (6, 6, 6),  # with more blocks the guard rejects many decodes
-        "orthopoly": (9, 9, 9),
-    }.get(name, (16, 16, 16))
+def most_blocks(name: str) -> int:
+    """That a group of this code should have. With more, the guard rejects many of a polynomial's decodes."""
+    return {"replication": 1, "polynomial": 6, "orthopoly": 9}.get(name, 16)
 
 
 def working_dtype(dtype: DTypeLike, inner: float = np.inf) -> np.dtype:
@@ -156,4 +148,4 @@ def working_dtype(dtype: DTypeLike, inner: float = np.inf) -> np.dtype:
     dtype = np.dtype(dtype)
     if dtype.kind == "b":
         return np.dtype(np.int32 if inner < 2**31 else np.int64)
-    return np.dtype(np.float32) if dtype.char == "e" else dtype.newbyteorder("=")
+    return dtypes.working_dtype(dtype)

@@ -6,16 +6,16 @@ The primes depend on the dtype and the inner length alone, since the workers see
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from dask_ccam._kernels.modular import PRIME_BITS, Residues, mix
+from dask_ccam._kernels.pieces import bands
 
 PRIMES = tuple(2**PRIME_BITS - gap for gap in (3, 17, 27, 33, 57, 87, 105, 113, 117))
 _MAX_BITS = 62
-_BAND = 2**16  # entries handled at a time, so that temporaries stay in the cache
 _SAFE_EXPONENT = 1000
 
 
@@ -102,11 +102,6 @@ def _to_mixed_radix(residues: Residues, primes: Sequence[int]) -> None:
         inverse = pow(math.prod(primes[:i]), -1, prime)
         mix(residues, [*(-math.prod(primes[:j]) * inverse % prime for j in range(i)), inverse], prime, digit)
         residues.at(i).assign(digit)
-
-
-def bands(rows: int, columns: int) -> Iterator[slice]:
-    height = max(1, _BAND // columns)
-    return (slice(top, min(top + height, rows)) for top in range(0, rows, height))
 
 
 def _scaled(x: np.ndarray, rows: np.ndarray, columns: np.ndarray) -> np.ndarray:

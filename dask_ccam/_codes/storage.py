@@ -7,9 +7,10 @@ value that undo the rounding. Repairs so never add up errors, however many there
 
 from __future__ import annotations
 
+import copy
 import zlib
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -42,11 +43,7 @@ class Block:
 
     def detached(self) -> Block:
         """A copy that is aligned for BLAS, and keeps neither a stripe nor a network buffer alive."""
-        if self.sketch is None:
-            return replace(self, values=self.values.copy())
-        sketch = RowSketch(*(part.copy() for part in vars(self.sketch).values()))
-        columns, residue = np.array(self.column_exponents), np.array(self.residue)
-        return Block(self.index, self.values.copy(), sketch, columns, residue, self.checksums)
+        return copy.deepcopy(self)
 
 
 def _nbytes(part: Any) -> int:
@@ -91,12 +88,8 @@ def restore_stripe(blocks: Sequence[Block], code: StripeCode, rows: int) -> np.n
         pieces |= ring.recover(pieces, parities, code.k, code.n)
     elif len(pieces) < code.k:
         pieces |= _restore_floats(chosen, pieces, code, rows)
-    return join_pieces(pieces, code, rows, code.dtype)
-
-
-def join_pieces(pieces: dict[int, np.ndarray], code: StripeCode, rows: int, dtype: np.dtype) -> np.ndarray:
     cropped = [pieces[j][: span.stop - span.start] for j, span in enumerate(piece_rows(code, rows))]
-    return np.concatenate(cropped, dtype=dtype, casting="unsafe")
+    return np.concatenate(cropped, dtype=code.dtype, casting="unsafe")
 
 
 def _encode_floats(stripe: np.ndarray, code: StripeCode, indices: list[int]) -> list[Block]:

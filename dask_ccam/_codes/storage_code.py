@@ -10,7 +10,7 @@ from math import comb
 
 import numpy as np
 
-from dask_ccam._codes.families import get_code, group_limits
+from dask_ccam._codes.families import get_code, most_blocks
 from dask_ccam._codes.storage_ring import slice_count
 
 # The worst erasure pattern is found by trying them all.
@@ -73,7 +73,7 @@ class StripeCode:
 
 
 def widest_k(name: str, redundancy: int) -> int:
-    k = group_limits(name)[0]
+    k = most_blocks(name)
     while k > 1 and comb(k + redundancy, k) > _MAX_PATTERNS:
         k -= 1
     return k

@@ -12,11 +12,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from dask_ccam._codes.errors import InaccurateDecode
+from dask_ccam._kernels.pieces import bands
 
 LIMIT = 1000  # the error allowed, in units of eps |A| |x|
 _ROUNDING = 4  # the error assumed of an inner product, in units of eps ||a|| ||x||
 _EMPTY = -8000  # the exponent of nothing but zeros: far below any float's, and twice it fits int16
-_STRIP_SIZE = 2**16  # elements that are worked on together, in the cache
 
 
 @dataclass(frozen=True)
@@ -67,7 +67,7 @@ def scaled(rows: np.ndarray, row_exponents: np.ndarray, column_exponents: np.nda
 
 def choose_exponents(stripe: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Row and column exponents. They are the same on every machine, and no column's is positive."""
-    strips = _strips(stripe)
+    strips = bands(*stripe.shape)
     exponents = np.empty(stripe.shape, np.int16)
     columns = np.full(stripe.shape[1], 2 * _EMPTY, np.int16)
     for strip in strips:
@@ -94,7 +94,7 @@ def _entry_exponents(rows: np.ndarray) -> np.ndarray:
 
 def sketch_rows(stripe: np.ndarray, scaled_stripe: np.ndarray, exponents: np.ndarray) -> RowSketch:
     rms, quartiles = np.empty(len(stripe), np.float16), np.empty((len(stripe), 3), np.float16)
-    for strip in _strips(stripe):
+    for strip in bands(*stripe.shape):
         sizes = np.abs(scaled_stripe[strip]).astype(np.float32)
         squares = np.einsum("ij,ij->i", sizes, sizes) / stripe.shape[1]
         rms[strip] = np.where(np.isfinite(stripe[strip]).all(axis=1), np.sqrt(squares), np.inf)
@@ -102,11 +102,6 @@ def sketch_rows(stripe: np.ndarray, scaled_stripe: np.ndarray, exponents: np.nda
         found = sizes[:, _quartile_ranks(stripe.shape[1])]
         quartiles[strip] = np.where(found < np.finfo(np.float16).tiny, 0, found)
     return RowSketch(exponents, rms, quartiles)
-
-
-def _strips(matrix: np.ndarray) -> list[slice]:
-    height = max(1, _STRIP_SIZE // matrix.shape[1])
-    return [slice(top, top + height) for top in range(0, len(matrix), height)]
 
 
 def _quartile_ranks(count: int) -> np.ndarray:

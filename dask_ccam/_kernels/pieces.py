@@ -1,4 +1,4 @@
-"""Cut a product along its inner axis, so that a cancelled task soon gives its thread back."""
+"""Cut work up, so that it stays in the cache and a cancelled task soon gives its thread back."""
 
 from __future__ import annotations
 
@@ -13,6 +13,7 @@ Pair = tuple[np.ndarray, np.ndarray]
 # BLAS itself goes through the inner axis in steps that divide this, so cutting there costs nothing.
 _BLAS_STEP = 768
 _MULTIPLICATIONS_PER_PIECE = 2**30
+_BAND = 2**16  # entries handled at a time, so that temporaries stay in the cache
 
 
 def blas_depth(rows: int, columns: int) -> int:
@@ -26,3 +27,8 @@ def pieces(pairs: Sequence[Pair], depth: int) -> Iterator[Pair]:
         for start in range(0, left.shape[1], depth):
             checkpoint()
             yield left[:, start : start + depth], right[start : start + depth]
+
+
+def bands(rows: int, columns: int) -> list[slice]:
+    height = max(1, _BAND // columns)
+    return [slice(top, min(top + height, rows)) for top in range(0, rows, height)]

@@ -7,9 +7,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dask_ccam._codes.fixed_point import FixedPoint, bands
+from dask_ccam._codes.fixed_point import FixedPoint
 from dask_ccam._codes.secret_sharing import draw_masks, predicting_weights
 from dask_ccam._kernels.modular import Residues, mix, reduce_block
+from dask_ccam._kernels.pieces import bands
 from dask_ccam._private.plan import PrivatePlan
 
 Answers = Mapping[int, Sequence[Residues]]  # by share, and then by prime as far as they have come
