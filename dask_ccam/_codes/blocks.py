@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from dask_ccam._codes import floating, integers
-from dask_ccam._codes.chunks import Chunks, cast, transpose
+from dask_ccam._codes.chunks import Chunks, cast, oriented
 from dask_ccam._codes.errors import InaccurateDecode
 from dask_ccam._codes.scheme import Scheme
 from dask_ccam._kernels import add_blocks, panel_product
@@ -33,18 +33,10 @@ class Parity:
         return object.__sizeof__(self) + sum(matrix.nbytes for matrix in self.matrices)
 
 
-def _oriented(scheme: Scheme, lefts: Sequence[Any], rights: Sequence[Any]) -> tuple[list[Any], list[Any]]:
-    flip_left, flip_right = scheme.transposed
-    return (
-        [transpose(chunk) if flip_left else chunk for chunk in lefts],
-        [transpose(chunk) if flip_right else chunk for chunk in rights],
-    )
-
-
 def _operands(scheme: Scheme, lefts: Sequence[Any], rights: Sequence[Any]) -> tuple[list[Any], list[Any]]:
     lefts = [cast(chunk, scheme.dtype, scheme.working) for chunk in lefts]
     rights = [cast(chunk, scheme.dtype, scheme.working) for chunk in rights]
-    return _oriented(scheme, lefts, rights)
+    return oriented(lefts, rights, scheme.transposed)
 
 
 def _stack(lefts: Sequence[Any], rights: Sequence[Any]) -> tuple[int, ...]:
@@ -66,7 +58,7 @@ def _matrices(scheme: Scheme, lefts: Sequence[Any], rights: Sequence[Any]) -> It
 def plain_product(scheme: Scheme, lefts: Sequence[Any], rights: Sequence[Any]) -> Any:
     """One row's chunks times one column's, in the working type."""
     if scheme.dtype == scheme.working:  # the kernel casts with less copying
-        return panel_product(*_oriented(scheme, lefts, rights), scheme.dtype)
+        return panel_product(*oriented(lefts, rights, scheme.transposed), scheme.dtype)
     return panel_product(*_operands(scheme, lefts, rights), scheme.working)
 
 

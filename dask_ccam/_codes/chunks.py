@@ -28,3 +28,11 @@ def transpose(chunk: Any) -> Any:
 def transposed(chunks: Chunks) -> list[list[Any]]:
     """A group's right side in the form of a left side."""
     return [[transpose(chunk) for chunk in line] for line in chunks]
+
+
+def oriented(lefts: Sequence[Any], rights: Sequence[Any], flips: tuple[bool, bool]) -> tuple[list, list]:
+    """The chunks as they are multiplied. `flips` says which sides are still to be transposed."""
+    return (
+        [transpose(chunk) if flips[0] else chunk for chunk in lefts],
+        [transpose(chunk) if flips[1] else chunk for chunk in rights],
+    )

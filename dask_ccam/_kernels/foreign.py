@@ -50,7 +50,7 @@ def foreign_product(left: Any, right: Any, dtype: np.dtype) -> Any:
     if is_sparse(left) or is_sparse(right):
         return _sparse_product(left, right, dtype)
     left, right = beside(left, right), beside(right, left)
-    left, right = left.astype(dtype, copy=False), right.astype(dtype, copy=False)
+    left, right = (x if x.dtype == dtype else x.astype(dtype) for x in (left, right))
     if dtype.kind == "b" and is_on_device(left):
         return (left.astype(np.float32) @ right.astype(np.float32)) != 0
     return np.matmul(left, right)

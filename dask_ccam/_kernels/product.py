@@ -12,7 +12,7 @@ from dask_ccam._events import checkpoint
 from dask_ccam._kernels import blas
 from dask_ccam._kernels.dtypes import working_dtype
 from dask_ccam._kernels.floats import float_product
-from dask_ccam._kernels.foreign import beside, foreign_product, matrix_at, wait_for_device
+from dask_ccam._kernels.foreign import beside, foreign_product, is_sparse, matrix_at, wait_for_device
 from dask_ccam._kernels.integers import bool_product, integer_product
 from dask_ccam._kernels.masked import is_masked, masked_product, masked_sum
 from dask_ccam._kernels.pieces import Pair
@@ -90,9 +90,10 @@ def _add(total: Any, term: Any, dtype: np.dtype) -> Any:
         return np.add(total, term, out=total, dtype=dtype, casting="unsafe")
     if is_masked(total) or is_masked(term):
         return masked_sum(total, term, dtype)
+    has_sparse = is_sparse(total) or is_sparse(term)
     with np.errstate(over="ignore" if dtype.kind in "iu" else None):  # scalars warn where arrays wrap
         total = beside(total, term) + _cast(beside(term, total), dtype)
-    return np.asarray(total) if isinstance(total, np.matrix) else total  # from a sparse matrix plus an array
+    return np.asarray(total) if has_sparse and isinstance(total, np.matrix) else total
 
 
 def _dense_panel(pairs: Sequence[Pair], dtype: np.dtype) -> Any:

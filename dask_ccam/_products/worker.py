@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from dask_ccam import _events, _kernels
+from dask_ccam._codes.chunks import oriented
 from dask_ccam._worker.fingerprint import fingerprint
 
 
@@ -119,27 +120,6 @@ def add_triangles(
     return add(whole, dtype, result_dtype)
 
 
-def multiply_foreign(
-    lefts: Sequence[Any],
-    rights: Sequence[Any],
-    dtype: np.dtype,
-    result_dtype: np.dtype,
-    transposed: tuple[bool, bool],
-) -> Any:
-    """`multiply` for chunks that the kernels do not know, by the chunks' own arithmetic."""
-    lefts, rights = _oriented(lefts, rights, transposed)
-    products = (np.matmul(a.astype(dtype), b.astype(dtype)) for a, b in zip(lefts, rights))
-    return functools.reduce(operator.add, products).astype(result_dtype)
-
-
-def add_foreign(partials: Sequence[Any], dtype: np.dtype, result_dtype: np.dtype) -> Any:
-    return functools.reduce(operator.add, partials).astype(result_dtype)
-
-
-def identity(block: Any) -> Any:
-    return block
-
-
 def mirror(block: Any) -> Any:
     return block.T
 
@@ -192,13 +172,4 @@ def _operands(
 ) -> tuple[Sequence[Any], Sequence[Any]]:
     if result_dtype != dtype:
         lefts, rights = ([x.astype(dtype, copy=False) for x in side] for side in (lefts, rights))
-    return _oriented(lefts, rights, transposed)
-
-
-def _oriented(
-    lefts: Sequence[Any], rights: Sequence[Any], transposed: tuple[bool, bool]
-) -> tuple[Sequence[Any], Sequence[Any]]:
-    return (
-        [x.T for x in lefts] if transposed[0] else lefts,
-        [x.T for x in rights] if transposed[1] else rights,
-    )
+    return oriented(lefts, rights, transposed)

@@ -3,21 +3,11 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from dask_ccam._codes import get_code
 from dask_ccam._products.client.plan import Plan
 from dask_ccam._protocol.summary import Summary, json_shape
-
-
-@dataclass(frozen=True)
-class _ParityCosts:
-    """What a plan's parities cost beyond the plain product."""
-
-    groups: int
-    flops: float
-    transfer_bytes: int  # at most: as if no task found any of its inputs on its own worker
-    memory_bytes: int  # for each group in progress
 
 
 def describe_plan(name: str, plan: Plan) -> Summary:
@@ -35,27 +25,22 @@ def describe_plan(name: str, plan: Plan) -> Summary:
     if not plan.redundancy:
         return summary
     auto, parities = plan.redundancy == "auto", plan.settings.parities
-    costs = _parity_costs(plan, parities)
     k = math.prod(plan.group_shape)
     return replace(
-        summary,
+        _with_parity_costs(summary, plan, parities),
         reason="the scheduler adds parities where they pay" if auto else f"the redundancy is {parities}",
         coded=True,
         code=plan.settings.code,
         redundancy=plan.redundancy,
         k=k,
         n=k + parities,
-        groups=costs.groups,
         losses_tolerated=0 if auto else parities,
-        extra_work=costs.flops / product.flops,
-        extra_transfer_bytes=costs.transfer_bytes,
-        extra_memory_bytes=costs.memory_bytes,
         task_memory_bytes=plan.group_memory,
     )
 
 
-def _parity_costs(plan: Plan, parities: int) -> _ParityCosts:
-    """With this many parities in every group."""
+def _with_parity_costs(summary: Summary, plan: Plan, parities: int) -> Summary:
+    """Of this many parities in every group. Transfers are as if no task had an input on its own worker."""
     product = plan.product
     heights, widths = product.lengths[-2:]
     depth, panel_depth = sum(product.depths), max(sum(product.depths[i] for i in p) for p in plan.panels)
@@ -74,4 +59,7 @@ def _parity_costs(plan: Plan, parities: int) -> _ParityCosts:
         flops += coded * 2.0 * (area * depth + inputs) - replaced
         transfer += coded * (inputs + edges * depth + area) * size
         memory = max(memory, coded * (edges * panel_depth + area) * size)
-    return _ParityCosts(groups, flops, transfer, memory)
+    work = flops / product.flops
+    return replace(
+        summary, groups=groups, extra_work=work, extra_transfer_bytes=transfer, extra_memory_bytes=memory
+    )

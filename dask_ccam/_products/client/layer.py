@@ -13,13 +13,14 @@ from dask.tokenize import tokenize
 from dask.typing import Key
 
 from dask_ccam._compat.task_spec import GraphNode, List, Task, TaskRef
+from dask_ccam._kernels.sum_tree import sum_tree
 from dask_ccam._products import worker as chunk_functions
 from dask_ccam._products.client.describe import describe_plan
 from dask_ccam._products.client.lazy_layer import LazyLayer, Tasks, needed
-from dask_ccam._products.client.plan import SUM_FAN_IN, Plan, PlannedGroup
+from dask_ccam._products.client.plan import Plan, PlannedGroup
 from dask_ccam._products.client.product import Block, Product
 from dask_ccam._products.coding.group import Group, group_from_tasks
-from dask_ccam._products.coding.race import CodedRace
+from dask_ccam._products.coding.race import CodedRace, refs
 from dask_ccam._products.coding.static import static_tasks
 from dask_ccam._products.marks import ProductMark, ProductTask, ProductTerms
 from dask_ccam._protocol.summary import Summary
@@ -134,51 +135,34 @@ class _BlockBuilder:
         self.marks = plan.settings.enabled
         self.panels = plan.panels
         self.depths = [sum(product.depths[inner] for inner in panel) for panel in self.panels]
-        kinds = {product.left.kind, product.right.kind}
-        dtypes = product.dtype, product.left.dtype, product.right.dtype
-        numeric = all(dtype.kind in "biufc" for dtype in dtypes)
-        self.native = "masked" in kinds or (kinds <= {"numpy", "cupy", "sparse"} and numeric)
         # A row of blocks shares its lists of left chunks, and a column its right ones.
         self._operands: dict[tuple, list[List]] = {}
 
     def tasks(self, block: Block, key: Key) -> Tasks:
         """The panels in inner order, then the sums up to `key`."""
         product = self.product
-        shape = product.block_shape(block)
-        level = self.panel_tasks(block, key)
-        tasks: Tasks = {task.key: task for task in level}
-        starts = [panel[0] for panel in self.panels]
-        _, add = self._functions(block)
-        height = 0
-        while len(level) > 1:
-            final = len(level) <= SUM_FAN_IN
-            height += 1
-            sums = []
-            for first in range(0, len(level), SUM_FAN_IN):
-                parts = level[first : first + SUM_FAN_IN]
-                if len(parts) == 1:
-                    sums.append(parts[0])
-                    continue
-                flops = float((len(parts) - 1) * math.prod(shape))
-                task = self._task(
-                    key if final else (f"ccam-sum-{self.terms.token}", *block, height, len(sums)),
-                    ProductMark(self.terms, "sum", block, shape, flops, final, starts[first]),
-                    add,
-                    List(*(TaskRef(part.key) for part in parts)),
-                    product.partial_dtype,
-                    product.dtype if final else product.partial_dtype,
-                    *((shape[-1], final) if add is chunk_functions.add_triangles else ()),
-                )
-                tasks[task.key] = task
-                sums.append(task)
-            level, starts = sums, starts[::SUM_FAN_IN]
+        tasks: Tasks = {task.key: task for task in self.panel_tasks(block, key)}
+        if len(tasks) == 1:
+            return tasks
+        shape, triangles = product.block_shape(block), self.plan.sums_triangles(block)
+        for total, terms, first in sum_tree(list(tasks), key, (f"ccam-sum-{self.terms.token}", *block)):
+            final, flops = total == key, float((len(terms) - 1) * math.prod(shape))
+            tasks[total] = self._task(
+                total,
+                ProductMark(self.terms, "sum", block, shape, flops, final, self.panels[first][0]),
+                chunk_functions.add_triangles if triangles else chunk_functions.add,
+                refs(terms),
+                product.partial_dtype,
+                product.dtype if final else product.partial_dtype,
+                *((shape[-1], final) if triangles else ()),
+            )
         return tasks
 
     def panel_tasks(self, block: Block, key: Key) -> list[Any]:
         product = self.product
         shape = product.block_shape(block)
         final = len(self.panels) == 1
-        multiply, _ = self._functions(block)
+        triangles = self.plan.sums_triangles(block)
         transposed = product.transposed_left, product.transposed_right
         lefts = self._lists(product.left_key, block, ("left", *block[:-1]))
         rights = self._lists(product.right_key, block, ("right", *block[:-2], block[-1]))
@@ -195,7 +179,7 @@ class _BlockBuilder:
                     panel[0],
                     *transposed,
                 ),
-                multiply,
+                chunk_functions.multiply_triangle if triangles else chunk_functions.multiply,
                 lefts[index],
                 rights[index],
                 product.dtype,
@@ -205,19 +189,9 @@ class _BlockBuilder:
             for index, (panel, depth) in enumerate(zip(self.panels, self.depths))
         ]
 
-    def _functions(self, block: Block) -> tuple[Callable[..., Any], Callable[..., Any]]:
-        """What the block's panels run, and its sums."""
-        if not self.native:
-            return chunk_functions.multiply_foreign, chunk_functions.add_foreign
-        if self.plan.sums_triangles(block):
-            return chunk_functions.multiply_triangle, chunk_functions.add_triangles
-        return chunk_functions.multiply, chunk_functions.add
-
     def _lists(self, key_of: Callable[[Block, int], tuple], block: Block, line: tuple) -> list[List]:
         if line not in self._operands:
-            self._operands[line] = [
-                List(*(TaskRef(key_of(block, inner)) for inner in panel)) for panel in self.panels
-            ]
+            self._operands[line] = [refs(key_of(block, inner) for inner in panel) for panel in self.panels]
         return self._operands[line]
 
     def _task(self, key: Key, mark: ProductMark, func: Callable[..., Any], *args: Any) -> GraphNode:

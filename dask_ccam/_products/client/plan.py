@@ -15,7 +15,6 @@ from dask_ccam._protocol.marks import Redundancy
 
 MAX_PANEL_LENGTH = 32
 MAX_GROUP_BLOCKS = 8
-SUM_FAN_IN = 4
 # Few blocks are cut into more panels, until a product has this many tasks to spread over the workers.
 _ENOUGH_TASKS = 16
 # Moving less than this between workers costs less than scheduling another task.
@@ -100,7 +99,7 @@ class Plan:
         if not product.symmetric or block[0] != block[1] or len(product.inner) <= self.panel_length:
             return False
         size = product.chunks[0][block[0]] ** 2 * product.partial_dtype.itemsize  # NaN if unknown
-        return product.left.kind == "numpy" and size >= _NEGLIGIBLE_BYTES
+        return product.left.kind == "numpy" and product.dtype != object and size >= _NEGLIGIBLE_BYTES
 
     def group_of(self, block: Block) -> PlannedGroup:
         rows, columns = (

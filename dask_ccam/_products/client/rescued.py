@@ -14,13 +14,13 @@ from typing import Any
 
 from dask.base import clone_key
 from dask.highlevelgraph import HighLevelGraph
+from toolz import identity
 
 from dask_ccam._compat.task_spec import convert_legacy_graph
 from dask_ccam._products.client.lazy_layer import LazyLayer, Tasks
 from dask_ccam._products.client.plan import Settings
 from dask_ccam._products.client.product import Block, known_lengths
 from dask_ccam._products.client.recognise import Found
-from dask_ccam._products.worker import identity
 from dask_ccam._protocol.marks import Mark, MarkedTask, Terms
 from dask_ccam._protocol.summary import Summary, json_shape
 

@@ -10,17 +10,18 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 from math import prod
+from typing import Any
 
 from dask.typing import Key
 
 from dask_ccam._codes import blocks as arithmetic
 from dask_ccam._codes.scheme import Scheme
 from dask_ccam._compat.task_spec import GraphNode, List, TaskRef
+from dask_ccam._kernels.sum_tree import sum_tree
 from dask_ccam._products.coding.group import Group, Run
 from dask_ccam._products.marks import ProductMark, ProductTask
 from dask_ccam._protocol.race import Race
 
-_FAN_IN = 4
 _SAMPLE_LENGTH = 32  # inner elements; the sizes of fewer say too little about a whole row
 
 
@@ -68,7 +69,7 @@ class CodedRace(Race):
         side_blocks = range(self._first_side_block, self.scheme.n)
         return {task.key: task for block in side_blocks for task in self._block_tasks(block)}
 
-    def _key(self, block: int, stage: str = "", *index: int) -> Key:
+    def _key(self, block: int, stage: str = "", *index: int) -> tuple[Any, ...]:
         kind = "parity" if self.scheme.plain(block) is None else "copy"
         return (f"ccam-{kind}{stage}-{self._name}", block - self._first_side_block, *index)
 
@@ -105,7 +106,11 @@ class CodedRace(Race):
             else:
                 parts.append(ProductTask.of(key, mark, arithmetic.plain_product, scheme, *operands))
         yield from parts
-        yield from self._tree(block, parts)
+        if len(parts) > 1:
+            keys, prefix = [part.key for part in parts], self._key(block, "-sum")
+            for key, terms, first in sum_tree(keys, self._key(block), prefix):
+                mark = self._mark("parity", block, len(terms) - 1, runs[first].inner)
+                yield ProductTask.of(key, mark, arithmetic.add, scheme, refs(terms))
 
     def _scales_task(self, block: int) -> ProductTask:
         # Each parity has its own, so that one straggler cannot hold up them all.
@@ -122,20 +127,3 @@ class CodedRace(Race):
         )
         key = (f"ccam-encode-{self._name}", block - self._first_side_block)
         return ProductTask.of(key, mark, arithmetic.choose_scales, self.scheme, *self._operands(block, run))
-
-    def _tree(self, block: int, parts: list[ProductTask]) -> Iterator[ProductTask]:
-        level = 0
-        while len(parts) > 1:
-            sums = []
-            for i, start in enumerate(range(0, len(parts), _FAN_IN)):
-                added = parts[start : start + _FAN_IN]
-                if len(added) == 1:
-                    sums.append(added[0])
-                    continue
-                key = self._key(block, "-sum", level, i) if len(parts) > _FAN_IN else self._key(block)
-                mark = self._mark("parity", block, len(added) - 1, added[0].mark.inner)
-                sums.append(
-                    ProductTask.of(key, mark, arithmetic.add, self.scheme, refs(part.key for part in added))
-                )
-                yield sums[-1]
-            parts, level = sums, level + 1

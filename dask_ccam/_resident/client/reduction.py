@@ -17,16 +17,17 @@ from dask.delayed import Delayed
 
 from dask_ccam._compat.arrays import graph_over
 from dask_ccam._compat.task_spec import List, Task, TaskRef
+from dask_ccam._kernels.sum_tree import sum_tree
 from dask_ccam._resident.client.array import CodedArray
 from dask_ccam._resident.client.lease import Lease
 from dask_ccam._resident.client.partitions import Partitions
 from dask_ccam._resident.client.placeholders import PlaceholderLayer
-from dask_ccam._resident.client.sums import sum_tree
 from dask_ccam._resident.records import RecordFormat, is_nested, map_leaves
 from dask_ccam._resident.spec import ReduceRequest
 from dask_ccam._resident.worker import add_up, map_partitions
 
 _TRIAL_ROWS = 2
+_FAN_IN = 16
 
 
 def map_reduce(
@@ -100,12 +101,8 @@ def _reduce(request: ReduceRequest, ndim: int, partitions: Partitions, args: lis
         key = (f"map-{token}", i)
         tasks[key] = Task(key, map_partitions, request, List(List(*map(TaskRef, keys))), *references)
     name = f"map-reduce-{token}"
-    tasks |= sum_tree(
-        list(tasks),
-        (name, *block),
-        (f"sum-{token}",),
-        lambda key, terms: Task(key, add_up, terms, request.dtype),
-    )
+    for total, terms, _ in sum_tree(list(tasks), (name, *block), (f"sum-{token}",), _FAN_IN):
+        tasks[total] = Task(total, add_up, List(*map(TaskRef, terms)), request.dtype)
     graph = graph_over(name, tasks, [*data, *lazy_args])
     return Array(graph, name, tuple((size,) for size in shape), meta=np.empty(block, request.dtype))
 
