@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import html
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass, replace
@@ -20,6 +19,7 @@ from dask_ccam._products.client.describe import describe_plan
 from dask_ccam._products.client.rewrite import Verdict, is_marked, judge_all
 from dask_ccam._protocol.summary import SelfDescribing, Summary, json_shape
 from dask_ccam._resident.spec import PROMOTED
+from dask_ccam._views.as_html import facts_table
 
 
 @dataclass(frozen=True, repr=False)
@@ -39,16 +39,8 @@ class Explanation:
         return "\n".join(lines)
 
     def _repr_html_(self) -> str:
-        left = ' style="text-align: left"'
-        parts = [f"<p><strong>{self._headline()}</strong></p>"]
-        for product in self.products:
-            parts.append(f'<table><tr><th colspan="2"{left}>{html.escape(product.name)}</th></tr>')
-            for label, text in product.rows():
-                parts.append(
-                    f"<tr><td{left}>{html.escape(label)}</td><td{left}>{html.escape(text)}</td></tr>"
-                )
-            parts.append("</table>")
-        return f"<div>{''.join(parts)}</div>"
+        tables = "".join(facts_table(product.name, product.rows()) for product in self.products)
+        return f"<div><p><strong>{self._headline()}</strong></p>{tables}</div>"
 
     def _headline(self) -> str:
         if not self.products:

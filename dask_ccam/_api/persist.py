@@ -9,7 +9,7 @@ from distributed import Client
 from dask_ccam._api.cluster import fetch_memory, prepare_cluster, require_client
 from dask_ccam._api.options import read_flag, read_patience, read_redundancy
 from dask_ccam._protocol.marks import Redundancy
-from dask_ccam._resident.client.persisting import add_parity, futures_in, members, require_finished, start
+from dask_ccam._resident.client.persisting import add_parity, futures_in, require_finished, start
 
 
 def persist(x: Any, *, redundancy: Redundancy | None = None, client: Client | None = None) -> Any:
@@ -47,9 +47,9 @@ def persist(x: Any, *, redundancy: Redundancy | None = None, client: Client | No
     """
     redundancy, patience = read_redundancy(redundancy), read_patience()
     enabled, rescue = read_flag("enabled"), read_flag("rescue")
-    list(members(x))
+    futures = futures_in(x)
     client = require_client(client, "persist")
-    if any(future.client is not client for future in futures_in(x)):
+    if any(future.client is not client for future in futures):
         raise ValueError("persist was given futures of another client; pass that one as client=")
     if not enabled:
         return client.sync(_persist_plainly, client, x)

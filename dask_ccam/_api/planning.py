@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import os
 import sys
 import warnings
 from typing import TYPE_CHECKING
@@ -17,6 +16,7 @@ if TYPE_CHECKING:
 
 # Any worker has room for this much, so smaller tasks need no question to the scheduler.
 _ALWAYS_FITS = 128 * 2**20
+_PASSED_OVER = ("dask", "dask_ccam", "contextlib")
 
 
 def check_promises(plan: Plan) -> None:
@@ -79,10 +79,7 @@ def current_client() -> Client | None:
 
 def warn(message: str) -> None:
     """Warn, pointing at the first frame that is neither this package's nor Dask's."""
-    inside = tuple(
-        os.path.dirname(str(sys.modules[name].__file__)) + os.sep for name in ("dask", "dask_ccam")
-    )
     frame, level = sys._getframe(), 1
-    while frame.f_back and frame.f_code.co_filename.startswith(inside):
+    while frame.f_back and str(frame.f_globals.get("__name__")).partition(".")[0] in _PASSED_OVER:
         frame, level = frame.f_back, level + 1
     warnings.warn(message, UserWarning, stacklevel=level)

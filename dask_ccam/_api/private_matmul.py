@@ -12,9 +12,9 @@ from distributed import Client
 from dask_ccam._api.cluster import require_client
 from dask_ccam._api.options import lost_blocks, read_redundancy
 from dask_ccam._codes.fixed_point import FixedPoint
-from dask_ccam._private.client import Exchange, find_parties
+from dask_ccam._private.client import Exchange
 from dask_ccam._private.operands import RealProduct, local_array
-from dask_ccam._private.plan import PrivatePlan
+from dask_ccam._private.plan import Parties, PrivatePlan
 from dask_ccam._private.shares import Dealer
 from dask_ccam._protocol.marks import Redundancy
 
@@ -68,7 +68,8 @@ def private_matmul(
 async def _private_matmul(
     client: Client, a: Any, b: Any, colluding: int, redundancy: Redundancy, withheld: tuple[int, ...]
 ) -> np.ndarray:
-    parties = await find_parties(client)
+    await client
+    parties = Parties.among((await client.scheduler.identity(n_workers=-1))["workers"])
     spares = parties.spares(colluding, redundancy)
     product = await asyncio.to_thread(lambda: RealProduct(local_array(a, "a"), local_array(b, "b")))
     if 0 in product.shape:

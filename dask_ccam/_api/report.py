@@ -57,20 +57,9 @@ def report(client: Client | None = None) -> Any:
     Report
         Has a text and an HTML form, and ``to_dict()``. Await it on an asynchronous client.
     """
-    from distributed import Client
+    from dask_ccam._api.cluster import require_client
 
-    if client is None:
-        try:
-            client = Client.current()
-        except ValueError:
-            raise ValueError(
-                "dask_ccam.report() describes a cluster, and there is no distributed.Client: "
-                "start one, or pass it as client="
-            ) from None
-    elif not isinstance(client, Client):
-        raise TypeError(f"client must be a distributed.Client, not {type(client).__name__}")
-    if client.status in ("closing", "closed"):
-        raise ValueError("dask_ccam.report() was given a client that is closed")
+    client = require_client(client, "dask_ccam.report()")
     return client.sync(_fetch, client)
 
 

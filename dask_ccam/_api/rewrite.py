@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any, TypeVar
 
@@ -69,21 +70,16 @@ def _optimize_array(array: Any, settings: Settings) -> Any:
     if not isinstance(array, Array):
         _refuse_if_strict("This array", EXPRESSION_ARRAYS)
         return array
-
-    def rewritten() -> Array | None:
-        if not any(str(name).startswith(ENDINGS) for name in array.dask.layers) or not _layout_is_known():
-            return None
-        verdicts = judge_all(array.dask, settings)
-        replaces = _accept(verdicts)
-        graph, name = mark_for_rescue(array.dask, verdicts, settings), array.name
-        if replaces:
-            graph, name = replace_all(graph, name, verdicts)
-        if graph is array.dask or not install_if_on_cluster(required=False):
-            return None
-        return Array(graph, name, array.chunks, meta=meta_of(array))
-
-    result = _or_plain_dask(rewritten)
-    return array if result is None else result
+    with _or_plain_dask():
+        if any(str(name).startswith(ENDINGS) for name in array.dask.layers) and _layout_is_known():
+            verdicts = judge_all(array.dask, settings)
+            replaces = _accept(verdicts)
+            graph, name = mark_for_rescue(array.dask, verdicts, settings), array.name
+            if replaces:
+                graph, name = replace_all(graph, name, verdicts)
+            if graph is not array.dask and install_if_on_cluster(required=False):
+                return Array(graph, name, array.chunks, meta=meta_of(array))
+    return array
 
 
 class enable:
@@ -151,8 +147,7 @@ def _rewrite_new_array(array: Any) -> Array | None:
     """The array plugin. Dask calls it for every array that it builds, so it has to say no quickly."""
     if not _enabled or type(array) is not Array or not array.name.startswith(ENDINGS):
         return None
-
-    def rewritten() -> Array | None:
+    with _or_plain_dask():
         found = find_product(array.dask, array.name, (array.chunks, array.dtype))
         if found is None or not _layout_is_known():
             return None
@@ -164,13 +159,10 @@ def _rewrite_new_array(array: Any) -> Array | None:
             graph = mark_for_rescue(array.dask, [verdict], settings)
             if graph is not array.dask and install_if_on_cluster(required=False):
                 array.dask = graph  # in place, or the user's plugins would meet this name twice
-            return None
-        if not install_if_on_cluster(required=False):
-            return None
-        graph, name = replace_top(array.dask, verdict)
-        return Array(graph, name, array.chunks, meta=meta_of(array))
-
-    return _or_plain_dask(rewritten)
+        elif install_if_on_cluster(required=False):
+            graph, name = replace_top(array.dask, verdict)
+            return Array(graph, name, array.chunks, meta=meta_of(array))
+    return None
 
 
 class _OnlyOurPlugin(dict):
@@ -228,14 +220,14 @@ def _refuse_if_strict(subject: str, reason: str) -> None:
         raise RewriteRefused(f"{subject} cannot be rewritten (ccam.strict): {reason}")
 
 
-def _or_plain_dask(rewritten: Callable[[], Array | None]) -> Array | None:
+@contextmanager
+def _or_plain_dask() -> Iterator[None]:
     try:
-        return rewritten()
+        yield
     except (LossError, RewriteRefused, Warning):
         raise  # the user has asked for these
     except Exception as error:
         _give_up(error)
-        return None
 
 
 def _give_up(error: Exception) -> None:

@@ -27,11 +27,6 @@ from dask_ccam._versions import version_in
 MEMBERSHIP_INTERVAL = 1.0  # seconds between asking which workers the scheduler has given up on
 
 
-async def find_parties(client: Client) -> Parties:
-    await client
-    return Parties.among((await client.scheduler.identity(n_workers=-1))["workers"])
-
-
 class Exchange:
     """One private product in flight. The first workers to pick up get the shares."""
 

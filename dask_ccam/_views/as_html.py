@@ -5,7 +5,7 @@ Styles are inline, because notebooks strip style sheets and Bokeh isolates its p
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from html import escape
 
 from dask_ccam._views.headline import Headline
@@ -42,6 +42,11 @@ def banner(headline: Headline, totals: Mapping[str, str]) -> str:
 
 def tables(parts: Sequence[Table]) -> str:
     return "".join(map(_table, parts))
+
+
+def facts_table(title: str, facts: Iterable[tuple[str, object]]) -> str:
+    rows = (_tag("th", _CELL, escape(name)) + _tag("td", _CELL, escape(str(value))) for name, value in facts)
+    return f"<strong>{escape(title)}</strong><table>{''.join(f'<tr>{row}</tr>' for row in rows)}</table>"
 
 
 def _table(table: Table) -> str:

@@ -22,7 +22,7 @@ TOTALS = ("decoded_blocks", "recomputed_blocks", "rescued_tasks")
 
 
 def test_it_needs_a_client():
-    with pytest.raises(ValueError, match=r"no distributed\.Client"):
+    with pytest.raises(ValueError, match=r"needs an open distributed\.Client"):
         dask_ccam.report()
     with pytest.raises(TypeError, match="not str"):
         dask_ccam.report("tcp://127.0.0.1:8786")

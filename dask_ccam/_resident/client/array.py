@@ -101,9 +101,7 @@ class CodedArray(NDArrayOperatorsMixin):
         array = array.T if self._transposed else array
         return array.map_blocks(_conjugate, meta=meta_of(array)) if self._conjugated else array
 
-    def to_dask_array(self) -> Array:
-        """:meth:`to_dask`, under the name that Dask looks for."""
-        return self.to_dask()
+    to_dask_array = to_dask  # the name that Dask looks for
 
     def compute(self, **options: Any) -> Any:
         """The whole matrix, on the client."""
@@ -151,13 +149,7 @@ class CodedArray(NDArrayOperatorsMixin):
         """``A.H @ y``, computed now. SciPy's solvers call this."""
         return self._compute(self.H @ y)
 
-    def matmat(self, x: Any) -> np.ndarray:
-        """:meth:`matvec` for a matrix ``x``."""
-        return self.matvec(x)
-
-    def rmatmat(self, y: Any) -> np.ndarray:
-        """:meth:`rmatvec` for a matrix ``y``."""
-        return self.rmatvec(y)
+    matmat, rmatmat = matvec, rmatvec
 
     def _compute(self, array: Array, **options: Any) -> Any:
         client = self._matrix.client

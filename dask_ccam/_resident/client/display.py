@@ -7,6 +7,8 @@ from html import escape
 from dask.utils import format_bytes
 
 from dask_ccam._resident.spec import DatasetStatus
+from dask_ccam._views.as_html import facts_table
+from dask_ccam._views.wording import count
 
 
 def as_text(title: str, facts: dict[str, object], status: DatasetStatus | str) -> str:
@@ -25,21 +27,13 @@ def as_html(title: str, facts: dict[str, object], unit: str, status: DatasetStat
     else:
         row = status["row"]
         rows |= {
-            "Layout": f"{_count(status['total'], unit)}, answered by any {row['k']} of {row['n']} workers",
+            "Layout": f"{count(status['total'], unit)}, answered by any {row['k']} of {row['n']} workers",
             "Stored": format_bytes(row["nbytes"]) + "".join(f", also as {e}" for e in status["encodings"]),
-            "Can lose now": _count(row["spare"], "worker"),
+            "Can lose now": count(row["spare"], "worker"),
             "State": status["loss"] or row["state"],
         }
         bars = _bars(status["bytes_by_worker"])
-    cells = "".join(
-        f'<tr><th>{escape(name)}</th><td style="text-align:left">{escape(str(value))}</td></tr>'
-        for name, value in rows.items()
-    )
-    return f"<div><strong>{escape(title)}</strong><table>{cells}</table>{bars}</div>"
-
-
-def _count(number: int, noun: str) -> str:
-    return f"{number} {noun}{'s' * (number != 1)}"
+    return f"<div>{facts_table(title, rows.items())}{bars}</div>"
 
 
 def _bars(bytes_by_worker: dict[str, int]) -> str:

@@ -42,17 +42,6 @@ from dask_ccam._resident.spec import (
 )
 
 
-class ReadLayer(PlaceholderLayer):
-    """The stripes of a coded matrix, as they were encoded."""
-
-    def __init__(self, matrix: CodedMatrix) -> None:
-        super().__init__(matrix.lease, "decoded", (), matrix.dtype)
-        self.matrix: CodedMatrix | None = matrix  # so that a product with this layer can be coded
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {**self.__dict__, "matrix": None}
-
-
 @dataclass(frozen=True, eq=False)
 class CodedMatrix:
     """A matrix that the workers hold in coded blocks."""
@@ -94,7 +83,7 @@ class CodedMatrix:
         return self.lease.status() or "released"
 
     def read(self) -> Array:
-        layer = ReadLayer(self)
+        layer = PlaceholderLayer(self.lease, "decoded", (), self.dtype)
         heights = [len(rows) for rows in self.scheme.view(False, self.dtype).stripes]
         for i, height in enumerate(heights):
             layer.add((i, 0), (height, self.shape[1]), 0.0, ReadRequest(i))
@@ -195,7 +184,7 @@ def scheme_for(
         return scheme
     stripe_bytes = min(chunk_bytes, int(step / stripe_copies(1, 1 + redundancy, a.dtype)))
     # A mix of k sparse pieces has the entries of them all, so it is no smaller than a copy.
-    pieces = a.npartitions if isinstance(a, Array) else a.nnz * (a.dtype.itemsize + 8) // stripe_bytes
+    pieces = a.npartitions if isinstance(a, Array) else bytes_of(a) // stripe_bytes
     return MatrixScheme(
         a.shape,
         "replication",
