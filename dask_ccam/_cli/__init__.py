@@ -7,11 +7,6 @@ from dask_ccam._cli.report import report
 from dask_ccam._cli.simulate import simulate
 
 
-@click.group()
+@click.group(commands=[demo, report, simulate])
 def ccam() -> None:
     """Linear algebra that does not wait for stragglers."""
-
-
-ccam.add_command(demo)
-ccam.add_command(report)
-ccam.add_command(simulate)

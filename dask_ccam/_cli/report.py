@@ -20,16 +20,9 @@ _FILE = click.Path(exists=True, dir_okay=False)
     help="Seconds to wait for the scheduler.",
 )
 @click.option("--tls-ca-file", type=_FILE, help="CA certificates, in PEM format.")
-@click.option("--tls-cert", type=_FILE, help="This client's certificate, in PEM format.")
-@click.option("--tls-key", type=_FILE, help="This client's private key, in PEM format.")
-def report(
-    address: str,
-    as_json: bool,
-    timeout: float,
-    tls_ca_file: str | None,
-    tls_cert: str | None,
-    tls_key: str | None,
-) -> None:
+@click.option("--tls-cert", "tls_client_cert", type=_FILE, help="This client's certificate, in PEM format.")
+@click.option("--tls-key", "tls_client_key", type=_FILE, help="This client's private key, in PEM format.")
+def report(address: str, as_json: bool, timeout: float, **files: str | None) -> None:
     """Show the stragglers of the scheduler at ADDRESS, and what was done about them."""
     from distributed import Client, Security
 
@@ -37,7 +30,6 @@ def report(
 
     if not address.strip():  # Client would start a cluster of its own
         raise click.BadParameter("it is empty", param_hint="ADDRESS")
-    files = {"tls_ca_file": tls_ca_file, "tls_client_cert": tls_cert, "tls_client_key": tls_key}
     given = {name: path for name, path in files.items() if path}
     try:
         security = Security(**given) if given else None

@@ -91,3 +91,11 @@ ON_SOCKETS = {
     ),
 }
 EFFECTS = ON_FILES | ON_SOCKETS
+
+
+def describe_effect(event: str, args: tuple[Any, ...]) -> str:
+    """Of an event in `EFFECTS`. It is "" if this one is harmless."""
+    try:
+        return EFFECTS[event](*args)
+    except Exception:  # arguments that the call itself is about to refuse
+        return ""

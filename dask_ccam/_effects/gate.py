@@ -14,7 +14,7 @@ from contextvars import ContextVar
 from types import FrameType
 from typing import Any, TypeVar
 
-from dask_ccam._effects.audit_events import ON_FILES
+from dask_ccam._effects.audit_events import ON_FILES, describe_effect
 
 T = TypeVar("T")
 
@@ -79,10 +79,7 @@ def call(func: Callable[..., T], *args: Any, before_effect: Callable[[str], None
 def _hear(event: str, args: tuple[Any, ...]) -> None:
     if event not in ON_FILES or (gate := _current.get()) is None:
         return
-    try:
-        description = ON_FILES[event](*args)
-    except Exception:  # arguments that the call itself is about to refuse
-        return
+    description = describe_effect(event, args)
     thread = threading.current_thread()
     if description and (thread not in _loops or gate.thread == thread.ident) and not _importing():
         gate.about_to(description)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import gc
 import operator
@@ -260,17 +261,7 @@ class _Search:
         if libraries.judge(str(kind.__module__), "") == "unknown":
             self.user = self.user or kind.__name__
         if kind is not instance and self.user:
-            self.attributes(instance)
-
-    def attributes(self, instance: object) -> None:
-        slots = [
-            name
-            for cls in type(instance).__mro__
-            for name, each in vars(cls).items()
-            if type(each) is MemberDescriptorType
-        ]
-        state = {name: getattr(instance, name, None) for name in slots} | getattr(instance, "__dict__", {})
-        self.each(state.values())
+            self.each(attributes_of(instance).values())
 
     def callable_object(self, func: Any) -> None:
         kind = type(func)
@@ -281,7 +272,7 @@ class _Search:
             # Such as compose, curry and np.vectorize, which keep their functions in slots or in C.
             self.each(held for held in gc.get_referents(func) if held is not kind)
         else:
-            self.attributes(func)
+            self.each(attributes_of(func).values())
 
 
 def _name(func: object) -> str:
@@ -291,6 +282,19 @@ def _name(func: object) -> str:
 def names_in(code: CodeType) -> set[str]:
     """The globals, attributes and modules that some code mentions."""
     return set(code.co_names).union(*(names_in(inner) for inner in code.co_consts if type(inner) is CodeType))
+
+
+def attributes_of(obj: Any) -> dict[str, Any]:
+    """Its slots and its dict, read without running any code of its own."""
+    found = {}
+    for cls in type(obj).__mro__:
+        for name, slot in vars(cls).items():
+            if type(slot) is MemberDescriptorType and name not in ("__dict__", "__weakref__"):
+                with contextlib.suppress(AttributeError):
+                    found[name] = slot.__get__(obj)
+    with contextlib.suppress(AttributeError):
+        found |= object.__getattribute__(obj, "__dict__")
+    return found
 
 
 @dataclass(frozen=True, slots=True)

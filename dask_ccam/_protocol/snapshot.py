@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
-from typing import Any, Literal, NotRequired, TypedDict
+from typing import Any, Literal, NotRequired, TypedDict, cast, get_type_hints
 
 from dask_ccam._clock import time
 
@@ -132,28 +132,8 @@ class Snapshot(TypedDict):
 
 def empty() -> Snapshot:
     """The report of a cluster on which nothing has happened."""
-    return Snapshot(
-        time=time(),
-        decoded_blocks=0,
-        recomputed_blocks=0,
-        refused_decodes=0,
-        rescued_tasks=0,
-        moved_tasks=0,
-        fenced_workers=0,
-        restarted_shuffles=0,
-        rebuilt_chunks=0,
-        parity_blocks=0,
-        useful_seconds=0.0,
-        redundant_seconds=0.0,
-        workers={},
-        departed={},
-        waiting=[],
-        products=[],
-        groups=[],
-        residents=[],
-        timeline=[],
-        events=[],
-    )
+    nothing = {name: kind() for name, kind in get_type_hints(Snapshot).items()}
+    return cast(Snapshot, nothing | {"time": time()})
 
 
 def to_json_types(value: Any) -> Any:

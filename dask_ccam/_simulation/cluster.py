@@ -62,7 +62,6 @@ class SimulatedRun:
     missing: list[SimulatedChunk]  # the last one is on its way
     source: int | None = None  # who sends that
     step_started: float = 0.0
-    step_ends: float = 0.0
     step: int = -1  # events of any other step are stale
 
 
@@ -155,5 +154,5 @@ class SimulatedCluster:
             attempt.source = None
 
     def _schedule(self, attempt: SimulatedRun, end: float) -> None:
-        attempt.step, attempt.step_started, attempt.step_ends = next(self._steps), self.now, end
+        attempt.step, attempt.step_started = next(self._steps), self.now
         heapq.heappush(self._events, (end, attempt.step, attempt))

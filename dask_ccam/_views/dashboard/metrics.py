@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any, get_args
 
 from dask.utils import key_split
-from prometheus_client import CollectorRegistry, Metric, generate_latest
+from prometheus_client import Metric, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.registry import Collector
 
@@ -54,9 +54,7 @@ class _SnapshotCollector(Collector):
 
 
 def exposition(snapshot: Snapshot) -> bytes:
-    registry = CollectorRegistry()
-    registry.register(_SnapshotCollector(snapshot))
-    return generate_latest(registry)
+    return generate_latest(_SnapshotCollector(snapshot))
 
 
 def _gauge(name: str, meaning: str, value: float | None) -> Metric:

@@ -18,7 +18,7 @@ import numpy as np
 from distributed import Worker
 
 from dask_ccam._compat.numba_cache import stop_caching
-from dask_ccam._effects.audit_events import EFFECTS
+from dask_ccam._effects.audit_events import EFFECTS, describe_effect
 from dask_ccam._worker.confined.state import NamedState, Opaque
 
 # Libraries start these to read, and leave them idle.
@@ -90,13 +90,8 @@ def _give_up(pipe: int, reason: Spoiled) -> NoReturn:
 
 def _explain(pipe: int, event: str, args: tuple[Any, ...]) -> None:
     """The kernel would stop most of these too, but could not say what it stopped."""
-    if describe := EFFECTS.get(event):
-        try:
-            description = describe(*args)
-        except Exception:  # arguments that the call itself is about to refuse
-            return
-        if description:
-            _give_up(pipe, Spoiled(description))
+    if event in EFFECTS and (description := describe_effect(event, args)):
+        _give_up(pipe, Spoiled(description))
 
 
 def _may_yet_act(thread: threading.Thread) -> bool:

@@ -23,7 +23,6 @@ from types import (
     FunctionType,
     GeneratorType,
     MappingProxyType,
-    MemberDescriptorType,
     MethodType,
     ModuleType,
     NoneType,
@@ -36,7 +35,7 @@ from distributed import Client, Worker, get_worker
 
 from dask_ccam._compat.task_spec import GraphNode
 from dask_ccam._effects import libraries
-from dask_ccam._effects.identity import names_in
+from dask_ccam._effects.identity import attributes_of, names_in
 from dask_ccam._effects.markers import MarkedFunction
 from dask_ccam._worker.fingerprint import fingerprint
 
@@ -91,18 +90,6 @@ def _is_stateless(obj: Any) -> bool:
     name = type(obj).__name__
     is_function = callable(obj) and hasattr(obj, "__name__")
     return is_function or name in _STATELESS or name.startswith("pybind11_detail")
-
-
-def _attributes(obj: Any) -> dict[str, Any]:
-    found = {}
-    for cls in type(obj).__mro__:
-        for name, slot in vars(cls).items():
-            if type(slot) is MemberDescriptorType and name not in ("__dict__", "__weakref__"):
-                with contextlib.suppress(AttributeError):
-                    found[name] = slot.__get__(obj)
-    with contextlib.suppress(AttributeError):
-        found |= object.__getattribute__(obj, "__dict__")
-    return found
 
 
 def _members(container: Any) -> list[Any]:
@@ -199,7 +186,7 @@ class NamedState:
         elif kind is BuiltinFunctionType:
             self._follow([obj.__self__], lasting, label)
         elif issubclass(kind, GraphNode):
-            self._follow(_attributes(obj).values(), lasting, label)
+            self._follow(attributes_of(obj).values(), lasting, label)
         else:
             self._instance(obj, lasting, label)
 
@@ -290,7 +277,7 @@ class NamedState:
                 self._watch(label, functools.partial(_members, obj))
             if type(obj) in _CONTAINERS:
                 return
-        before = _attributes(obj)
+        before = attributes_of(obj)
         if lenient:  # a library's object may work things out as they are first needed
             before = {
                 name: value for name, value in before.items() if "cache" not in name and value is not None
@@ -298,7 +285,7 @@ class NamedState:
         self._follow(before.values(), lasting, label)
 
         def read() -> list[Any]:
-            now = _attributes(obj)
+            now = attributes_of(obj)
             added = [
                 name
                 for name in now.keys() - before.keys()

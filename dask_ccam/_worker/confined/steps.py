@@ -7,6 +7,7 @@ from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
+import toolz
 from dask.typing import Key
 
 from dask_ccam._compat.shuffle import is_unpacking
@@ -79,18 +80,14 @@ class Steps:
                 values[step.key] = _LEFT_OUT
             else:
                 values[step.key] = step(values)
-        return None if self._writes else Task(None, _same, self._last)(values)
-
-
-def _same(value: Any) -> Any:
-    return value
+        return None if self._writes else Task(None, toolz.identity, self._last)(values)
 
 
 def _approach(write: Task, values: Mapping[Key, Any], declared: bool) -> None:
     """Call all of the user's code that a write would, and spoil the run if that cannot be done without it."""
     func = write.func
     if name_file := getattr(func, "name_function", None):  # of `to_parquet`
-        name_file(Task(None, _same, write.args[1])(values)[0] + func.i_offset)  # type: ignore[attr-defined]
+        name_file(Task(None, toolz.identity, write.args[1])(values)[0] + func.i_offset)  # type: ignore[attr-defined]
         func = copy.copy(func)
         func.name_function = None  # type: ignore[attr-defined]
     if inside := classify(Task(write.key, func, *write.args, **write.kwargs)).unknown:
@@ -98,7 +95,7 @@ def _approach(write: Task, values: Mapping[Key, Any], declared: bool) -> None:
     for argument in (*write.args, *write.kwargs.values()):
         if not isinstance(argument, TaskRef | DataNode):
             continue
-        value = Task(None, _same, argument)(values)
+        value = Task(None, toolz.identity, argument)(values)
         for item in value if type(value) in (list, tuple) else [value]:
             if isinstance(item, Iterator):  # a bag's functions are called only now
                 deque(item, maxlen=0)
