@@ -17,7 +17,6 @@ class Code:
     blocks of a systematic code are the plain products themselves.
     """
 
-    name: str
     left: np.ndarray  # n x rows
     right: np.ndarray  # n x columns
     systematic: bool

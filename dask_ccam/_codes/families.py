@@ -108,7 +108,7 @@ def get_code(name: str, rows: int, columns: int, redundancy: int) -> Code:
         left, right = np.ones_like(left), left * right
     if systematic:
         left, right = (np.vstack(parts) for parts in zip(_plain(rows, columns), (left, right)))
-    return Code(name, left, right, systematic)
+    return Code(left, right, systematic)
 
 
 def _why_undefined(name: str, rows: int, columns: int, redundancy: int) -> str:

@@ -59,14 +59,8 @@ def foreign_product(left: Any, right: Any, dtype: np.dtype) -> Any:
 def _sparse_product(left: Any, right: Any, dtype: np.dtype) -> Any:
     if _is_pydata_sparse(left) and _is_pydata_sparse(right):
         return (left.astype(dtype) @ right.astype(dtype)).astype(dtype)
-    if _is_scipy_sparse(left) and _is_scipy_sparse(right):
-        return _for_scipy(left, dtype) @ _for_scipy(right, dtype)
     if left.ndim > 2 or right.ndim > 2:
         return _stacked_sparse_product(left, right, dtype)
-    if left.ndim == 1 and is_sparse(left):
-        return _sparse_product(left.reshape((1, left.shape[0])), right, dtype)[0]
-    if right.ndim == 1 and is_sparse(right):
-        return _sparse_product(left, right.reshape((right.shape[0], 1)), dtype)[..., 0]
     return _for_scipy(left, dtype) @ _for_scipy(right, dtype)
 
 
@@ -82,8 +76,7 @@ def _for_scipy(matrix: Any, dtype: np.dtype) -> Any:
 
 def _stacked_sparse_product(left: Any, right: Any, dtype: np.dtype) -> np.ndarray:
     stack = np.broadcast_shapes(left.shape[:-2], right.shape[:-2])
-    columns = right.shape[-1:] if right.ndim > 1 else ()
-    out = np.empty((*stack, *left.shape[-2:-1], *columns), dtype)
+    out = np.empty((*stack, left.shape[-2], right.shape[-1]), dtype)
     for index in np.ndindex(stack):
         out[index] = _sparse_product(matrix_at(left, index), matrix_at(right, index), dtype)
     return out

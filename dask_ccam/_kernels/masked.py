@@ -40,4 +40,4 @@ def _present(chunk: Any, line: tuple[int, int]) -> np.ndarray:
     """Which elements count. Where all do, one `line` of them stands for the rest."""
     if is_masked(chunk) and np.ma.getmask(chunk).any():
         return ~np.ma.getmaskarray(chunk)
-    return np.ones(line if chunk.ndim > 1 else chunk.shape, bool)
+    return np.ones(line, bool)

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -20,8 +19,7 @@ _MIN_COMPILED_SIZE = 1024  # below it, describing the blocks to the kernel takes
 _mix = BackgroundKernel("mix")
 
 
-@dataclass(frozen=True)
-class _Mixture:
+class _Mixture(NamedTuple):
     """The arguments of `combine`, cropped and cast. Scales have one row for each block."""
 
     out: Any
@@ -31,6 +29,10 @@ class _Mixture:
     column_scales: np.ndarray | None
     out_row_scale: np.ndarray | None
     out_column_scale: np.ndarray | None
+
+    @property
+    def factors(self) -> tuple[Any, ...]:
+        return self[2:]
 
 
 def combine(
@@ -153,27 +155,16 @@ def _along_memory(mixture: _Mixture) -> tuple[_Mixture, bool]:
     return transposed, True
 
 
-def _factors_of(mixture: _Mixture) -> tuple[Any, ...]:
-    return (
-        mixture.weights,
-        mixture.row_scales,
-        mixture.column_scales,
-        mixture.out_row_scale,
-        mixture.out_column_scale,
-    )
-
-
 def _as_real(mixture: _Mixture) -> _Mixture:
     """Complex blocks with real factors are real blocks of twice the width."""
     if (
         mixture.out.dtype.kind != "c"
-        or any(map(np.iscomplexobj, _factors_of(mixture)))
+        or any(map(np.iscomplexobj, mixture.factors))
         or any(block.dtype.kind != "c" or block.strides[1] != block.itemsize for block in mixture.blocks)
     ):
         return mixture
     across, out_across = mixture.column_scales, mixture.out_column_scale
-    return replace(
-        mixture,
+    return mixture._replace(
         out=mixture.out.view(mixture.out.real.dtype),
         blocks=[block.view(block.real.dtype) for block in mixture.blocks],
         column_scales=None if across is None else across.repeat(2, axis=1),
@@ -208,7 +199,7 @@ def _mix_on_host(mixture: _Mixture) -> None:
         table = [(b.ctypes.data, *b.shape, b.strides[0], b.strides[1] // b.itemsize) for b in mixture.blocks]
         factors = [
             np.empty((0,) * ndim, out.dtype) if factor is None else factor
-            for factor, ndim in zip(_factors_of(mixture), (1, 2, 2, 1, 1))
+            for factor, ndim in zip(mixture.factors, (1, 2, 2, 1, 1))
         ]
         kernel(out, np.empty(0, source), np.array(table, np.intp), *factors)
     else:

@@ -27,7 +27,7 @@ _MIN_INTEGER_SIDE = 4
 
 
 def panel_product(lefts: Sequence[Any], rights: Sequence[Any], dtype: DTypeLike) -> Any:
-    """The sum of `np.matmul(left, right, dtype=dtype)` over the pairs, as a fresh array.
+    """The sum of `np.matmul(left, right, dtype=dtype)` over pairs of matrices or stacks, as a fresh array.
 
     For bool the sum is a logical or, and masked chunks follow `np.ma.dot`. A float16 result is rounded
     once, at the end; to add panels without rounding them first, ask for `working_dtype(dtype)`.
@@ -56,31 +56,23 @@ def add_blocks(blocks: Sequence[Any], dtype: DTypeLike) -> Any:
         raise ValueError("there are no blocks to add")
     working = working_dtype(dtype)
     first, *rest = blocks
-    if rest and type(first) is type(rest[0]) is np.ndarray and first.ndim:
+    if rest and type(first) is type(rest[0]) is np.ndarray:
         _require_same_shape(first, rest[0])
         total = np.add(first, rest.pop(0), dtype=working, casting="unsafe")
     else:
-        total = (first if hasattr(first, "astype") else _boxed(first)).astype(working)
+        total = first.astype(working)
     for block in rest:
         total = _add(total, block, working)
     return wait_for_device(_cast(total, dtype))
 
 
-def _boxed(value: object) -> np.ndarray:
-    """The bare Python object that a product of two object vectors gives, as a 0-d array."""
-    box = np.empty((), object)
-    box[()] = value
-    return box
-
-
 def _cast(total: Any, dtype: DTypeLike) -> Any:
-    total = total if hasattr(total, "dtype") else _boxed(total)
     return total if total.dtype == dtype else total.astype(dtype)
 
 
 def _require_same_shape(total: Any, term: Any) -> None:
-    if getattr(total, "shape", ()) != getattr(term, "shape", ()):
-        raise ValueError(f"cannot add blocks of shapes {np.shape(total)} and {np.shape(term)}")
+    if total.shape != term.shape:
+        raise ValueError(f"cannot add blocks of shapes {total.shape} and {term.shape}")
 
 
 def _add(total: Any, term: Any, dtype: np.dtype) -> Any:
@@ -91,8 +83,7 @@ def _add(total: Any, term: Any, dtype: np.dtype) -> Any:
     if is_masked(total) or is_masked(term):
         return masked_sum(total, term, dtype)
     has_sparse = is_sparse(total) or is_sparse(term)
-    with np.errstate(over="ignore" if dtype.kind in "iu" else None):  # scalars warn where arrays wrap
-        total = beside(total, term) + _cast(beside(term, total), dtype)
+    total = beside(total, term) + _cast(beside(term, total), dtype)
     return np.asarray(total) if has_sparse and isinstance(total, np.matrix) else total
 
 
@@ -112,10 +103,8 @@ def _dense_panel(pairs: Sequence[Pair], dtype: np.dtype) -> Any:
 
 
 def _choose_kernel(pairs: Sequence[Pair], dtype: np.dtype) -> Kernel | None:
-    """None where `np.matmul` is as good: for small chunks, vectors, long doubles and objects."""
+    """None where `np.matmul` is as good: for small or thin chunks, long doubles and objects."""
     left, right = pairs[0]
-    if left.ndim < 2 or right.ndim < 2:
-        return None
     rows, columns = left.shape[-2], right.shape[-1]
     kernel: Kernel
     if dtype.char in blas.PREFIXES:
@@ -136,7 +125,7 @@ def _choose_kernel(pairs: Sequence[Pair], dtype: np.dtype) -> Kernel | None:
 def _result_shape(pairs: Sequence[Pair]) -> tuple[int, ...]:
     shapes = set()
     for left, right in pairs:
-        if left.ndim < 2 or right.ndim < 2 or left.shape[-1] != right.shape[-2]:
+        if left.shape[-1] != right.shape[-2]:
             raise ValueError(f"cannot multiply chunks of shapes {left.shape} and {right.shape}")
         shapes.add((*np.broadcast_shapes(left.shape[:-2], right.shape[:-2]), left.shape[-2], right.shape[-1]))
     if len(shapes) > 1:

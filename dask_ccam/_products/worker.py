@@ -10,8 +10,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from dask_ccam import _events, _kernels
+from dask_ccam import _events
 from dask_ccam._codes.chunks import oriented
+from dask_ccam._kernels import add_blocks, panel_product
+from dask_ccam._kernels.strips import StripProduct, has_strips, rows_of
+from dask_ccam._kernels.triangles import pack_triangle, unpack_triangle
 from dask_ccam._worker.fingerprint import fingerprint
 
 
@@ -26,7 +29,7 @@ class Gift(NamedTuple):
 class HelpedPanel:
     """A panel of which other workers may deliver some strips while it runs. It is its task's `Listener`."""
 
-    def __init__(self, product: _kernels.StripProduct, chunks: Sequence[Any]) -> None:
+    def __init__(self, product: StripProduct, chunks: Sequence[Any]) -> None:
         self._product, self._chunks = product, chunks
         self._promised: frozenset[int] = frozenset()
         self._helpers: set[str] = set()
@@ -77,9 +80,9 @@ def multiply(
             for a, b in zip(lefts, rights)
         )
         return functools.reduce(operator.iadd, dots)
-    if _kernels.has_strips(pairs := list(zip(lefts, rights, strict=True)), result_dtype):
-        return HelpedPanel(_kernels.StripProduct(pairs, result_dtype), chunks).run()
-    return _kernels.panel_product(lefts, rights, result_dtype)
+    if has_strips(pairs := list(zip(lefts, rights, strict=True)), result_dtype):
+        return HelpedPanel(StripProduct(pairs, result_dtype), chunks).run()
+    return panel_product(lefts, rights, result_dtype)
 
 
 def multiply_strips(
@@ -93,20 +96,20 @@ def multiply_strips(
     """Part of what `multiply` makes of the same arguments."""
     inputs = [fingerprint(chunk) for chunk in (*lefts, *rights)]
     lefts, rights = _operands(lefts, rights, dtype, result_dtype, transposed)
-    rows = _kernels.rows_of(strips, len(lefts[0]))
-    values = _kernels.panel_product([left[rows] for left in lefts], rights, result_dtype)
+    rows = rows_of(strips, len(lefts[0]))
+    values = panel_product([left[rows] for left in lefts], rights, result_dtype)
     return Gift(strips, values, inputs)
 
 
 def add(partials: Sequence[Any], dtype: np.dtype, result_dtype: np.dtype) -> Any:
-    total = _kernels.add_blocks(partials, dtype)
+    total = add_blocks(partials, dtype)
     return total if result_dtype == dtype else total.astype(result_dtype)
 
 
 def multiply_triangle(*arguments: Any) -> Any:
     """`multiply` for a part of a symmetric block, which travels as one triangle."""
     part = multiply(*arguments)
-    return _kernels.pack_triangle(part) if type(part) is np.ndarray else part
+    return pack_triangle(part) if type(part) is np.ndarray else part
 
 
 def add_triangles(
@@ -114,9 +117,9 @@ def add_triangles(
 ) -> Any:
     if all(part.ndim == 1 for part in partials):
         total = add(partials, dtype, result_dtype)
-        return _kernels.unpack_triangle(total, side) if final else total
+        return unpack_triangle(total, side) if final else total
     # Some chunks are not of the type that their array declares, so their products were left whole.
-    whole = [_kernels.unpack_triangle(part, side) if part.ndim == 1 else part for part in partials]
+    whole = [unpack_triangle(part, side) if part.ndim == 1 else part for part in partials]
     return add(whole, dtype, result_dtype)
 
 
@@ -139,16 +142,13 @@ def fold(chunk: Any, piece: tuple[slice, ...] | None, groups: tuple[tuple[int, .
     return chunk.reshape(tuple(int(np.prod([next(lengths) for _ in group])) for group in groups))
 
 
-def unfold(block: Any, shape: tuple[int, ...], order: tuple[int, ...]) -> Any:
+def unfold(block: Any, splits: tuple[tuple[int, ...] | None, ...], order: tuple[int, ...]) -> Any:
+    """Each axis is split into these lengths. None keeps it, which works without knowing its length."""
+    shape = tuple(n for own, split in zip(block.shape, splits) for n in ((own,) if split is None else split))
     block = block.reshape(shape)
     if not shape:
         return block[()]
     return block if order == tuple(range(len(order))) else block.transpose(order)
-
-
-def drop_axes(block: Any, axes: tuple[int, ...], order: tuple[int, ...]) -> Any:
-    """`unfold` where no axis has to be split, which works without knowing the chunk's size."""
-    return unfold(block, tuple(n for axis, n in enumerate(block.shape) if axis not in axes), order)
 
 
 def _is_stack_of_strided_dots(left: Any, right: Any) -> bool:

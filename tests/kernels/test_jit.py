@@ -6,12 +6,13 @@ import threading
 import numpy as np
 import pytest
 
-from dask_ccam._kernels import jit, lazy_kernel
+from dask_ccam._kernels import jit
+from dask_ccam._kernels.jit import lazy_kernel
 
 SCRIPT = """
 import sys
 import numpy as np
-from dask_ccam._kernels import lazy_kernel
+from dask_ccam._kernels.jit import lazy_kernel
 
 @lazy_kernel
 def total(values):

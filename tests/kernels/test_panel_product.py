@@ -10,7 +10,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from dask_ccam import _events
-from dask_ccam._kernels import add_blocks, blas, panel_product, working_dtype
+from dask_ccam._kernels import add_blocks, blas, panel_product
+from dask_ccam._kernels.dtypes import working_dtype
 
 BLAS_TYPES = ["float32", "float64", "complex64", "complex128"]
 
@@ -80,18 +81,18 @@ def test_what_only_looks_symmetric_is_not():
 @settings(max_examples=200, derandomize=True, deadline=None, database=None)
 @given(
     stacks=st.sampled_from([((), ()), ((2,), ()), ((), (2,)), ((2, 1), (3,)), ((0,), (1,))]),
-    rows=st.sampled_from([(), (0,), (1,), (5,), (130,)]),
-    columns=st.sampled_from([(), (0,), (1,), (6,), (131,)]),
+    rows=st.sampled_from([(0,), (1,), (5,), (130,)]),
+    columns=st.sampled_from([(0,), (1,), (6,), (131,)]),
     depths=st.lists(st.sampled_from([0, 1, 9]), min_size=1, max_size=3),
     dtypes=st.tuples(*[st.sampled_from("?bBhiqQefdgFDG")] * 2),
 )
 def test_shapes_and_types_follow_numpy(stacks, rows, columns, depths, dtypes):
-    left_stack, right_stack = stacks[0] if rows else (), stacks[1] if columns else ()
+    left_stack, right_stack = stacks
     lefts = [abs(whole_numbers((*left_stack, *rows, k), seed=k)).astype(dtypes[0]) for k in depths]
     rights = [abs(whole_numbers((*right_stack, k, *columns), seed=k + 1)).astype(dtypes[1]) for k in depths]
     for chunk in lefts + rights:
         chunk.flags.writeable = False
-    expected = np.concatenate(lefts, -1) @ np.concatenate(rights, -2 if columns else 0)
+    expected = np.concatenate(lefts, -1) @ np.concatenate(rights, -2)
     assert_same(panel_product(lefts, rights, expected.dtype), expected)
 
 
@@ -116,7 +117,7 @@ def test_float16_is_rounded_once(side):
 def test_object_chunks():
     a = np.array([[Fraction(1, 3), 2**70], [5, Fraction(2, 7)]])
     assert_same(panel_product([a, a], [a, a], object), 2 * (a @ a))
-    dot = panel_product([a[0], a[1]], [a[0], a[1]], object)
+    dot = panel_product([a[:1], a[1:]], [a[:1].T, a[1:].T], object)
     assert add_blocks([dot, dot], object) == 2 * (a.ravel() @ a.ravel())
 
 
@@ -198,7 +199,7 @@ assert "numba" not in sys.modules
 
 
 @pytest.mark.parametrize("count", [1, 2, 4])
-@pytest.mark.parametrize("shape", [(), (3, 2)])
+@pytest.mark.parametrize("shape", [(6,), (3, 2)])
 @pytest.mark.parametrize("dtype", ["int8", "bool", "float32"])
 def test_add_blocks(count, shape, dtype):
     blocks = [np.asarray(40 * whole_numbers(shape, seed=seed)).astype(dtype) for seed in range(count)]

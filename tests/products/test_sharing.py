@@ -14,7 +14,8 @@ from hypothesis import strategies as st
 
 import dask_ccam
 from dask_ccam import _events
-from dask_ccam._kernels import STRIPS, blas, has_strips, strips
+from dask_ccam._kernels import STRIPS, blas, strips
+from dask_ccam._kernels.strips import has_strips
 from dask_ccam._products.scheduler.shares import Volunteer, shares
 from dask_ccam._products.worker import multiply, multiply_strips
 from dask_ccam._scheduler import costs

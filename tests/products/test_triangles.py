@@ -6,7 +6,7 @@ import scipy.sparse
 from graph_tools import assert_blocks, assert_close, optimized_tasks, plan_of, values
 
 from dask_ccam import matmul
-from dask_ccam._kernels import pack_triangle, unpack_triangle
+from dask_ccam._kernels.triangles import pack_triangle, unpack_triangle
 from dask_ccam._protocol.marks import find_marked
 from dask_ccam.testing import lose_blocks
 

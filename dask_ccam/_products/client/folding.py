@@ -65,17 +65,13 @@ class UnfoldLayer(LazyLayer):
     def tasks_for(self, blocks: Iterable[Block]) -> Tasks:
         merged = [axis for group in self.groups for axis in group]
         order = tuple(map(merged.index, range(len(merged))))
-        splits = any(len(group) > 1 for group in self.groups)
-        unused = tuple(axis for axis, group in enumerate(self.groups) if not group)
         tasks: Tasks = {}
         for block in blocks:
             key = self.key(block)
             source = TaskRef((self.source, *(self._flat_index(block, group) for group in self.groups)))
-            if splits:
-                shape = tuple(self.chunks[axis][block[axis]] for axis in merged)
-                tasks[key] = Task(key, chunk_functions.unfold, source, shape, order)
-            else:
-                tasks[key] = Task(key, chunk_functions.drop_axes, source, unused, order)
+            lengths = (tuple(self.chunks[axis][block[axis]] for axis in group) for group in self.groups)
+            splits = tuple(None if len(split) == 1 else split for split in lengths)
+            tasks[key] = Task(key, chunk_functions.unfold, source, splits, order)
         return tasks
 
     def _flat_index(self, block: Block, group: tuple[int, ...]) -> int:
