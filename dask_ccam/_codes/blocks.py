@@ -17,7 +17,7 @@ from dask_ccam._codes.chunks import Chunks, cast, oriented
 from dask_ccam._codes.errors import InaccurateDecode
 from dask_ccam._codes.scheme import Scheme
 from dask_ccam._kernels import add_blocks, panel_product
-from dask_ccam._kernels.foreign import matrix_at
+from dask_ccam._kernels.foreign import in_type, matrix_at
 from dask_ccam._kernels.masked import is_masked
 
 
@@ -103,15 +103,10 @@ def add(scheme: Scheme, parts: Sequence[Any]) -> Any:
         return Parity(parts[0].stack, [add_matrices(same) for same in zip(*(p.matrices for p in parts))])
 
 
-def finish(scheme: Scheme, product: Any) -> Any:
-    """From the working type to the result's."""
-    return product if product.dtype == scheme.dtype else product.astype(scheme.dtype)
-
-
 def decode(scheme: Scheme, target: int, arrived: Sequence[int], blocks: Sequence[Any]) -> Any:
     """Plain product `target` from the blocks that `Scheme.choose` picked. May raise `InaccurateDecode`."""
     if scheme.plain(arrived[0]) == target:
-        return finish(scheme, blocks[0])
+        return in_type(blocks[0], scheme.dtype)
     if any(isinstance(block, Parity) and block.masked for block in blocks):
         raise InaccurateDecode("the group has masked chunks")
     stack = next(block.stack for block in blocks if isinstance(block, Parity))
@@ -126,4 +121,4 @@ def decode(scheme: Scheme, target: int, arrived: Sequence[int], blocks: Sequence
                 decoded.append(floating.decode(scheme.code, target, shape, arrived, matrices))
     if not decoded:
         return np.empty((*stack, *shape), scheme.dtype)
-    return finish(scheme, np.stack(decoded).reshape(*stack, *shape) if stack else decoded[0])
+    return in_type(np.stack(decoded).reshape(*stack, *shape) if stack else decoded[0], scheme.dtype)

@@ -9,6 +9,7 @@ import sys
 from typing import Any
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 
 def _is_scipy_sparse(chunk: Any) -> bool:
@@ -41,6 +42,11 @@ def beside(array: Any, other: Any) -> Any:
     return np.asarray(array, like=other) if isinstance(array, np.ndarray) and is_on_device(other) else array
 
 
+def in_type(chunk: Any, dtype: DTypeLike) -> Any:
+    """Not every library's `astype` takes `copy=False`."""
+    return chunk if chunk.dtype == dtype else chunk.astype(dtype)
+
+
 def to_host(small: Any) -> np.ndarray:
     return small.get() if is_on_device(small) else small
 
@@ -50,7 +56,7 @@ def foreign_product(left: Any, right: Any, dtype: np.dtype) -> Any:
     if is_sparse(left) or is_sparse(right):
         return _sparse_product(left, right, dtype)
     left, right = beside(left, right), beside(right, left)
-    left, right = (x if x.dtype == dtype else x.astype(dtype) for x in (left, right))
+    left, right = in_type(left, dtype), in_type(right, dtype)
     if dtype.kind == "b" and is_on_device(left):
         return (left.astype(np.float32) @ right.astype(np.float32)) != 0
     return np.matmul(left, right)

@@ -12,7 +12,7 @@ from dask_ccam._events import checkpoint
 from dask_ccam._kernels import blas
 from dask_ccam._kernels.dtypes import working_dtype
 from dask_ccam._kernels.floats import float_product
-from dask_ccam._kernels.foreign import beside, foreign_product, is_sparse, matrix_at, wait_for_device
+from dask_ccam._kernels.foreign import beside, foreign_product, in_type, is_sparse, matrix_at, wait_for_device
 from dask_ccam._kernels.integers import bool_product, integer_product
 from dask_ccam._kernels.masked import is_masked, masked_product, masked_sum
 from dask_ccam._kernels.pieces import Pair
@@ -47,7 +47,7 @@ def panel_product(lefts: Sequence[Any], rights: Sequence[Any], dtype: DTypeLike)
             else:
                 product = foreign_product(left, right, working)
             total = product if total is None else _add(total, product, working)
-    return wait_for_device(_cast(total, dtype))
+    return wait_for_device(in_type(total, dtype))
 
 
 def add_blocks(blocks: Sequence[Any], dtype: DTypeLike) -> Any:
@@ -63,11 +63,7 @@ def add_blocks(blocks: Sequence[Any], dtype: DTypeLike) -> Any:
         total = first.astype(working)
     for block in rest:
         total = _add(total, block, working)
-    return wait_for_device(_cast(total, dtype))
-
-
-def _cast(total: Any, dtype: DTypeLike) -> Any:
-    return total if total.dtype == dtype else total.astype(dtype)
+    return wait_for_device(in_type(total, dtype))
 
 
 def _require_same_shape(total: Any, term: Any) -> None:
@@ -83,7 +79,7 @@ def _add(total: Any, term: Any, dtype: np.dtype) -> Any:
     if is_masked(total) or is_masked(term):
         return masked_sum(total, term, dtype)
     has_sparse = is_sparse(total) or is_sparse(term)
-    total = beside(total, term) + _cast(beside(term, total), dtype)
+    total = beside(total, term) + in_type(beside(term, total), dtype)
     return np.asarray(total) if has_sparse and isinstance(total, np.matrix) else total
 
 

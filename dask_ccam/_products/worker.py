@@ -13,6 +13,7 @@ import numpy as np
 from dask_ccam import _events
 from dask_ccam._codes.chunks import oriented
 from dask_ccam._kernels import add_blocks, panel_product
+from dask_ccam._kernels.foreign import in_type
 from dask_ccam._kernels.strips import StripProduct, has_strips, rows_of
 from dask_ccam._kernels.triangles import pack_triangle, unpack_triangle
 from dask_ccam._worker.fingerprint import fingerprint
@@ -102,8 +103,7 @@ def multiply_strips(
 
 
 def add(partials: Sequence[Any], dtype: np.dtype, result_dtype: np.dtype) -> Any:
-    total = add_blocks(partials, dtype)
-    return total if result_dtype == dtype else total.astype(result_dtype)
+    return in_type(add_blocks(partials, dtype), result_dtype)
 
 
 def multiply_triangle(*arguments: Any) -> Any:
@@ -171,5 +171,5 @@ def _operands(
     transposed: tuple[bool, bool],
 ) -> tuple[Sequence[Any], Sequence[Any]]:
     if result_dtype != dtype:
-        lefts, rights = ([x.astype(dtype, copy=False) for x in side] for side in (lefts, rights))
+        lefts, rights = ([in_type(x, dtype) for x in side] for side in (lefts, rights))
     return oriented(lefts, rights, transposed)

@@ -13,6 +13,7 @@ from dask_ccam._codes import InaccurateDecode
 from dask_ccam._codes import blocks as arithmetic
 from dask_ccam._codes.scheme import Scheme
 from dask_ccam._compat.task_spec import GraphNode
+from dask_ccam._kernels.foreign import in_type
 from dask_ccam._products.coding.group import Group
 from dask_ccam._products.coding.race import CodedRace, refs
 from dask_ccam._protocol.marks import MarkedTask
@@ -63,4 +64,4 @@ def static_tasks(group: Group, redundancy: int, name: str, lost: Collection[int]
 
 
 def _recompute(scheme: Scheme, lefts: Sequence[Any], rights: Sequence[Any]) -> Any:
-    return arithmetic.finish(scheme, arithmetic.plain_product(scheme, lefts, rights))
+    return in_type(arithmetic.plain_product(scheme, lefts, rights), scheme.dtype)
