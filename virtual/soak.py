@@ -14,7 +14,14 @@ from virtual.cluster import VirtualCluster
 from virtual.loop import Hang
 from virtual.storm import Storm
 
-CONFIG = {"ccam.fence-after": "1s", "ccam.repair-delay": "1s"}
+# What is rare with the defaults is common with some of these.
+SETTINGS: dict[str, list[object]] = {
+    "ccam.fence-after": ["0.3s", "1s", "3s"],
+    "ccam.repair-delay": ["0s", "1s", "10s"],
+    "distributed.scheduler.active-memory-manager.interval": ["20ms", "200ms", "2s"],
+    "distributed.scheduler.work-stealing-interval": ["100ms", "1s"],
+    "distributed.scheduler.worker-saturation": [1.1, 1.1, "inf"],
+}
 
 
 class Outcome(NamedTuple):
@@ -34,7 +41,8 @@ class Outcome(NamedTuple):
 def run(seed: int) -> Outcome:
     rng, job, failure = random.Random(seed), jobs.JOBS[seed % len(jobs.JOBS)], ""
     size, nthreads = rng.randint(4, 6), rng.choice([1, 1, 2])
-    cluster = VirtualCluster(size, nthreads, seed=seed, nannies=True, flops=jobs.FLOPS, config=CONFIG)
+    config = {name: rng.choice(values) for name, values in SETTINGS.items()}
+    cluster = VirtualCluster(size, nthreads, seed=seed, nannies=True, flops=jobs.FLOPS, config=config)
     with quiet(), cluster:
         storm = Storm(cluster, random.Random(rng.random()))
         try:

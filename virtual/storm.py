@@ -60,7 +60,7 @@ class Storm(SchedulerPlugin):
             ws = self.cluster.scheduler.tasks[key].processing_on
             if address := ws.address if ws else details.get("worker"):
                 if 0 in self._countdowns:
-                    self._after(self._rng.choice([0, 0, 0.002, 0.01]), self._strike, address)
+                    self._after(self._rng.choice([0, 0, 0.002, 0.01, 0.04]), self._strike, address)
                 self._countdowns = [count - 1 for count in self._countdowns if count]
 
     def _after(self, seconds: float, action: Callable[..., None], *args: Any) -> None:
@@ -85,6 +85,9 @@ class Storm(SchedulerPlugin):
             self.killed += [process] * (fault is _kill)
         self.cluster.note(f"FAULT {fault.__name__[1:]} {process.name} for {seconds} s")
         self._troubled.add(process)
+        if rng.random() < 0.5:  # the victim may then have the last copies of what it has fetched
+            tidy = self.cluster.scheduler.extensions["amm"].run_once
+            self.cluster.loop.call_soon(tidy, context=self.cluster.scheduler.process.context())
         mend = fault(self.cluster, victim, rng)
 
         def undo() -> None:
