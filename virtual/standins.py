@@ -27,6 +27,7 @@ from distributed.comm.registry import backends
 
 import dask_ccam
 from dask_ccam import _events
+from dask_ccam import _tuning as tuning
 from dask_ccam._protect import nanny
 from dask_ccam._protocol.marks import find_marked
 from dask_ccam._worker import agent, watchdog
@@ -187,7 +188,7 @@ def installed(
 
     async def probe(address: str) -> str:
         try:
-            return await asyncio.wait_for(network.knock(parse_address(address)[1]), nanny.PROBE_TIMEOUT)
+            return await asyncio.wait_for(network.knock(parse_address(address)[1]), tuning.KNOCK_TIMEOUT)
         except TimeoutError:
             return "silent"
 

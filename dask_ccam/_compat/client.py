@@ -12,6 +12,7 @@ import distributed.client
 from dask.typing import Key
 from distributed import Client
 
+from dask_ccam import _tuning as tuning
 from dask_ccam._compat.patches import Patches, ProcessPatches
 
 PRIVATE_NAMES = (
@@ -20,8 +21,6 @@ PRIVATE_NAMES = (
     "distributed.client:Client._send_to_scheduler_safe(msg)",
     "distributed.client:gather_from_workers(who_has, rpc, ...)",
 )
-
-DIRECT_PATIENCE = 0.25  # most gathers are over by then, and cost no question to the scheduler
 
 
 @ProcessPatches
@@ -83,7 +82,7 @@ def watched_gathers(patches: Patches, question: str) -> None:
     async def watched(who_has: Mapping[Key, Collection[str]], rpc: Any, **options: Any) -> Any:
         fetch = asyncio.ensure_future(gather(who_has, rpc, **options))
         try:
-            await asyncio.wait([fetch], timeout=DIRECT_PATIENCE)
+            await asyncio.wait([fetch], timeout=tuning.SLOW_TICK)  # most are over by then, and ask nothing
             client = None if fetch.done() else next((c for c in Client._instances if c.rpc is rpc), None)
             while client and client.scheduler and client.scheduler.address in watched_gathers.users:
                 try:
@@ -92,7 +91,7 @@ def watched_gathers(patches: Patches, question: str) -> None:
                     break
                 if stuck and not fetch.done():
                     return {}, list(who_has), [], []
-                if (await asyncio.wait([fetch], timeout=0.1))[0]:
+                if (await asyncio.wait([fetch], timeout=tuning.RETRY_PAUSE))[0]:
                     break
             return await fetch
         finally:

@@ -10,6 +10,7 @@ import dask.config
 from dask.utils import format_bytes, parse_bytes
 from distributed.scheduler import TaskState
 
+from dask_ccam import _tuning as tuning
 from dask_ccam._clock import monotonic, time
 from dask_ccam._products.marks import ProductTerms
 from dask_ccam._promotion import policy
@@ -22,10 +23,6 @@ from dask_ccam._resident.scheme import MatrixScheme, auto_redundancy
 from dask_ccam._resident.spec import PROMOTED, CodedSpec, count_domains
 from dask_ccam._scheduler.history import History
 from dask_ccam._scheduler.side import SideTasks
-
-MAX_COUNTED = 200  # matrices whose uses are remembered
-PAUSE = 60.0  # seconds without promotions, after one had to be given up
-REVIEW_SECONDS = 0.2
 
 
 @dataclass(frozen=True)
@@ -68,10 +65,10 @@ class Promotions:
         if matrix in self.by_matrix or not (dense and all(map(_is_persisted, chunks))):
             return
         uses = self._uses[hash(matrix)] = self._uses.pop(hash(matrix), 0) + 1
-        if len(self._uses) > MAX_COUNTED:
+        if len(self._uses) > tuning.HISTORY:
             del self._uses[next(iter(self._uses))]
         if (
-            uses >= policy.MIN_USES
+            uses >= tuning.PROMOTE_AFTER
             and monotonic() >= self._paused_until
             and (spec := self._plan(matrix, terms.code))
         ):
@@ -118,9 +115,9 @@ class Promotions:
             elif pressed or any(group.lost for group in promotion.encoding.groups):
                 why = "a worker is short of memory" if pressed else "its blocks are lost"
                 self.history.note(time(), "", f"{promotion.name} is given up: {why}")
-                self._paused_until = now + PAUSE
+                self._paused_until = now + tuning.LONGEST_PAUSE
                 self._drop(matrix)
-        self._next_review = now + max(REVIEW_SECONDS, 50 * (monotonic() - now))
+        self._next_review = now + max(tuning.SLOW_TICK, (monotonic() - now) / tuning.UPKEEP_SHARE)
 
     def _drop(self, matrix: ChunkedMatrix) -> None:
         self._uses.pop(hash(matrix), None)

@@ -16,6 +16,7 @@ import numpy as np
 from dask.typing import Key
 from distributed.scheduler import TaskState
 
+from dask_ccam import _tuning as tuning
 from dask_ccam._clock import monotonic
 from dask_ccam._compat.scheduler import HOLD, UNFINISHED, Placement
 from dask_ccam._compat.task_spec import DataNode, List, Task, TaskRef
@@ -29,7 +30,7 @@ from dask_ccam._protocol.snapshot import Snapshot
 from dask_ccam._resident.scheduler.extension import ResidentExtension
 from dask_ccam._resident.scheduler.layout import WorkerSets
 from dask_ccam._resident.scheduler.races import ProductRace
-from dask_ccam._resident.spec import EMBEDDED_BYTES, ProductRequest
+from dask_ccam._resident.spec import ProductRequest
 from dask_ccam._resident.worker import join_operand
 from dask_ccam._scheduler.costs import Costs
 from dask_ccam._scheduler.extension import Extension
@@ -38,8 +39,6 @@ from dask_ccam._scheduler.race.delivery import Deliveries, Delivery
 from dask_ccam._scheduler.race.races import Races
 from dask_ccam._scheduler.race.running import RunningRace
 from dask_ccam._scheduler.tasks import Note, TaskRecord
-
-RUN_BYTES = 32 * 2**20  # of the result that one worker decodes at a time
 
 
 class BlockRun(Delivery[WorkerSets]):
@@ -79,7 +78,7 @@ class BlockRun(Delivery[WorkerSets]):
         chunks = [ts for key in block.operand if (ts := self._store.scheduler.tasks.get(key))]
         values = [ts.run_spec.value for ts in chunks if isinstance(ts.run_spec, DataNode)]
         literal = len(values) == len(block.operand) and all(type(value) is np.ndarray for value in values)
-        if literal and sum(value.nbytes for value in values) <= EMBEDDED_BYTES:
+        if literal and sum(value.nbytes for value in values) <= tuning.EMBEDDED_BYTES:
             return join_operand(values, block.operand_transposed)
         at_hand = (
             ts.who_has or ts.state in UNFINISHED or self._costs.redo_seconds(ts) is not None for ts in chunks
@@ -111,7 +110,7 @@ def _runs(blocks: Sequence[OutputBlock]) -> Iterator[list[OutputBlock]]:
     for block in sorted(blocks, key=lambda block: block.rows.start):
         columns[tuple(block.operand)].append(block)
     for column in columns.values():
-        count = max(1, RUN_BYTES // max(block.tree[-1][1].nbytes for block in column))
+        count = max(1, tuning.DECODE_BYTES // max(block.tree[-1][1].nbytes for block in column))
         yield from (column[first : first + count] for first in range(0, len(column), count))
 
 

@@ -7,12 +7,11 @@ from dataclasses import dataclass
 from dask.typing import Key
 from distributed.scheduler import TaskState
 
+from dask_ccam import _tuning as tuning
 from dask_ccam._clock import monotonic
 from dask_ccam._scheduler.effects.hazards import Hazards
 from dask_ccam._scheduler.side import SideTasks
 from dask_ccam._scheduler.tasks import TrackedTasks
-
-LAPSE = 1.5  # seconds after which an errand that nobody has asked for again is dropped
 
 
 @dataclass(eq=False)
@@ -60,7 +59,7 @@ class Errands:
 
     def review(self) -> None:
         for errands in (self._trials, self._kept):
-            lapsed = [ts for ts, (_, asked) in errands.items() if monotonic() > asked + LAPSE]
+            lapsed = [ts for ts, (_, asked) in errands.items() if monotonic() > asked + tuning.LAPSE]
             self.side.release([errands.pop(ts)[0] for ts in lapsed])
 
     def clear(self) -> None:

@@ -7,6 +7,7 @@ from functools import partial
 
 from distributed.scheduler import TaskState, WorkerState
 
+from dask_ccam import _tuning as tuning
 from dask_ccam._clock import monotonic
 from dask_ccam._compat.scheduler import SchedulerAdapter
 from dask_ccam._config import read_flag, read_seconds
@@ -22,9 +23,6 @@ from dask_ccam._scheduler.health.agents import Agents
 from dask_ccam._scheduler.health.profiles import Profiles
 from dask_ccam._scheduler.plugin import StragglerPlugin
 from dask_ccam._scheduler.tasks import Submission
-
-LATE_PULSES = 1.5
-REVIEW_SHARE = 0.05  # of the scheduler's time
 
 
 def _protects_all() -> bool:
@@ -89,11 +87,11 @@ class ProtectExtension(Extension):
         self._shuffles.review(self._fences.evicted)
         self._fences.review()
         self._errands.review()
-        self._next_review = now + min(0.5, (monotonic() - now) / REVIEW_SHARE)
+        self._next_review = now + min(0.5, (monotonic() - now) / tuning.UPKEEP_SHARE)
 
     def _is_late(self, worker: str) -> bool:
         silence = monotonic() - self._profiles.workers[worker].heard
-        return bool(self._running) and silence > LATE_PULSES * self._agents.interval
+        return bool(self._running) and silence > tuning.LATE_PULSES * self._agents.interval
 
     def _look_into_late_workers(self) -> None:
         for worker, state in self._nannies.states.items():

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from distributed.scheduler import TaskState, WorkerState
 
+from dask_ccam import _tuning as tuning
 from dask_ccam._clock import time
 from dask_ccam._compat.leases import free_leases, leases_of
 from dask_ccam._compat.scheduler import SchedulerAdapter
@@ -13,7 +14,7 @@ from dask_ccam._config import read_seconds
 from dask_ccam._protect import nanny, policy
 from dask_ccam._protect.errands import Errands
 from dask_ccam._protect.losses import Losses
-from dask_ccam._protect.nannies import MIN_STILL, Nannies, NannyState
+from dask_ccam._protect.nannies import Nannies, NannyState
 from dask_ccam._protect.shuffles import Shuffles
 from dask_ccam._protocol import messages
 from dask_ccam._scheduler.effects.policy import Hazard
@@ -93,7 +94,7 @@ class Fences:
             return f"its worker is ended after {min(limits):g} s of silence"
         elif state.stirred is None:
             return "its worker's nanny does not answer"
-        elif state.still_for < MIN_STILL:
+        elif state.still_for < tuning.MIN_STILL:
             return "its worker is busy, perhaps under the GIL"
         else:
             self.nannies.start(state, self._fence, True)

@@ -12,6 +12,7 @@ from typing import Any
 from distributed.comm import get_address_host
 from distributed.scheduler import WorkerState
 
+from dask_ccam import _tuning as tuning
 from dask_ccam._clock import monotonic
 from dask_ccam._compat.scheduler import SchedulerAdapter
 from dask_ccam._protect import nanny, policy
@@ -19,12 +20,6 @@ from dask_ccam._protect.policy import Activity
 from dask_ccam._protocol import messages
 from dask_ccam._scheduler.boundary import ErrorBoundary
 from dask_ccam._scheduler.health.profiles import Profiles
-
-SAMPLE = 0.05  # seconds between two readings of a late worker's counters
-SLOW_SAMPLE = 0.25  # once it has been found silent
-MIN_STILL = 0.2
-LEASE_PATIENCE = 10.0  # seconds that a write waits for its lease, before it starts without one
-LEASE_LINGER = 5.0
 
 
 @dataclass(eq=False)
@@ -86,7 +81,7 @@ class Nannies:
             try:
                 await job(state, *args)
             except OSError:
-                await asyncio.sleep(SLOW_SAMPLE)
+                await asyncio.sleep(tuning.SLOW_TICK)
             except Exception as error:
                 self._boundary.failed(error)
             finally:
@@ -101,7 +96,7 @@ class Nannies:
                 await self._adapter.add_plugin(state.address, nanny.NannyAgent())
                 state.hired = True
             except OSError:
-                await asyncio.sleep(0.5)
+                await asyncio.sleep(tuning.RETRY_PAUSE)
             except Exception as error:
                 state.error = repr(error)
 
@@ -118,11 +113,11 @@ class Nannies:
         if state is None or state.error or not self.is_remote(state):
             return
         state.offer = min(seconds, state.offer) if state.lease else seconds
-        state.wanted_until = monotonic() + LEASE_LINGER
+        state.wanted_until = monotonic() + tuning.LEASE_LINGER
         if not state.lease:
             self.start(state, self._lease)
             if not state.hopeless:
-                await asyncio.wait([state.jobs["_lease"]], timeout=LEASE_PATIENCE)
+                await asyncio.wait([state.jobs["_lease"]], timeout=tuning.LONGEST_WAIT)
                 state.hopeless = not state.lease
 
     async def _lease(self, state: NannyState) -> None:
@@ -138,7 +133,7 @@ class Nannies:
             ):
                 state.lease, state.renewed, state.hopeless = seconds, monotonic(), False
         finally:
-            state.wanted_until = monotonic() + LEASE_LINGER
+            state.wanted_until = monotonic() + tuning.LEASE_LINGER
 
     def _renew(self, worker: str, pid: int) -> float:
         """The verdict on a worker whose nanny asks."""
@@ -175,7 +170,9 @@ class Nannies:
                 if before and policy.waits_for_the_gil(before, now) and monotonic() < excused_until:
                     self._profiles.hear(excused := monotonic(), worker)
                 before = now
-                await asyncio.sleep(SLOW_SAMPLE if self._profiles.state(worker) == "unresponsive" else SAMPLE)
+                await asyncio.sleep(
+                    tuning.SLOW_TICK if self._profiles.state(worker) == "unresponsive" else tuning.TICK
+                )
         finally:
             state.stirred, state.still_for = None, 0.0
 
@@ -185,7 +182,7 @@ class Nannies:
                 asked = monotonic()
                 if await nanny.probe(state.address) != "silent":
                     state.out_of_reach = None
-                    await asyncio.sleep(nanny.PROBE_TIMEOUT)
+                    await asyncio.sleep(tuning.KNOCK_TIMEOUT)
                 else:
                     state.out_of_reach = state.out_of_reach or asked
                     await asyncio.sleep(0.01)

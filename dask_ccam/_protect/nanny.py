@@ -13,6 +13,7 @@ import psutil
 from distributed import Nanny, NannyPlugin
 from distributed.comm import get_address_host_port
 
+from dask_ccam import _tuning as tuning
 from dask_ccam._clock import monotonic
 from dask_ccam._protect import policy
 from dask_ccam._protect.policy import Activity
@@ -26,10 +27,6 @@ LEASE = "ccam_lease"
 RENEW = "ccam_renew"  # to the scheduler, which answers with seconds, with 0 for no more, or with END
 END = -1.0
 
-PROBE_TIMEOUT = 0.5
-POLL = 0.1
-PATIENCE = 2.0, 16.0  # seconds for a renewal, at first and at most
-REFUSALS = 3  # in a row show that the scheduler's process has ended
 
 _ZARR_SCRAP = re.compile(r"\.[0-9a-f]{32}\.partial$")  # a chunk that it has yet to rename
 
@@ -37,7 +34,7 @@ _ZARR_SCRAP = re.compile(r"\.[0-9a-f]{32}\.partial$")  # a chunk that it has yet
 async def probe(address: str) -> Literal["open", "refused", "silent"]:
     """A host's kernel answers even while the process is busy or stopped."""
     try:
-        async with asyncio.timeout(PROBE_TIMEOUT):
+        async with asyncio.timeout(tuning.KNOCK_TIMEOUT):
             _, writer = await asyncio.open_connection(*get_address_host_port(address))
     except OSError as error:
         return "refused" if isinstance(error, ConnectionRefusedError) else "silent"
@@ -136,7 +133,7 @@ class NannyAgent(NannyPlugin):
         expiry = monotonic() + seconds
         while seconds > 0 and not _has_ended(process):
             if not self._suspended:
-                await asyncio.sleep(min(seconds / policy.RENEWALS, expiry - monotonic()))
+                await asyncio.sleep(min(seconds / tuning.RENEWALS, expiry - monotonic()))
             renewal = asyncio.ensure_future(self._renew(worker, process))
             try:
                 await asyncio.wait([renewal], timeout=max(0.0, expiry - monotonic()))
@@ -163,9 +160,10 @@ class NannyAgent(NannyPlugin):
 
     async def _renew(self, worker: str, process: psutil.Process) -> tuple[float, float]:
         """When the scheduler was asked, and its answer."""
-        patience, refusals = PATIENCE[0], 0
-        # A worker that loses its scheduler closes, which a suspended one cannot.
-        while not (_has_ended(process) or (self._suspended and refusals >= REFUSALS)):
+        least, most = tuning.RENEWAL_PATIENCE
+        patience, refusals = least, 0
+        # Refusals in a row show that the scheduler has ended. A worker then closes, unless suspended.
+        while not (_has_ended(process) or (self._suspended and refusals >= tuning.MAX_MISHAPS)):
             asked = monotonic()
             try:
                 async with asyncio.timeout(patience):
@@ -175,6 +173,6 @@ class NannyAgent(NannyPlugin):
             except OSError:
                 answer = await probe(self._nanny.scheduler_addr)
             refusals = refusals + 1 if answer == "refused" else 0
-            patience = min(2 * patience, PATIENCE[1]) if answer == "open" else PATIENCE[0]
-            await asyncio.sleep(POLL)
+            patience = min(2 * patience, most) if answer == "open" else least
+            await asyncio.sleep(tuning.RETRY_PAUSE)
         return monotonic(), END

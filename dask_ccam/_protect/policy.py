@@ -6,20 +6,7 @@ import math
 from collections.abc import Mapping
 from typing import NamedTuple
 
-# A thread that waits for the GIL wakes every 5 ms. An event loop that is stopped or stuck never does.
-GIL_WAKES = 60.0  # a second
-MIN_EXCUSE = 10.0
-EXCUSE_FACTOR = 4.0
-
-RENEWALS = 4  # in the life of a lease
-RENEWALS_PER_SECOND = 200  # over the whole cluster, at most
-MIN_LEASE = 1.0
-LEASE_MARGIN = 0.5  # for the nanny to suspend its worker
-CLOCK_DRIFT = 0.05
-
-MIN_RESTART_WAIT = 0.5
-RESTART_PRICE = 0.25  # share of a restart's cost that a straggler must have lost first
-SLOTS = 4  # of a shuffle's outputs, for a worker at full speed
+from dask_ccam import _tuning as tuning
 
 
 class Activity(NamedTuple):
@@ -35,26 +22,26 @@ def is_still(before: Activity, after: Activity) -> bool:
 
 
 def waits_for_the_gil(before: Activity, after: Activity) -> bool:
-    return after.wakes - before.wakes > GIL_WAKES * (after.clock - before.clock)
+    return after.wakes - before.wakes > tuning.GIL_WAKES * (after.clock - before.clock)
 
 
 def longest_excuse(usual_seconds: float) -> float:
     """How long a task may hold the GIL before its worker counts as silent."""
-    return max(MIN_EXCUSE, EXCUSE_FACTOR * usual_seconds)
+    return max(tuning.GIL_EXCUSE, tuning.OVERDUE_FACTOR * usual_seconds)
 
 
 def lease_seconds(fence_after: float, workers: int) -> float:
-    return max(fence_after, MIN_LEASE, RENEWALS * workers / RENEWALS_PER_SECOND)
+    return max(fence_after, tuning.MIN_LEASE, tuning.RENEWALS * workers / tuning.RENEWALS_PER_SECOND)
 
 
 def lease_is_over(out_of_reach: float, lease: float) -> bool:
     """Whether a nanny that has been out of reach for so long has surely stopped any write."""
-    return out_of_reach > lease * (1 + CLOCK_DRIFT) + LEASE_MARGIN
+    return out_of_reach > lease * (1 + tuning.CLOCK_DRIFT) + tuning.LEASE_MARGIN
 
 
 def output_slots(speeds: Mapping[str, float]) -> list[str]:
     """The workers, each as often as its share of a shuffle's outputs asks."""
-    slots = {worker: max(1, round(SLOTS * speed)) for worker, speed in speeds.items()}
+    slots = {worker: max(1, round(tuning.SHUFFLE_SLOTS * speed)) for worker, speed in speeds.items()}
     common = math.gcd(*slots.values())
     return [worker for worker, count in slots.items() for _ in range(count // common)]
 
@@ -66,6 +53,6 @@ def worth_restarting(waited: float, speed: float, redo: float, left: float, rest
     Every restart doubles the patience, so that a shuffle ends on any cluster.
     """
     lost = waited * (1 - speed)
-    if lost < max(MIN_RESTART_WAIT, RESTART_PRICE * redo) * 2.0 ** min(restarts, 30):
+    if lost < max(tuning.RESTART_FLOOR, tuning.RESTART_PRICE * redo) * 2.0 ** min(restarts, 30):
         return False
     return not speed or max(lost, left * (1 / speed - 1)) > redo

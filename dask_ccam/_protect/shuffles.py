@@ -12,6 +12,7 @@ from dataclasses import dataclass
 
 from distributed.scheduler import TaskState, WorkerState
 
+from dask_ccam import _tuning as tuning
 from dask_ccam._clock import monotonic, time
 from dask_ccam._compat.scheduler import UNFINISHED, SchedulerAdapter, has_run
 from dask_ccam._compat.shuffle import ActiveShuffle, ShuffleAdapter, is_barrier, keeps_shards
@@ -30,7 +31,6 @@ from dask_ccam._scheduler.rescue.waits import Waits
 from dask_ccam._scheduler.tasks import Note, TrackedTasks
 
 AGAIN = "its inputs are being computed again"
-RECONSIDER = 1.0  # seconds; finding that a restart is not safe means reading a whole lineage
 
 
 @dataclass(slots=True)
@@ -222,7 +222,7 @@ class Shuffles:
         redo = self.costs.redo(transfers, through_shuffles=True)
         why = redo.reason if isinstance(redo, Hazard) else self._vet(transfers, any(map(has_run, outputs)))
         if isinstance(redo, Hazard):
-            self._next_attempt = monotonic() + RECONSIDER
+            self._next_attempt = monotonic() + tuning.RECONSIDER
         return why and f"the shuffle cannot restart: {why}"
 
     def _can_withdraw(self, ts: TaskState) -> bool:

@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from dask.typing import Key
 from distributed.scheduler import TaskState
 
+from dask_ccam import _tuning as tuning
 from dask_ccam._clock import monotonic
 from dask_ccam._compat.task_spec import GraphNode, TaskRef
 from dask_ccam._protocol.marks import Mark, MarkedTask
@@ -16,8 +17,6 @@ from dask_ccam._rechunk.sources import Sources
 from dask_ccam._rechunk.worker import cut_pieces, join_pieces
 from dask_ccam._scheduler.race.delivery import Delivery
 from dask_ccam._scheduler.race.running import RunningRace
-
-_FIRST_PAUSE = 0.05  # doubled with each new plan, in case it is the cutting that silences workers
 
 
 class PieceRace(Race):
@@ -86,7 +85,8 @@ class OwedChunk(Delivery[Sources]):
             return None
         old = self._old_chunks()
         self._decoded = [old[i] for i in plan.recovered]
-        self._replan_at = monotonic() + _FIRST_PAUSE * (2 ** min(self._replans, 12) - 1)
+        # The pause doubles with each new plan, in case it is the cutting that silences workers.
+        self._replan_at = monotonic() + tuning.TICK * (2 ** min(self._replans, 12) - 1)
         self.recomputes = any(not sources.is_held(b.keys[0]) for b in plan.bundles if not b.home)
         return PieceRace(self.key, self._task.mark, plan, name, self._epoch)
 

@@ -9,6 +9,7 @@ from collections import defaultdict
 from dask.typing import Key
 from distributed.scheduler import TaskState
 
+from dask_ccam import _tuning as tuning
 from dask_ccam._clock import monotonic
 from dask_ccam._compat.scheduler import HOLD, Placement
 from dask_ccam._protocol.marks import find_marked
@@ -23,16 +24,11 @@ from dask_ccam._scheduler.race.delivery import Deliveries
 from dask_ccam._scheduler.race.running import still_owed
 from dask_ccam._scheduler.tasks import TaskRecord
 
-MAX_PLUGIN_ERRORS = 2  # during one rechunk
-_FEWEST_PER_THREAD = 2
-_MOST_PER_THREAD = 4
-_BYTES_PER_THREAD = 64 * 2**20
-
 
 def has_room(races: int, nbytes: int, threads: int) -> bool:
     """Whether one more chunk may start. This bounds the memory of pieces, and the work that a fault voids."""
-    return races < _FEWEST_PER_THREAD * threads or (
-        races < _MOST_PER_THREAD * threads and nbytes < _BYTES_PER_THREAD * threads
+    return races < tuning.FEWEST_IN_FLIGHT * threads or (
+        races < tuning.MOST_IN_FLIGHT * threads and nbytes < tuning.RECHUNK_BYTES * threads
     )
 
 
@@ -90,7 +86,7 @@ class RechunkExtension(Deliveries[Sources, OwedChunk]):
     def stand_down(self) -> None:
         """A new chunk's own task fetches whole old ones, so it is left to Dask only if errors go on."""
         self._plugin_errors += bool(self._owed)
-        if self._plugin_errors > MAX_PLUGIN_ERRORS:
+        if self._plugin_errors > tuning.MAX_ERRORS:
             self.clear()
             return
         for ts, record in list(self._plugin.tasks.records.items()):

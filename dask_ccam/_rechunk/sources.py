@@ -7,11 +7,10 @@ from collections.abc import Collection, Iterator
 
 from dask.typing import Key
 
+from dask_ccam import _tuning as tuning
 from dask_ccam._rechunk.plan import Detour, Reach, Source, Stripe, choose_route
 from dask_ccam._resident.scheduler.registry import ResidentRegistry
 from dask_ccam._scheduler.costs import Costs
-
-_MEMORY_SHARE = 0.25  # of a worker's limit that one task may need in memory at once
 
 
 class Sources:
@@ -32,7 +31,7 @@ class Sources:
         return bool(self._scheduler.tasks[key].who_has)
 
     def budget(self, worker: str) -> float:
-        return _MEMORY_SHARE * self._scheduler.workers[worker].memory_limit or math.inf
+        return tuning.CUT_STEP * self._scheduler.workers[worker].memory_limit or math.inf
 
     def _stripes(self, key: Key) -> Iterator[Stripe]:
         if (chunk := self._chunks.get(key)) is None or key in self._undecodable:

@@ -13,13 +13,11 @@ from typing import Any, NamedTuple
 import numpy as np
 from dask.utils import format_bytes
 
+from dask_ccam import _tuning as tuning
+
 # Shares of a worker's limit. Dask spills from 0.7 down to 0.6, pauses a worker at 0.8 and ends it at 0.95.
 CEILING = 0.8
 CALM = 0.6
-STEP = 0.15  # for all threads, where the size of a step is ours to choose
-AT_ONCE = 0.3
-PARITY_STEP = 0.45  # larger, because a smaller step means a narrower stripe, and so more parity to store
-_SMALL = 0.1
 
 BLOCK_COPIES = 2  # on a worker that receives a block or a partition, and copies it out of the buffer
 CHUNK_COPIES = 3  # on a worker that packs a chunk, and checks that it unpacks
@@ -56,13 +54,13 @@ def capacity(workers: Collection[WorkerMemory]) -> float:
 def step_bytes(workers: Collection[WorkerMemory]) -> int:
     if not workers:
         return sys.maxsize
-    usual = min(STEP * w.limit / w.threads for w in workers)
+    usual = min(tuning.STEP * w.limit / w.threads for w in workers)
     return int(max(usual / 4, min(usual, capacity(workers) / 2)))
 
 
 def fits_in_graph(workers: Collection[WorkerMemory], nbytes: int) -> bool:
     """Whether data from the client may travel inside tasks. Those cannot be spilled, but can run again."""
-    return not workers or nbytes / len(workers) <= STEP * min(w.limit for w in workers)
+    return not workers or nbytes / len(workers) <= tuning.STEP * min(w.limit for w in workers)
 
 
 def require_capacity(workers: Collection[WorkerMemory], nbytes: float, step: str, advice: str) -> None:
@@ -89,7 +87,7 @@ def parity_bytes(chunk_bytes: int, k: int, parities: int) -> int:
 
 def parity_budget(workers: Collection[WorkerMemory]) -> float:
     """For a step on a stripe of the user's own chunks."""
-    return min(PARITY_STEP * w.limit for w in workers) if workers else sys.maxsize
+    return min(tuning.PARITY_STEP * w.limit for w in workers) if workers else sys.maxsize
 
 
 def widest_stripe(workers: Collection[WorkerMemory], chunk_bytes: int, k: int, parities: int) -> int:
@@ -100,9 +98,9 @@ def widest_stripe(workers: Collection[WorkerMemory], chunk_bytes: int, k: int, p
 
 def may_join(worker: WorkerMemory, reserved: float, nbytes: float) -> bool:
     """Whether a step may start beside those that have reserved so much. One alone is left to the worker."""
-    return not reserved or reserved + nbytes <= min(AT_ONCE * worker.limit, worker.capacity)
+    return not reserved or reserved + nbytes <= min(tuning.STEPS_AT_ONCE * worker.limit, worker.capacity)
 
 
 def must_make_room(worker: WorkerMemory, nbytes: float) -> bool:
     """Whether the worker has to look before steps of that size. It costs them a round trip."""
-    return nbytes > _SMALL * worker.limit or worker.process + nbytes > CALM * worker.limit
+    return nbytes > tuning.SMALL_STEP * worker.limit or worker.process + nbytes > CALM * worker.limit

@@ -9,9 +9,10 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from dask_ccam import _tuning as tuning
 from dask_ccam._codes.storage_code import StripeCode, widest_k
 from dask_ccam._resident.memory import stripe_copies
-from dask_ccam._resident.spec import MIN_BLOCK_BYTES, MOST_CHUNKS, EncodingView, stripe_view
+from dask_ccam._resident.spec import MOST_CHUNKS, EncodingView, stripe_view
 
 
 @dataclass(frozen=True)
@@ -61,7 +62,7 @@ class MatrixScheme:
         # With n stripes, a step can give each worker a share of its blocks that fits its speed.
         large = (
             not self.sparse
-            and math.prod(self.shape) * dtype.itemsize >= self.n * self.k * 2 * MIN_BLOCK_BYTES
+            and math.prod(self.shape) * dtype.itemsize >= self.n * self.k * 2 * tuning.MIN_BLOCK_BYTES
         )
         fewest = self.fewest_stripes * (self.n if large and self.redundancy else 1)
         return stripe_view(self.shape, dtype, transposed, self.k, fewest, limit)

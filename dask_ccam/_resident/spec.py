@@ -17,9 +17,6 @@ from dask_ccam._protocol.snapshot import ResidentRow
 
 PLACEHOLDER = "gate"  # the role of a task that never runs, and whose value a race delivers
 PROMOTED = "promoted"  # the kind of a data set that nobody asked for, and the start of its name
-# An operand up to this size travels inside the tasks, which saves a hop and depends on no worker.
-EMBEDDED_BYTES = 4 * 2**20
-MIN_BLOCK_BYTES = 2**20  # a smaller block costs less to multiply than to leave out of a step
 MOST_CHUNKS = 8  # in a stripe of persisted data; rebuilding one reads as many
 
 

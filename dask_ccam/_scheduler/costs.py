@@ -8,6 +8,7 @@ from dataclasses import replace
 
 from distributed.scheduler import TaskState, WorkerState
 
+from dask_ccam import _tuning as tuning
 from dask_ccam._compat.scheduler import UNFINISHED, SchedulerAdapter
 from dask_ccam._protocol.marks import Mark
 from dask_ccam._scheduler.effects.hazards import Hazards
@@ -15,14 +16,8 @@ from dask_ccam._scheduler.effects.policy import SHUFFLE, Hazard
 from dask_ccam._scheduler.health.profiles import Profiles
 from dask_ccam._scheduler.tasks import mark_of
 
-FIRST_GUESS_FLOPS = 20e9
-TASK_OVERHEAD = 0.002
-TRANSFER_LATENCY = 0.002
-UNKNOWN_RESULT_BYTES = 8e6
-MAX_LINEAGE = 2000
-
 _ERRED = Hazard("fixed", "it has failed")
-_TOO_DEEP = Hazard("fixed", f"making it again takes over {MAX_LINEAGE} tasks")
+_TOO_DEEP = Hazard("fixed", f"making it again takes over {tuning.MAX_LINEAGE} tasks")
 
 
 def _size_class(mark: Mark) -> Hashable:
@@ -39,12 +34,12 @@ class Costs:
         self._rates: dict[Hashable, float] = {}
 
     def learn(self, mark: Mark, seconds: float) -> None:
-        if mark.flops > 0 and seconds > TASK_OVERHEAD:
+        if mark.flops > 0 and seconds > tuning.LATENCY:
             rate = mark.flops / seconds
             self._rates[_size_class(mark)] = (self._rates.get(_size_class(mark), rate) + rate) / 2
 
     def mark_seconds(self, mark: Mark) -> float:
-        return TASK_OVERHEAD + mark.flops / self._rates.get(_size_class(mark), FIRST_GUESS_FLOPS)
+        return tuning.LATENCY + mark.flops / self._rates.get(_size_class(mark), tuning.FIRST_GUESS_FLOPS)
 
     def seconds(self, ts: TaskState) -> float:
         mark = mark_of(ts)
@@ -63,7 +58,7 @@ class Costs:
     def fetch_seconds(self, dep: TaskState, link: float = math.inf) -> float:
         """To move a result from its best holder, over a `link` of so many bytes a second."""
         source = max((self.link(holder) for holder in dep.who_has or ()), default=self.bandwidth)
-        return TRANSFER_LATENCY + dep.get_nbytes() / min(source, link)
+        return tuning.LATENCY + dep.get_nbytes() / min(source, link)
 
     def transfer_seconds(self, ts: TaskState, mark: Mark | None, ws: WorkerState) -> float:
         link = self.link(ws)
@@ -78,7 +73,7 @@ class Costs:
         """To get a task's result out again from behind a slow link."""
         if ws.address not in self._profiles.links.slow:
             return 0.0
-        return (mark.nbytes if mark else UNKNOWN_RESULT_BYTES) / self.link(ws)
+        return (mark.nbytes if mark else tuning.UNKNOWN_RESULT_BYTES) / self.link(ws)
 
     def _must_run_again(self, ts: TaskState) -> bool:
         return not (self._adapter.available(ts) or ts.state in UNFINISHED or self._hazards.has_receipt(ts))
@@ -104,7 +99,7 @@ class Costs:
                     return replace(hazard, reason=f"it needs {task.key} again, and {hazard.reason}")
                 seconds += self.fetch_seconds(task)
                 continue
-            if len(seen) > MAX_LINEAGE and not through_shuffles:
+            if len(seen) > tuning.MAX_LINEAGE and not through_shuffles:
                 return _TOO_DEEP
             seconds += self.seconds(task)
             if not ((mark := mark_of(task)) and mark.decodable):

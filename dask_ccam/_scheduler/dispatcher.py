@@ -10,6 +10,7 @@ from typing import Any
 from dask.typing import Key
 from distributed.scheduler import TaskState
 
+from dask_ccam import _tuning as tuning
 from dask_ccam._clock import monotonic, time
 from dask_ccam._compat.holds import Hold
 from dask_ccam._compat.scheduler import QUEUE, UNFINISHED, Placement, SchedulerAdapter, failure_from, has_run
@@ -31,8 +32,6 @@ from dask_ccam._scheduler.rescue.routes import Routes
 from dask_ccam._scheduler.rescue.versions import Versions
 from dask_ccam._scheduler.side import SideTasks
 from dask_ccam._scheduler.tasks import Submission, TaskAttempt, TaskRecord, TrackedTasks
-
-REVIEW_SHARE = 0.1  # of the scheduler's time that reviewing a large job may take
 
 
 @dataclass(eq=False)
@@ -304,7 +303,7 @@ class Dispatcher:
             self.adapter.retire_owner()
         elif now >= self._next_review or before != self.adapter.sidelined:
             self._review(bool(before or self.adapter.sidelined))
-            self._next_review = now + (monotonic() - now) / REVIEW_SHARE
+            self._next_review = now + (monotonic() - now) / tuning.REVIEW_SHARE
 
     def _review(self, troubled: bool) -> None:
         adapter, active = self.adapter, self.tasks.active

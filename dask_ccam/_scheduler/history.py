@@ -4,10 +4,9 @@ from __future__ import annotations
 
 from collections import Counter, deque
 
+from dask_ccam import _tuning as tuning
 from dask_ccam._protocol import snapshot
 from dask_ccam._protocol.snapshot import Event, GroupRow, Snapshot, Span, SpanKind, WorkerRow
-
-MAX_DEPARTED = 200
 
 
 class History:
@@ -15,11 +14,11 @@ class History:
 
     def __init__(self) -> None:
         self.totals: Counter[str] = Counter()
-        self.groups: deque[GroupRow] = deque(maxlen=200)
+        self.groups: deque[GroupRow] = deque(maxlen=tuning.HISTORY)
         self._useful = self._redundant = 0.0
         self._departed: dict[str, str] = {}
-        self._timeline: deque[Span] = deque(maxlen=2000)
-        self._events: deque[Event] = deque(maxlen=200)
+        self._timeline: deque[Span] = deque(maxlen=tuning.LONG_HISTORY)
+        self._events: deque[Event] = deque(maxlen=tuning.HISTORY)
 
     def note(self, now: float, worker: str, message: str) -> None:
         self._events.append(Event(time=now, worker=worker, message=message))
@@ -35,7 +34,7 @@ class History:
 
     def depart(self, address: str, name: str) -> None:
         self._departed[address] = name
-        if len(self._departed) > MAX_DEPARTED:
+        if len(self._departed) > tuning.HISTORY:
             del self._departed[next(iter(self._departed))]
 
     def snapshot(self, workers: dict[str, WorkerRow], running: list[Span]) -> Snapshot:

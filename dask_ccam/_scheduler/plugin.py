@@ -11,6 +11,7 @@ from dask.typing import Key
 from distributed import Scheduler, SchedulerPlugin
 from distributed.scheduler import TaskState
 
+from dask_ccam import _tuning as tuning
 from dask_ccam._clock import time
 from dask_ccam._compat.scheduler import Placement, SchedulerAdapter
 from dask_ccam._config import read_seconds_or_auto
@@ -39,9 +40,6 @@ from dask_ccam._scheduler.rescue.versions import Versions
 from dask_ccam._scheduler.rescue.waits import Waits
 from dask_ccam._scheduler.side import SideTasks
 from dask_ccam._scheduler.tasks import TrackedTasks
-
-BUSY_TICK = 0.04
-IDLE_TICK = 0.2
 
 E = TypeVar("E", bound=Extension)
 
@@ -199,7 +197,7 @@ class StragglerPlugin(SchedulerPlugin):
 
     def _tick(self) -> None:
         self.boundary.call(self._dispatcher.tick)
-        self._wake(BUSY_TICK if self.busy else IDLE_TICK)
+        self._wake(tuning.TICK if self.busy else tuning.SLOW_TICK)
 
     # Hooks and messages
 
@@ -246,7 +244,7 @@ class StragglerPlugin(SchedulerPlugin):
         was_busy = self.busy
         self.boundary.call(self._dispatcher.admit, [scheduler.tasks[key] for key in tasks], stimulus_id)
         if not was_busy:
-            self._wake(BUSY_TICK)
+            self._wake(tuning.TICK)
 
     def transition(self, key: Key, start: str, finish: str, *args: Any, **kwargs: Any) -> None:
         self.boundary.call(self._dispatcher.transition, key, start, finish, kwargs)

@@ -8,7 +8,8 @@ from __future__ import annotations
 import math
 from typing import NamedTuple
 
-from dask_ccam._scheduler.health import agents, profiles, speed
+from dask_ccam import _tuning as tuning
+from dask_ccam._scheduler.health import profiles, speed
 from dask_ccam._simulation.cluster import SimulatedCluster
 from dask_ccam._simulation.faults import FaultSchedule
 from dask_ccam._simulation.scenario import Scenario
@@ -18,7 +19,7 @@ MAX_CATCH_UP = 12  # pulses; long jobs are reviewed seldom, and older ones would
 
 
 def pulse_seconds(s: Scenario) -> float:
-    return max(agents.PULSE_INTERVAL, s.workers / agents.PULSES_PER_SECOND)
+    return max(tuning.PULSE_INTERVAL, s.workers / tuning.PULSES_PER_SECOND)
 
 
 class SimulatedPulse(NamedTuple):
@@ -58,7 +59,7 @@ class WorkerMonitor:
         if pulse != self._last or (pulse.read and self.profile.state == "healthy"):
             # A bad sign fills the window soon, while a bad record takes longer to expire.
             bad = pulse.read or (pulse.cpu_rate < 1 and not quiet)
-            memory = speed.WINDOW if bad else max(speed.EVIDENCE_LIFE, profiles.LINK_SUSPICION)
+            memory = tuning.WINDOW if bad else max(tuning.EVIDENCE_LIFE, tuning.LINK_SUSPICION)
             self._last = pulse
             self._settled_at = self._clock + max(memory, profiles.patience(self._interval, 0.0))
         return self._clock > self._settled_at or bool(quiet and self.unremarkable)
@@ -103,7 +104,7 @@ class StragglerDetector:
             if worker not in self.monitors:
                 self.monitors[worker] = WorkerMonitor(self.interval, self._s.bandwidth)
                 # Its good record from before the fault counts too.
-                first = max(0, int((stragglers[worker] - speed.WINDOW) / self.interval))
+                first = max(0, int((stragglers[worker] - tuning.WINDOW) / self.interval))
             monitor = self.monitors[worker]
             for number in range(max(first, latest - MAX_CATCH_UP) + 1, latest + 1):
                 age = number * self.interval

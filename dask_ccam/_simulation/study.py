@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
+from dask_ccam import _tuning as tuning
 from dask_ccam._products.client.plan import PlannedGroup
 from dask_ccam._scheduler.health.frequency import StragglerRate
-from dask_ccam._scheduler.rescue.policy import STORMY_CHANCE
 from dask_ccam._simulation.detection import MAX_CATCH_UP, pulse_seconds
 from dask_ccam._simulation.faults import FaultSchedule
 from dask_ccam._simulation.job import SimulatedJob
@@ -97,7 +97,7 @@ def run_job(
     job = SimulatedJob(
         s, layouts(s, groups, strategy.redundancy, estimate), strategy.copies, faults, f"jitter {seed}"
     )
-    job.hasty = strategy.redundancy == "auto" and estimate.chance >= STORMY_CHANCE
+    job.hasty = strategy.redundancy == "auto" and estimate.chance >= tuning.STORMY_CHANCE
     cluster, remedy = job.cluster, strategy.remedy
     next_review = REVIEW_SECONDS if remedy else math.inf
     while job.owed:

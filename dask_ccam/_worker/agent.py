@@ -17,6 +17,7 @@ from distributed import Worker, WorkerPlugin
 from distributed.protocol import pickle
 
 from dask_ccam import _events
+from dask_ccam import _tuning as tuning
 from dask_ccam._clock import monotonic, process_time
 from dask_ccam._compat.client import watched_gathers
 from dask_ccam._compat.leases import signed_leases
@@ -33,8 +34,6 @@ from dask_ccam._worker.witness import Digests, Witness
 
 if TYPE_CHECKING:
     from dask_ccam._compat.worker import TaskState
-
-PROBE_SECONDS = 0.42  # three whole pulses, so that one probe can outweigh a bad record
 
 
 def _ignore(**_: Any) -> None:
@@ -140,8 +139,10 @@ class Agent(WorkerPlugin):
         self._interval, self._lease = interval, now + lease
         # A sidelined worker gets no tasks by which to show that it has recovered.
         if probe and not self._running and not self._adapter.serving() and now > self._probe[1]:
-            self._probe = (now, now + PROBE_SECONDS)
-            threading.Thread(target=_burn, args=(PROBE_SECONDS,), name="ccam-probe", daemon=True).start()
+            self._probe = (now, now + tuning.PROBE_SECONDS)
+            threading.Thread(
+                target=_burn, args=(tuning.PROBE_SECONDS,), name="ccam-probe", daemon=True
+            ).start()
         if self._timer is None and lease:
             self._last, self._last_cpu = now, process_time()
             self._busy.clear()

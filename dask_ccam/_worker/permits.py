@@ -7,11 +7,10 @@ from typing import Any
 
 from distributed import Worker
 
+from dask_ccam import _tuning as tuning
 from dask_ccam._clock import monotonic
 from dask_ccam._compat.worker import CANCELLED, TaskState
 from dask_ccam._protocol import messages
-
-FRESH = 0.5  # seconds; an older answer may be from before a freeze, and is shorter than any lease
 
 
 class PermitClient:
@@ -31,7 +30,7 @@ class PermitClient:
             except Exception:  # the scheduler is out of reach, or the plugin is leaving
                 if self._worker.status.name not in ("running", "paused", "closing_gracefully"):
                     return False
-                await asyncio.sleep(0.1)
+                await asyncio.sleep(tuning.RETRY_PAUSE)
         return None
 
     def ask_from_thread(self, op: str, **fields: Any) -> bool | None:
@@ -52,7 +51,7 @@ class EffectPermit:
 
     def __init__(self, client: PermitClient, ts: TaskState, lasts: bool) -> None:
         self._client, self._key, self._run_id, self._lasts = client, ts.key, ts.run_id, lasts
-        self._good_until = 0.0 if lasts else monotonic() + FRESH
+        self._good_until = 0.0 if lasts else monotonic() + tuning.PERMIT_LIFE
 
     def __call__(self, effect: str) -> bool:
         if monotonic() < self._good_until:
@@ -62,5 +61,5 @@ class EffectPermit:
             is False
         ):
             return False
-        self._good_until = float("inf") if self._lasts else monotonic() + FRESH
+        self._good_until = float("inf") if self._lasts else monotonic() + tuning.PERMIT_LIFE
         return True

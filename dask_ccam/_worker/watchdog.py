@@ -14,13 +14,11 @@ from collections.abc import Callable
 from distributed import Worker
 from distributed.comm import Comm, connect
 
+from dask_ccam import _tuning as tuning
 from dask_ccam._clock import monotonic, process_time
 from dask_ccam._protocol import messages
 
 logger = logging.getLogger(__name__)
-
-OVERDUE = 1.5  # pulse intervals
-MAX_EXCUSE = 5.0  # seconds; a loop that is stuck for longer is as bad as a frozen one
 
 
 class Watchdog:
@@ -65,7 +63,7 @@ class Watchdog:
             await asyncio.sleep(pulse[1])
             now, cpu = monotonic(), process_time()
             last, interval = self._last_pulse() or (now, 0.0)
-            if OVERDUE * interval < now - last < MAX_EXCUSE:
+            if tuning.LATE_PULSES * interval < now - last < tuning.MAX_EXCUSE:
                 await self._vouch(wall=now - then, cpu=cpu - cpu_then)
             then, cpu_then = now, cpu
 

@@ -10,12 +10,11 @@ from typing import Any
 import numpy as np
 from dask.typing import Key
 
+from dask_ccam import _tuning as tuning
 from dask_ccam._clock import monotonic, thread_time
 from dask_ccam._compat.worker import TaskState
 from dask_ccam._worker.fingerprint import fingerprint
 
-SHARE = 0.03  # of the time, for Python objects; arrays are always cheap enough
-BURST = 1.0  # seconds that can be saved up
 LEAST = 0.001  # seconds that a plain value gets in any case
 
 Digests = list[tuple[Key, int]]
@@ -25,13 +24,14 @@ class Witness:
     """Call it from any thread."""
 
     def __init__(self) -> None:
-        self._credit, self._when = BURST, monotonic()
+        self._credit, self._when = tuning.DIGEST_BURST, monotonic()
         self._reported: weakref.WeakSet[TaskState] = weakref.WeakSet()
         self._lock = threading.Lock()
 
     def cheap_digest(self, value: Any) -> int | None:
         now, start = monotonic(), thread_time()
-        self._credit, self._when = min(BURST, self._credit + SHARE * (now - self._when)), now
+        self._credit = min(tuning.DIGEST_BURST, self._credit + tuning.UPKEEP_SHARE * (now - self._when))
+        self._when = now
         plain = (
             isinstance(value, np.ndarray | np.generic | int | float) and np.asarray(value).dtype.kind != "O"
         )

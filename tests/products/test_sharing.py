@@ -14,11 +14,11 @@ from hypothesis import strategies as st
 
 import dask_ccam
 from dask_ccam import _events
+from dask_ccam import _tuning as tuning
 from dask_ccam._kernels import STRIPS, blas, strips
 from dask_ccam._kernels.strips import has_strips
 from dask_ccam._products.scheduler.shares import Volunteer, shares
 from dask_ccam._products.worker import multiply, multiply_strips
-from dask_ccam._scheduler import costs
 from virtual.threads import Event
 
 FLOAT = np.dtype(float)
@@ -148,7 +148,7 @@ def stall(monkeypatch):
         blas.gemm(out, *args, **kwargs)
 
     monkeypatch.setattr(strips, "blas", types.SimpleNamespace(**vars(blas) | {"gemm": gemm}))
-    monkeypatch.setattr(costs, "FIRST_GUESS_FLOPS", 1e4)
+    monkeypatch.setattr(tuning, "FIRST_GUESS_FLOPS", 1e4)
     yield state
     state.over.set()
 

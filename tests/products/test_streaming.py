@@ -9,12 +9,12 @@ from holding import Hold, die, frozen, operands, role, sabotage
 from numpy.testing import assert_allclose
 
 import dask_ccam
-from dask_ccam._products.scheduler import streaming
+from dask_ccam import _tuning as tuning
 
 
 @pytest.fixture(autouse=True)
 def stream_small_panels(monkeypatch):
-    monkeypatch.setattr(streaming, "MIN_PANEL_BYTES", 0)
+    monkeypatch.setattr(tuning, "MIN_PANEL_BYTES", 0)
 
 
 async def persisted(c, rows=6, columns=5):

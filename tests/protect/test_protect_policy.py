@@ -4,6 +4,7 @@ from collections import Counter
 
 import pytest
 
+from dask_ccam import _tuning as tuning
 from dask_ccam._protect import policy
 from dask_ccam._protect.policy import Activity
 
@@ -23,7 +24,7 @@ def test_only_a_process_that_does_nothing_is_still(cpu, wakes, still, under_the_
 @pytest.mark.parametrize("fence_after", [0.1, 5.0, 600.0])
 def test_the_scheduler_outwaits_a_lease(fence_after, workers):
     lease = policy.lease_seconds(fence_after, workers)
-    assert lease >= fence_after and workers * policy.RENEWALS / lease <= policy.RENEWALS_PER_SECOND
+    assert lease >= fence_after and workers * tuning.RENEWALS / lease <= tuning.RENEWALS_PER_SECOND
     assert not policy.lease_is_over(1.04 * lease + 0.4, lease)
     assert policy.lease_is_over(1.1 * lease + 1, lease)
 

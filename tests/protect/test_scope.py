@@ -17,6 +17,7 @@ from distributed.utils import open_port
 from holding import Hold, frozen
 
 import dask_ccam
+from dask_ccam import _tuning as tuning
 from dask_ccam._scheduler.rescue import policy as rescue
 from dask_ccam._worker.confined import parent as confined
 from virtual.threads import Event
@@ -83,7 +84,7 @@ def load_store_sales(number):
 
 @ccam_cluster(workers=3)
 async def test_a_pure_function_is_copied_whatever_its_name(c, s, *workers, monkeypatch):
-    monkeypatch.setattr(rescue, "OVERDUE_FLOOR", 0.1)
+    monkeypatch.setattr(tuning, "OVERDUE_FLOOR", 0.1)
     with dask_ccam.protect():
         siblings = c.map(load_store_sales, range(3), key=[("sales", i) for i in range(3)])
         await wait(siblings)

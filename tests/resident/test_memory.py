@@ -9,6 +9,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from resident_tools import kill, repaired, row_of, scattered
 
 import dask_ccam
+from dask_ccam import _tuning as tuning
 from dask_ccam._resident import memory
 from dask_ccam._resident.client.partitions import partition_heights
 from dask_ccam._resident.memory import WorkerMemory
@@ -138,7 +139,7 @@ async def test_encoding_transposing_and_repair_go_in_small_steps(c, s, *workers,
     await kill(s, workers[0])
     await until(lambda: row_of(s)["state"] == "healthy")
     assert_allclose(await c.compute(coded @ np.ones(100)), VALUES.sum(axis=1))
-    assert 0 < max(reserved) <= memory.AT_ONCE * limit
+    assert 0 < max(reserved) <= tuning.STEPS_AT_ONCE * limit
 
 
 @crowded()
@@ -146,8 +147,8 @@ async def test_partitions_are_copied_and_mapped_a_few_at_a_time(c, s, *workers, 
     await crowd(s, workers, MB)
     parts = await dask_ccam.replicate(VALUES, redundancy=1)
     assert_allclose(await c.compute(dask_ccam.map_reduce(np.sum, parts)), VALUES.sum())
-    assert 0 < max(reserved) <= memory.AT_ONCE * MB
-    assert totals(s)["groups"][0]["n"] >= 2 * VALUES.nbytes / (memory.STEP * MB)
+    assert 0 < max(reserved) <= tuning.STEPS_AT_ONCE * MB
+    assert totals(s)["groups"][0]["n"] >= 2 * VALUES.nbytes / (tuning.STEP * MB)
 
 
 @crowded(6)
@@ -190,7 +191,7 @@ async def test_a_job_that_waits_holds_up_other_data_only_for_a_while(c, s, *work
     needs = {workers[0].address: 200}
     reservations.take("job", "first", needs)
     assert not reservations.allows("second", needs) and reservations.allows("second", {workers[1].address: 1})
-    monkeypatch.setattr("dask_ccam._resident.scheduler.reservations._BINDING_SECONDS", -1)
+    monkeypatch.setattr(tuning, "LONGEST_WAIT", -1)
     assert reservations.allows("second", needs) and not reservations.allows("first", needs)
     reservations.release("job")
     assert not reservations.leftovers()

@@ -9,6 +9,7 @@ from holding import Hold, frozen, frozen_with_last_copies, role
 from resident_tools import assert_guarantee, kill, repaired
 
 import dask_ccam
+from dask_ccam import _tuning as tuning
 from dask_ccam._protocol.marks import Mark, Terms
 from dask_ccam._resident import worker as resident_tasks
 from dask_ccam._resident.scheduler.extension import ResidentExtension
@@ -52,8 +53,7 @@ def test_lateness_is_judged_by_the_first_half():
 
 @pytest.fixture
 def small_shares(monkeypatch):
-    monkeypatch.setattr("dask_ccam._resident.scheme.MIN_BLOCK_BYTES", 1)
-    monkeypatch.setattr("dask_ccam._resident.scheduler.races.MIN_BLOCK_BYTES", 1)
+    monkeypatch.setattr(tuning, "MIN_BLOCK_BYTES", 1)
 
 
 @pytest.mark.usefixtures("small_shares")

@@ -4,6 +4,7 @@ import pickle
 
 import pytest
 
+from dask_ccam import _tuning as tuning
 from dask_ccam._effects.identity import PURE, Identity
 from dask_ccam._scheduler.effects import policy
 from dask_ccam._worker.attempt import receipt_for
@@ -55,7 +56,7 @@ class Rows:
 
 
 def test_a_large_object_is_not_pickled_whole_for_a_receipt():
-    assert len(pickle.loads(receipt_for(Rows(3), policy.RECEIPT)).rows) == 3
-    assert receipt_for(Rows(10**5), policy.RECEIPT) is None
+    assert len(pickle.loads(receipt_for(Rows(3), tuning.RECEIPT)).rows) == 3
+    assert receipt_for(Rows(10**5), tuning.RECEIPT) is None
     assert Rows.pickled < 10**4
-    assert policy.receipt_limit(10) == policy.RECEIPT > 10 * policy.receipt_limit(10**5)
+    assert policy.receipt_limit(10) == tuning.RECEIPT > 10 * policy.receipt_limit(10**5)

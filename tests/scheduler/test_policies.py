@@ -4,17 +4,16 @@ from dataclasses import replace
 
 import pytest
 
+from dask_ccam import _tuning as tuning
 from dask_ccam._products.scheduler import grouping, redundancy, streaming
 from dask_ccam._products.scheduler.redundancy import Situation, choose_redundancy
-from dask_ccam._scheduler.health.agents import RENEW
-from dask_ccam._scheduler.health.frequency import PRIOR_CHANCE, StragglerRate
-from dask_ccam._scheduler.health.links import MIN_WAIT, Links, Transfer, idle_seconds
+from dask_ccam._scheduler.health.frequency import StragglerRate
+from dask_ccam._scheduler.health.links import Links, Transfer, idle_seconds
 from dask_ccam._scheduler.health.profiles import Profile, Profiles
-from dask_ccam._scheduler.health.speed import ANY_WORK, EVIDENCE_LIFE, Effort
+from dask_ccam._scheduler.health.speed import ANY_WORK, Effort
 from dask_ccam._scheduler.placement import policy as placement
 from dask_ccam._scheduler.placement.policy import Candidate
 from dask_ccam._scheduler.rescue import policy as rescue
-from dask_ccam._worker.agent import PROBE_SECONDS
 
 INTERVAL = 0.1
 
@@ -62,13 +61,15 @@ def test_a_probe_waits_for_a_slow_workers_readers_but_not_until_its_record_expir
     profile = clock.profiles.workers["a"]
     assert profile.probe_due(clock.now, holds_up_readers=False)
     assert not profile.probe_due(clock.now + 1, holds_up_readers=True)
-    assert profile.probe_due(clock.now + EVIDENCE_LIFE - RENEW - 0.5, holds_up_readers=True)
+    assert profile.probe_due(
+        clock.now + tuning.EVIDENCE_LIFE - tuning.LISTEN_AGAIN - 0.5, holds_up_readers=True
+    )
 
 
 def test_one_probe_is_enough_to_take_a_worker_back():
     clock = Clock()
     assert clock.run(1.0, a=0.02) == {"a": "slow"}
-    whole_pulses = int(PROBE_SECONDS / INTERVAL) - 1
+    whole_pulses = int(tuning.PROBE_SECONDS / INTERVAL) - 1
     assert clock.run(whole_pulses * INTERVAL) == {}
 
 
@@ -162,7 +163,7 @@ def test_only_a_sender_whose_loop_is_really_behind_excuses_its_link(lags, blamab
         profile.heard = now = now + INTERVAL + lag
         if lag:
             profile.record_stall(now, INTERVAL + lag, lag)
-    assert (profile.responsive_for(now) >= MIN_WAIT) == blamable
+    assert (profile.responsive_for(now) >= tuning.LINK_WAIT) == blamable
 
 
 def test_reading_a_trickle_counts_as_waiting_but_computing_does_not():
@@ -264,7 +265,7 @@ def test_bad_weather_is_forgotten_with_calm_blocks_and_with_time():
     for block in range(30):
         weather.record(0.0, hit=block % 5 == 0)
     assert weather.chance(0.0) > 0.1
-    assert weather.chance(3600.0) == pytest.approx(PRIOR_CHANCE)
+    assert weather.chance(3600.0) == pytest.approx(tuning.PRIOR_CHANCE)
     for _ in range(200):
         weather.record(1.0, hit=False)
     assert weather.chance(1.0) < 0.01

@@ -15,11 +15,10 @@ from holding import Hold, frozen, operands, role
 from numpy.testing import assert_allclose
 
 import dask_ccam
+from dask_ccam import _tuning as tuning
 from dask_ccam._scheduler.costs import Costs
 from dask_ccam._scheduler.health.links import Transfer
-from dask_ccam._scheduler.placement import policy as placement
 from dask_ccam._scheduler.race.running import RunningRace
-from dask_ccam._scheduler.rescue import policy as rescue
 from dask_ccam._scheduler.rescue.rescuer import Rescuer
 from dask_ccam._scheduler.tasks import mark_of
 
@@ -218,7 +217,7 @@ async def test_the_gather_of_a_result_does_not_wait_for_its_frozen_holder(c, s, 
 
 @ccam_cluster(workers=7)
 async def test_in_stormy_weather_a_late_block_is_copied_without_a_verdict(c, s, *workers, monkeypatch):
-    monkeypatch.setattr(rescue, "OVERDUE_FLOOR", 1e6)
+    monkeypatch.setattr(tuning, "OVERDUE_FLOOR", 1e6)
     for _ in range(5):
         plugin_of(s).straggler_rate.record(monotonic(), hit=True)
     a, b, expected = operands()
@@ -230,8 +229,8 @@ async def test_in_stormy_weather_a_late_block_is_copied_without_a_verdict(c, s, 
 
 @ccam_cluster(workers=1, config=UNFUSED | LONG_LOADS)
 async def test_an_idle_worker_takes_a_long_ancestor_that_dask_leaves_waiting(c, s, busy, *, monkeypatch):
-    monkeypatch.setattr(placement, "JAM_FLOOR", 1e6)
-    monkeypatch.setattr(rescue, "OVERDUE_FLOOR", 1e6)
+    monkeypatch.setattr(tuning, "JAM_FLOOR", 1e6)
+    monkeypatch.setattr(tuning, "OVERDUE_FLOOR", 1e6)
     a, b, expected = operands(rows=1, columns=1)
     with Hold([busy], lambda key, mark: "copy" in str(key)) as hold:
         future = c.compute(dask_ccam.matmul(a, b), optimize_graph=False)

@@ -7,8 +7,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from dask_ccam import _tuning as tuning
 from dask_ccam._products.scheduler import redundancy
-from dask_ccam._scheduler.health import links, profiles
 from dask_ccam._scheduler.placement import policy as placement
 from dask_ccam._scheduler.rescue import policy as rescue
 from dask_ccam._simulation import strategies
@@ -49,9 +49,9 @@ def test_the_rescue_policy_decides_on_second_copies(monkeypatch):
 @pytest.mark.parametrize(
     "fault, module, name, never",
     [
-        ({"fault": "slow"}, profiles, "SLOW_BELOW", 0.0),
-        ({"fault": "freeze"}, profiles, "MISSED_PULSES", 1e6),
-        ({"fault": "link", "slowdown": 1e4, "chunk_bytes": 5e7}, links, "UNFINISHED_SLOW_RATIO", 0.0),
+        ({"fault": "slow"}, tuning, "SLOW_BELOW", 0.0),
+        ({"fault": "freeze"}, tuning, "MISSED_PULSES", 1e6),
+        ({"fault": "link", "slowdown": 1e4, "chunk_bytes": 5e7}, tuning, "SLOW_UNFINISHED_LINK", 0.0),
     ],
 )
 def test_the_profiles_decide_who_is_a_straggler(monkeypatch, fault, module, name, never):

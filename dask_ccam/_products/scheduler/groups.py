@@ -10,6 +10,7 @@ from dask.typing import Key
 from distributed.scheduler import TaskState
 
 from dask_ccam import _codes
+from dask_ccam import _tuning as tuning
 from dask_ccam._clock import monotonic
 from dask_ccam._compat.scheduler import UNFINISHED
 from dask_ccam._products.coding.group import RUN_BYTES, group_from_tasks
@@ -24,8 +25,6 @@ from dask_ccam._scheduler.health.agents import Agents
 from dask_ccam._scheduler.health.frequency import StragglerRate
 from dask_ccam._scheduler.health.profiles import Profiles
 from dask_ccam._scheduler.race.groups import CodedGroups
-
-MEMORY_SHARE = 0.5  # of a worker's limit that one coded task may need
 
 
 def _mark_of(ts: TaskState) -> ProductMark | None:
@@ -164,7 +163,7 @@ class Groups(CodedGroups):
         limit = min(
             (ws.memory_limit for ws in self.adapter.scheduler.running if ws.memory_limit), default=math.inf
         )
-        if needed > MEMORY_SHARE * limit:
+        if needed > tuning.CODED_TASK * limit:
             return Choice(
                 0, f"a coded task needs {needed / 1e6:.0f} MB, and a worker has {limit / 1e6:.0f} MB"
             )

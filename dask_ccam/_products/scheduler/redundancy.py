@@ -7,10 +7,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from dask_ccam import _tuning as tuning
 from dask_ccam._scheduler.health.frequency import PRIOR_PROGRESS
-from dask_ccam._scheduler.rescue.policy import LATE_FACTOR, STORMY_CHANCE
 
-MAX_PARITIES = 3
 DETECTION = 0.4  # seconds until a straggler is suspected
 COMBINE_RATE = 4e9  # bytes a second through the encoder and the guard
 # One element's way through those takes as long as this many of a product's operations. They are bound
@@ -18,11 +17,6 @@ COMBINE_RATE = 4e9  # bytes a second through the encoder and the guard
 COMBINE_FLOPS = 100
 LONG_DOUBLE_COMBINE_FLOPS = 30
 DECODE_SPEEDUP = 2.0  # a decode checks only its result, and an encode all its inputs
-# Rescue cannot replace an input that only the straggler holds; such a wait is priced at this many blocks.
-STRANDED_BLOCKS = 10.0
-# A parity must save this share of a block's time, or it is not worth the cluster's CPU.
-MINIMUM_GAIN = 0.01
-BOOKKEEPING = 0.03  # seconds that its tasks cost the scheduler and the workers, however small
 
 
 @dataclass(frozen=True)
@@ -81,10 +75,10 @@ def rescue_delay(s: Situation) -> float:
     """The same by way of a second copy."""
     task = s.block_seconds / s.panels
     if not s.recomputable:
-        return s.detection + STRANDED_BLOCKS * task
+        return s.detection + tuning.STRANDED_BLOCKS * task
     start = s.progress * task + s.detection
-    if s.chance >= STORMY_CHANCE:
-        start = min(start, LATE_FACTOR * task)
+    if s.chance >= tuning.STORMY_CHANCE:
+        start = min(start, tuning.LATE_FACTOR * task)
     return start + s.input_bytes / s.panels / s.bandwidth
 
 
@@ -106,8 +100,8 @@ def expected_delay(s: Situation, parities: int) -> float:
 
 
 def choose_redundancy(s: Situation) -> Choice:
-    margin = BOOKKEEPING + MINIMUM_GAIN * s.block_seconds / s.panels
-    parities = min(range(MAX_PARITIES + 1), key=lambda r: expected_delay(s, r) + r * margin)
+    margin = tuning.PARITY_OVERHEAD + tuning.PARITY_GAIN * s.block_seconds / s.panels
+    parities = min(range(tuning.MAX_PARITIES + 1), key=lambda r: expected_delay(s, r) + r * margin)
     odds = f"{s.chance:.1%} of blocks meet a straggler"
     if parities:
         if not s.recomputable:
@@ -116,7 +110,7 @@ def choose_redundancy(s: Situation) -> Choice:
         return Choice(parities, f"{where}, and {odds}")
     if s.threads <= s.other_tasks:
         return Choice(0, "every thread has other work, so rescue alone is cheaper")
-    if s.chance >= STORMY_CHANCE:
+    if s.chance >= tuning.STORMY_CHANCE:
         return Choice(0, f"{odds}, so a late block gets a second copy at once; parity would not pay")
     if decode_delay(s) >= rescue_delay(s):
         return Choice(0, "the blocks are light for their bytes, so a second copy beats decoding")

@@ -5,9 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
-# Help must save this share of a whole panel's time, and this many seconds, to outweigh noisy estimates.
-MIN_GAIN = 0.15
-MIN_SECONDS = 0.1
+from dask_ccam import _tuning as tuning
 
 
 class Volunteer(NamedTuple):
@@ -33,4 +31,6 @@ def shares(left: Sequence[float], volunteers: Sequence[Volunteer], panel_seconds
         helped_by = finish
         kept.pop()
     gain = sum(left) - max(sum(kept), helped_by)
-    return counts if gain > max(MIN_SECONDS, MIN_GAIN * panel_seconds) else [0] * len(volunteers)
+    return (
+        counts if gain > max(tuning.HELP_FLOOR, tuning.HELP_GAIN * panel_seconds) else [0] * len(volunteers)
+    )

@@ -13,6 +13,7 @@ from functools import partial
 from dask.typing import Key
 from distributed.scheduler import TaskState, WorkerState
 
+from dask_ccam import _tuning as tuning
 from dask_ccam._clock import time
 from dask_ccam._compat.scheduler import SchedulerAdapter
 from dask_ccam._kernels import STRIPS
@@ -29,9 +30,6 @@ from dask_ccam._scheduler.placement.placer import Placer
 from dask_ccam._scheduler.race.races import RACE
 from dask_ccam._scheduler.side import SideTasks
 from dask_ccam._scheduler.tasks import TrackedTasks
-
-MAX_PANELS = 8  # that are weighed in one tick
-MAX_VOLUNTEERS = 16  # for one panel
 
 
 @dataclass(slots=True)
@@ -65,7 +63,7 @@ class Sharing:
         # A worker that has only just fallen idle may yet be given a whole task.
         before, self._idle = self._idle, set(self.placer.idle_workers() if panels else ())
         idle = self._idle & before
-        panels = sorted(panels, key=lambda panel: sum(panel[2]), reverse=True)[:MAX_PANELS]
+        panels = sorted(panels, key=lambda panel: sum(panel[2]), reverse=True)[: tuning.SHORTLIST]
         for served, (ts, owner, left) in enumerate(panels):
             if idle:
                 idle -= self._share(ts, owner, left, idle, math.ceil(len(idle) / (len(panels) - served)))
@@ -118,7 +116,7 @@ class Sharing:
                 self.costs.transfer_seconds(ts, task.mark, ws),
                 (seconds / self.profiles.workers[ws.address].speed + delivery) / STRIPS,
             )
-            for ws in able[:MAX_VOLUNTEERS]
+            for ws in able[: tuning.SHORTLIST]
         }
         best = sorted(volunteers, key=lambda ws: volunteers[ws].delay + 2 * volunteers[ws].strip_seconds)[
             :most

@@ -5,14 +5,12 @@ from __future__ import annotations
 import math
 from typing import Literal
 
-from dask_ccam._scheduler.placement.policy import MIN_WAVES
+from dask_ccam import _tuning as tuning
 
 Sweep = Literal["inner", "rows", "columns"]
 
 # About how many partial sums of a block are alive at once in its tree.
 LIVE_PARTIAL_SUMS = 4
-# Smaller panels would spend longer waiting for the scheduler than fetching.
-MIN_PANEL_BYTES = 4e6
 
 
 def sweep(height: float, width: float, inner: float) -> Sweep:
@@ -28,7 +26,7 @@ def sweep(height: float, width: float, inner: float) -> Sweep:
 
 def worth_streaming(panels: int, panel_bytes: float, threads: int) -> bool:
     """Whether to hand panels out as threads come free, so that workers fetch only what they need next."""
-    return panels > MIN_WAVES * threads and panel_bytes >= MIN_PANEL_BYTES
+    return panels > tuning.MIN_WAVES * threads and panel_bytes >= tuning.MIN_PANEL_BYTES
 
 
 def copies(workers: int, panels_per_step: int) -> int:

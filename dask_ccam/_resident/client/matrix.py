@@ -14,6 +14,7 @@ from dask.array.core import Array
 from dask.core import flatten
 from distributed import Client
 
+from dask_ccam import _tuning as tuning
 from dask_ccam._clock import new_id
 from dask_ccam._compat.task_spec import TaskRef
 from dask_ccam._resident.client.lease import Lease
@@ -32,7 +33,6 @@ from dask_ccam._resident.memory import (
 )
 from dask_ccam._resident.scheme import MatrixScheme, stored_dtype
 from dask_ccam._resident.spec import (
-    EMBEDDED_BYTES,
     ChunkGrid,
     CodedSpec,
     DatasetStatus,
@@ -99,7 +99,7 @@ class CodedMatrix:
             return da.zeros((0, rows) if flip else (rows, 0), dtype=dtype, chunks=-1)
         widest = max(1, scheme.chunk_bytes // (max(inner, view.stripe_height) * dtype.itemsize))
         operands: list[Any]
-        if isinstance(x, np.ndarray) and x.nbytes <= EMBEDDED_BYTES and x.size <= widest * inner:
+        if isinstance(x, np.ndarray) and x.nbytes <= tuning.EMBEDDED_BYTES and x.size <= widest * inner:
             x = np.array(x, order="C")  # solvers go on to overwrite theirs
             operands, widths, dependencies = [x], x.shape[1:], []
         else:

@@ -14,18 +14,12 @@ from typing import Any, Generic, TypeVar
 
 from dask.typing import Key
 
+from dask_ccam import _tuning as tuning
 from dask_ccam._clock import monotonic
 from dask_ccam._codes.storage_code import StripeCode
 from dask_ccam._resident.scheduler.jobs import DatasetContext, WriteJob
 from dask_ccam._resident.scheduler.layout import WorkerSets, spare_domains
 from dask_ccam._resident.spec import PlacingProgress
-
-ATTEMPTS = 4  # at writing a group, before that counts as impossible
-_LONGEST_PAUSE = 60.0
-# Retirement and rebalancing move blocks without telling anyone, so every group is also looked at on a timer.
-_AUDIT_SECONDS = 1.0
-_AUDIT_SECONDS_PER_GROUP = 0.005
-_WORK_SECONDS = 0.02  # of the scheduler's at a time
 
 
 @dataclass(eq=False, kw_only=True)
@@ -148,13 +142,14 @@ class BlockSet(ABC, Generic[G]):
 
     def _audit(self, workers: WorkerSets, settled: bool) -> None:
         self._audited = workers, settled
-        self._audit_at = monotonic() + _AUDIT_SECONDS + _AUDIT_SECONDS_PER_GROUP * len(self.groups)
+        # Retirement and rebalancing move blocks without telling anyone, so every group is looked at.
+        self._audit_at = monotonic() + tuning.RECONSIDER + tuning.AUDIT_PER_GROUP * len(self.groups)
         self._to_review |= dict.fromkeys(self.groups)
         self._loads = Counter(w for key in self.keys() for w in self.context.store.holders(key))
         self._loads.update(home for job in self.jobs.values() for home in job.destinations())
 
     def _start_jobs(self, workers: WorkerSets, settled: bool) -> None:
-        deadline = monotonic() + _WORK_SECONDS
+        deadline = monotonic() + tuning.WORK_SLICE
         for group in list(self._to_review):
             if monotonic() >= deadline:
                 self.context.wake()
@@ -184,7 +179,7 @@ class BlockSet(ABC, Generic[G]):
         elif job.failed:
             group.failures += 1
             group.error, group.shortage = job.error, job.shortage
-            group.retry_at = monotonic() + min(_LONGEST_PAUSE, 0.02 * 2 ** min(group.failures, 20))
+            group.retry_at = monotonic() + min(tuning.LONGEST_PAUSE, 0.02 * 2 ** min(group.failures, 20))
             self._on_failed(group)
         elif job.is_held_up(workers, patience=2.0**group.aborts):
             group.aborts += 1

@@ -12,6 +12,7 @@ from dataclasses import dataclass
 
 from dask.typing import Key
 
+from dask_ccam import _tuning as tuning
 from dask_ccam._clock import monotonic
 from dask_ccam._codes.storage import restore_stripe
 from dask_ccam._codes.storage_code import StripeCode, stripe_code
@@ -23,10 +24,6 @@ from dask_ccam._resident.scheduler.layout import WorkerSets, may_recode, plan_st
 from dask_ccam._resident.scheduler.rows import RowBlocks, RowGroup, SourceKeys
 from dask_ccam._resident.spec import ChunkGrid, CodedSpec, EncodingView, overlaps
 
-_STAND_IN_SECONDS = 30.0  # that a stand-in outlives the need for it
-_STREAK_SECONDS = 5.0
-_LONGEST_PAUSE = 60.0
-
 
 @dataclass
 class Refusals:
@@ -37,8 +34,9 @@ class Refusals:
 
     def note(self, now: float) -> None:
         if not self.is_paused(now):
-            self.streak = self.streak + 1 if now - self.paused_until < _STREAK_SECONDS else 1
-            self.paused_until = now + (min(_LONGEST_PAUSE, 2.0 ** min(self.streak, 10)) * (self.streak > 1))
+            self.streak = self.streak + 1 if now - self.paused_until < tuning.REFUSAL_STREAK else 1
+            pause = min(tuning.LONGEST_PAUSE, 2.0 ** min(self.streak, 10))
+            self.paused_until = now + pause * (self.streak > 1)
 
     def is_paused(self, now: float) -> bool:
         return now < self.paused_until
@@ -147,7 +145,7 @@ class Encoding(RowBlocks):
         plain = {i: held for i, held in placed.items() if held and code.piece_of(i) is not None}
         if code.is_systematic and not all(placed.get(j) for j in range(code.k)):
             self.need_plain(index)
-        if monotonic() - self._plain_needed[index] > _STAND_IN_SECONDS:
+        if monotonic() - self._plain_needed[index] > tuning.STAND_IN_LINGER:
             del self._plain_needed[index]
             self._drop(group, range(code.n, code.n + code.k))
             return {}

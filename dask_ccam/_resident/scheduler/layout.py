@@ -12,9 +12,8 @@ from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import TypeVar
 
+from dask_ccam import _tuning as tuning
 from dask_ccam._resident.spec import MOST_CHUNKS, host_of, hosts_suffice
-
-_SIMILAR_SIZE = 0.8
 
 H = TypeVar("H", bound=Hashable)
 
@@ -150,7 +149,7 @@ def group_chunks(chunks: Mapping[H, tuple[str, int]], k: int) -> list[list[H]]:
 
     stripes = []
     while queues:
-        least = _SIMILAR_SIZE * max(map(head, queues))[0]
+        least = tuning.SIMILAR_SIZE * max(map(head, queues))[0]
         alike = sorted((d for d in queues if head(d)[0] >= least), key=lambda d: -len(queues[d]))
         stripe = [take(domain) for domain in alike[:k]]
         while queues and len(stripe) < k:

@@ -11,13 +11,14 @@ from collections.abc import Iterator
 import numpy as np
 from dask.typing import Key
 
+from dask_ccam import _tuning as tuning
 from dask_ccam._clock import monotonic
 from dask_ccam._codes.storage_code import StripeCode
 from dask_ccam._compat.task_spec import List, TaskRef
 from dask_ccam._resident.memory import BLOCK_COPIES, CHUNK_COPIES, parity_bytes, widest_stripe
 from dask_ccam._resident.packing import pack
 from dask_ccam._resident.parity import encode_parity, fetch
-from dask_ccam._resident.scheduler.blocks import ATTEMPTS, BlockSet
+from dask_ccam._resident.scheduler.blocks import BlockSet
 from dask_ccam._resident.scheduler.chunks import ChunkStripe, PersistedChunk, PersistedChunks
 from dask_ccam._resident.scheduler.jobs import DatasetContext, WriteJob
 from dask_ccam._resident.scheduler.layout import (
@@ -30,9 +31,6 @@ from dask_ccam._resident.scheduler.layout import (
 )
 from dask_ccam._resident.scheduler.rebuilds import Rebuilder
 from dask_ccam._resident.spec import PersistedSpec, PlacingProgress
-
-_GATHER_SECONDS = 0.25  # for more chunks to come loose, or to be released, before new stripes are formed
-_LINGER_SECONDS = 1.0  # between two looks at whether a retired stripe is still needed
 
 
 class ChunkParity(BlockSet[ChunkStripe]):
@@ -68,7 +66,7 @@ class ChunkParity(BlockSet[ChunkStripe]):
 
     def regroup(self, chunk: PersistedChunk) -> None:
         if not self._loose:
-            self._group_at = monotonic() + _GATHER_SECONDS
+            self._group_at = monotonic() + tuning.SLOW_TICK
         self._loose[chunk] = None
 
     def disown(self, chunk: PersistedChunk) -> None:
@@ -158,7 +156,7 @@ class ChunkParity(BlockSet[ChunkStripe]):
         k, parities = self._shape_for(workers)
         for chunks in group_chunks(ready, k):
             self._add_stripe(chunks, parities)
-        self._group_at = monotonic() + _GATHER_SECONDS
+        self._group_at = monotonic() + tuning.SLOW_TICK
 
     def _add_stripe(self, chunks: list[PersistedChunk], parities: int) -> None:
         code = StripeCode("bytewise", len(chunks), len(chunks) + parities, np.dtype(np.uint8))
@@ -189,7 +187,7 @@ class ChunkParity(BlockSet[ChunkStripe]):
             if chunk.stripe is None and self._chunks.is_wanted(chunk):
                 chunk.owner.regroup(chunk)
         if any(c.coded_in[-1:] == [stripe] and self._chunks.is_needed(c) for c in stripe.chunks):
-            self.audit_within(_LINGER_SECONDS)
+            self.audit_within(tuning.RECONSIDER)
             return
         del self.groups[stripe]
         self._drop(stripe, [i for i in stripe.blocks if i >= len(stripe.chunks)])
@@ -260,7 +258,7 @@ class ChunkParity(BlockSet[ChunkStripe]):
                 self._chunks.drop_surplus(chunk)
 
     def _on_failed(self, group: ChunkStripe) -> None:
-        if group.failures >= ATTEMPTS and group.error:
+        if group.failures >= tuning.MAX_MISHAPS and group.error:
             self._error = group.error
 
     def _on_coded(self, stripe: ChunkStripe) -> None:

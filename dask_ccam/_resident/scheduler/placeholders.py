@@ -6,6 +6,7 @@ from dask.typing import Key
 from dask.utils import key_split
 from distributed.scheduler import TaskState
 
+from dask_ccam import _tuning as tuning
 from dask_ccam._clock import monotonic
 from dask_ccam._protocol.marks import MarkedTask, find_marked
 from dask_ccam._resident.scheduler.layout import WorkerSets
@@ -17,8 +18,6 @@ from dask_ccam._scheduler.costs import Costs
 from dask_ccam._scheduler.race.delivery import Deliveries, Delivery
 from dask_ccam._scheduler.race.races import Races
 from dask_ccam._scheduler.race.running import RunningRace
-
-_STALE_SECONDS = 0.1  # between two looks at whether a race had better start again
 
 
 class OpenPlaceholder(Delivery[WorkerSets]):
@@ -40,7 +39,7 @@ class OpenPlaceholder(Delivery[WorkerSets]):
             self._race = self._new_race(name, workers)
         except Exception as error:
             return error
-        self._check_at = monotonic() + _STALE_SECONDS
+        self._check_at = monotonic() + tuning.RETRY_PAUSE
         return self._race if self._race.can_finish(workers.responsive) else None
 
     def _new_race(self, name: str, workers: WorkerSets) -> ResidentRace:
@@ -57,7 +56,7 @@ class OpenPlaceholder(Delivery[WorkerSets]):
             running.start_blocks()
         if monotonic() < self._check_at:
             return True
-        self._check_at = monotonic() + _STALE_SECONDS
+        self._check_at = monotonic() + tuning.RETRY_PAUSE
         return not self._is_stale(running, workers)
 
     def _is_stale(self, running: RunningRace, workers: WorkerSets) -> bool:

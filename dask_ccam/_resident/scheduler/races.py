@@ -11,6 +11,7 @@ from typing import Any
 
 from dask.typing import Key
 
+from dask_ccam import _tuning as tuning
 from dask_ccam._clock import monotonic
 from dask_ccam._codes.storage import restore_stripe
 from dask_ccam._codes.storage_code import StripeCode
@@ -24,7 +25,7 @@ from dask_ccam._resident.scheduler.layout import WorkerSets, runs_within
 from dask_ccam._resident.scheduler.replicas import Replicas
 from dask_ccam._resident.scheduler.rows import RowBlocks
 from dask_ccam._resident.scheduler.shares import Holding, is_late, share_blocks
-from dask_ccam._resident.spec import MIN_BLOCK_BYTES, ProductRequest, ReadRequest, ReduceRequest
+from dask_ccam._resident.spec import ProductRequest, ReadRequest, ReduceRequest
 from dask_ccam._scheduler.costs import Costs
 from dask_ccam._scheduler.race.running import RunningRace
 
@@ -183,7 +184,7 @@ class ProductRace(StripeRace):
     def _first_shares(self, held: list[Holding], speeds: Mapping[str, float]) -> list[Holding] | None:
         view = self._request.view
         stripe_bytes = view.stripe_height * view.shape[1] * view.dtype.itemsize
-        if len(self._codes) < max(2, len(self.stripes)) or stripe_bytes < self.k * MIN_BLOCK_BYTES:
+        if len(self._codes) < max(2, len(self.stripes)) or stripe_bytes < self.k * tuning.MIN_BLOCK_BYTES:
             return None
         by_stripe = defaultdict(list)
         for holding in held:

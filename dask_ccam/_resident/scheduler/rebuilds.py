@@ -10,6 +10,7 @@ from functools import partial
 from dask.typing import Key
 from distributed.scheduler import TaskState
 
+from dask_ccam import _tuning as tuning
 from dask_ccam._clock import monotonic, time
 from dask_ccam._compat.scheduler import UNFINISHED, failure_of
 from dask_ccam._compat.task_spec import List
@@ -20,12 +21,8 @@ from dask_ccam._resident.scheduler.chunks import ChunkStripe, PersistedChunk, Pe
 from dask_ccam._resident.scheduler.jobs import DatasetContext, WriteJob
 from dask_ccam._resident.scheduler.layout import WorkerSets, choose_builder
 from dask_ccam._resident.worker import export
-from dask_ccam._scheduler.costs import MAX_LINEAGE, Costs
+from dask_ccam._scheduler.costs import Costs
 from dask_ccam._scheduler.history import History
-
-_MOST_ERRORS = 2  # the second attempt reads every block that is left
-_DEMAND_SECONDS = 1.0  # that a request for a stranded chunk stands
-_SHORTAGE_SECONDS = 1.0  # between two attempts on workers that had no room
 
 
 @dataclass(eq=False)
@@ -81,7 +78,7 @@ class Rebuilder:
             return True
         side = self.chunks.tasks.side(ts)
         seen, pending = {ts}, [] if side and side.home else [ts]
-        while pending and len(seen) < MAX_LINEAGE:
+        while pending and len(seen) < tuning.MAX_LINEAGE:
             for dep in pending.pop().dependencies - seen:
                 seen.add(dep)
                 if dep.state in UNFINISHED or not silent.issuperset(self._holders(dep.key)):
@@ -130,7 +127,7 @@ class Rebuilder:
             return False
         if not (holders := self._holders(chunk.key)):
             return chunk.lineage is not None and chunk.ts.state in UNFINISHED
-        wanted = rebuild.job is not None or now < max(rebuild.demanded, rebuild.start_at) + _DEMAND_SECONDS
+        wanted = rebuild.job is not None or now < max(rebuild.demanded, rebuild.start_at) + tuning.LAPSE
         return wanted and workers.healthy.isdisjoint(holders)
 
     def _others(self, chunk: PersistedChunk, stripe: ChunkStripe) -> dict[int, list[str]]:
@@ -142,7 +139,7 @@ class Rebuilder:
         return {i: held for i in indices if (held := self._holders(stripe.blocks[i]))}
 
     def _hopeless(self, chunk: PersistedChunk, rebuild: Rebuild) -> str:
-        if rebuild.errors >= _MOST_ERRORS:
+        if rebuild.errors >= tuning.MAX_ERRORS:
             return rebuild.reason
         if any(len(self._others(chunk, stripe)) >= len(stripe.chunks) for stripe in chunk.coded_in):
             return ""
@@ -190,7 +187,7 @@ class Rebuilder:
         if shortage := self.context.store.shortage(key):  # the chunk is not lost for that
             if not rebuild.retry_at:
                 self.history.note(time(), job.builder or "", f"a rebuild waits for memory: {shortage}")
-            rebuild.retry_at = monotonic() + _SHORTAGE_SECONDS
+            rebuild.retry_at = monotonic() + tuning.RECONSIDER
         elif ts and ts.exception_blame and failure_of(ts):
             rebuild.errors += 1
             rebuild.reason = f"rebuilding it raised {ts.exception_blame.exception_text}"

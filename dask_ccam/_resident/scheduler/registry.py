@@ -11,6 +11,7 @@ from typing import Any
 
 from dask.typing import Key
 
+from dask_ccam import _tuning as tuning
 from dask_ccam._clock import monotonic, time
 from dask_ccam._compat.resident import Move
 from dask_ccam._compat.scheduler import UNFINISHED
@@ -29,11 +30,6 @@ from dask_ccam._resident.scheduler.reservations import Reservations
 from dask_ccam._resident.scheduler.store import KeyStore
 from dask_ccam._resident.spec import PLACEHOLDER, DatasetSpec, DatasetStatus, PlacingProgress
 from dask_ccam._scheduler.plugin import StragglerPlugin
-
-_SURVEY_SECONDS = 0.2  # at most, between two looks at the workers and the data sets
-# Moving blocks is dear, so a worker keeps its place in every plan through a silence this short.
-_EXCUSED_SECONDS = 2.0
-_JUDGING_SHARE = 0.02  # of the scheduler's time that finding events to report may take
 
 
 class ResidentRegistry:
@@ -124,7 +120,7 @@ class ResidentRegistry:
     def tick(self) -> None:
         if self.rebuilder.pending:
             self.rebuilder.advance(self.store.workers())
-        if self.datasets and monotonic() - self._surveyed >= _SURVEY_SECONDS:
+        if self.datasets and monotonic() - self._surveyed >= tuning.SLOW_TICK:
             self._survey()
 
     def survives(self, key: Key, gone: set[str]) -> bool | None:
@@ -184,7 +180,7 @@ class ResidentRegistry:
     def _survey(self) -> None:
         if self._wakeup:
             self._wakeup.cancel()
-        if monotonic() - self._surveyed > _EXCUSED_SECONDS:
+        if monotonic() - self._surveyed > tuning.EXCUSED_SILENCE:
             self._silent.clear()  # nobody was watching
         self._wakeup, self._surveyed = None, monotonic()
         self._drop_abandoned()
@@ -205,12 +201,12 @@ class ResidentRegistry:
             for blocks in dataset.block_sets:
                 blocks.advance(planned, settled=quiet and planned.present.isdisjoint(workers.silent))
         if judging:
-            self._judge_at = monotonic() + spent / _JUDGING_SHARE
+            self._judge_at = monotonic() + spent / tuning.UPKEEP_SHARE
 
     def _for_planning(self, workers: WorkerSets, patience: float) -> WorkerSets:
         """A worker that has just fallen silent counts as well, and one that stays so as gone."""
         silences = {w: self._surveyed - since for w, since in self._silent.items()}
-        excused = {w for w, seconds in silences.items() if seconds < _EXCUSED_SECONDS}
+        excused = {w for w, seconds in silences.items() if seconds < tuning.EXCUSED_SILENCE}
         gone = {w for w, seconds in silences.items() if seconds >= patience and w in workers.silent} - excused
         return replace(
             workers,

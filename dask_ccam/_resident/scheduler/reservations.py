@@ -6,15 +6,10 @@ from collections import Counter
 from collections.abc import Mapping
 from typing import NamedTuple
 
+from dask_ccam import _tuning as tuning
 from dask_ccam._clock import monotonic
 from dask_ccam._resident import memory
 from dask_ccam._resident.scheduler.store import KeyStore
-
-# A job can wait for a source that needs a job of another data set, so it holds those up only for so long.
-_BINDING_SECONDS = 10.0
-# With or without memory limits, a data set runs more than one job for each worker only while they are small.
-_JOBS_PER_WORKER = 4
-_BYTES_PER_WORKER = 512 * 2**20
 
 
 class Reservation(NamedTuple):
@@ -38,7 +33,8 @@ class Reservations:
             return False
         if self._fit(needs, self._totals):
             return True
-        totals, oldest = self._totals.copy(), monotonic() - _BINDING_SECONDS
+        # A job can wait for a source that needs a job of another data set, so it binds only for so long.
+        totals, oldest = self._totals.copy(), monotonic() - tuning.LONGEST_WAIT
         for each in self._by_job.values():
             if each.dataset != dataset and each.since < oldest:
                 totals.subtract(each.needs)
@@ -71,7 +67,7 @@ class Reservations:
         if len(jobs) < workers:
             return False
         nbytes = sum(sum(each.needs.values()) for each in jobs)
-        return len(jobs) >= _JOBS_PER_WORKER * workers or nbytes >= _BYTES_PER_WORKER * workers
+        return len(jobs) >= tuning.MOST_IN_FLIGHT * workers or nbytes >= tuning.REPAIR_BYTES * workers
 
     def _fit(self, needs: Mapping[str, int], totals: Counter[str]) -> bool:
         return all(memory.may_join(m, totals[w], needs[w]) for w, m in self._store.memory(needs).items())

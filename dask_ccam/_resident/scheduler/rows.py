@@ -9,8 +9,9 @@ from typing import Any
 
 from dask.typing import Key
 
+from dask_ccam import _tuning as tuning
 from dask_ccam._compat.task_spec import GraphNode, Task, TaskRef
-from dask_ccam._resident.scheduler.blocks import ATTEMPTS, BlockGroup, BlockSet
+from dask_ccam._resident.scheduler.blocks import BlockGroup, BlockSet
 from dask_ccam._resident.scheduler.jobs import DatasetContext, WriteJob
 from dask_ccam._resident.scheduler.layout import WorkerSets
 from dask_ccam._resident.spec import PlacingProgress
@@ -128,7 +129,7 @@ class RowBlocks(BlockSet[RowGroup]):
         group.error = group.error or (self.source.error(group.index) if self.source else None)
         # Rows that were placed once can be recomputed when there is room again.
         waits = bool(self.source and group.coded and group.shortage)
-        group.lost = group.failures >= ATTEMPTS and not (self.is_whole(group) or waits)
+        group.lost = group.failures >= tuning.MAX_MISHAPS and not (self.is_whole(group) or waits)
 
     def _revive(self, group: RowGroup, job: WriteJob) -> bool:
         """Add to the job what it takes to compute the group's inputs. If nothing can, the group is lost."""

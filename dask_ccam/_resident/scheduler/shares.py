@@ -10,10 +10,7 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-PLAIN_PREFERENCE = 1.1  # decoding has a cost of its own
-LATE_FACTOR = 1.3
-LATE_FLOOR = 0.03
-LONGEST_SILENCE = 1.0  # seconds beyond twice the estimate, where not even half of the shares arrive
+from dask_ccam import _tuning as tuning
 
 
 class Holding(NamedTuple):
@@ -31,7 +28,7 @@ def share_blocks(
     """k blocks of each stripe, which comes with its k. None if the workers with a speed have too few."""
     mixed = _deal(stripes, speeds)
     plain = _deal([(k, [h for h in held if h.piece is not None]) for k, held in stripes], speeds)
-    if mixed and plain and _finish(plain, speeds) <= PLAIN_PREFERENCE * _finish(mixed, speeds):
+    if mixed and plain and _finish(plain, speeds) <= tuning.PLAIN_PREFERENCE * _finish(mixed, speeds):
         return plain
     return mixed
 
@@ -59,5 +56,5 @@ def _finish(dealt: Sequence[Holding], speeds: Mapping[str, float]) -> float:
 def is_late(elapsed: float, half_done: float | None, estimate: float) -> bool:
     """Whether to stop counting on the shares still out. Half of all had arrived after `half_done` seconds."""
     if half_done is None:
-        return elapsed > LONGEST_SILENCE + 2 * estimate
-    return elapsed > LATE_FLOOR + LATE_FACTOR * half_done
+        return elapsed > tuning.HICCUP + 2 * estimate
+    return elapsed > tuning.LATE_SHARE_FLOOR + tuning.LATE_FACTOR * half_done

@@ -7,6 +7,7 @@ from dataclasses import replace
 
 from distributed.scheduler import TaskState
 
+from dask_ccam import _tuning as tuning
 from dask_ccam._compat.annotations import ANNOTATION
 from dask_ccam._compat.scheduler import has_run
 from dask_ccam._compat.shuffle import is_barrier
@@ -110,5 +111,5 @@ class Hazards:
     def spoil(self, ts: TaskState, reason: str, final: bool) -> None:
         record = self._tasks.record(ts)
         record.failed_copies += 1
-        if final or record.failed_copies >= policy.MAX_FAILED_COPIES:
+        if final or record.failed_copies >= tuning.MAX_ERRORS:
             record.spoiled, record.shown_pure = record.spoiled or reason, False

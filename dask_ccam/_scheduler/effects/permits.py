@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from dask.typing import Key
 from distributed.scheduler import TaskState
 
+from dask_ccam import _tuning as tuning
 from dask_ccam._compat.scheduler import UNFINISHED, SchedulerAdapter, came_from_its_worker, caused_by_us
 from dask_ccam._protocol import messages
 from dask_ccam._protocol.messages import Orders
@@ -157,7 +158,7 @@ class Permits:
                         attempt.worker, messages.AWAIT_END, key=ts.key, run_id=attempt.id
                     )
                 except OSError:
-                    await asyncio.sleep(0.1)
+                    await asyncio.sleep(tuning.RETRY_PAUSE)
                 else:
                     if ts.state in UNFINISHED and attempt.state == "withdrawn":
                         record.instead = outcome

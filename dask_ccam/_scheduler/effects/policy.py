@@ -5,16 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Literal
 
+from dask_ccam import _tuning as tuning
 from dask_ccam._effects.identity import Identity
-
-MAX_FAILED_COPIES = 2
-# A permit costs a round trip, which a great many short tasks would feel.
-MANY = 100
-SHORT = 0.025  # seconds
-# The scheduler keeps a receipt for as long as the result is in memory.
-RECEIPT = 16_000  # bytes
-RECEIPTS_OF_A_LAYER = 16_000_000
-SMALLEST_RECEIPT = 500
 
 
 @dataclass(frozen=True, slots=True)
@@ -63,8 +55,9 @@ def needs_permit(identity: Identity, peers: int, usual_seconds: float | None) ->
     """Unless it is known to be pure, only a task that asks first can be moved off a silent worker."""
     if identity.verdict in ("pure", "shuffle"):
         return False
-    return identity.verdict != "unknown" or peers < MANY or usual_seconds is None or usual_seconds > SHORT
+    short = usual_seconds is not None and usual_seconds <= tuning.SHORT_TASK
+    return identity.verdict != "unknown" or peers < tuning.MANY_TASKS or not short
 
 
 def receipt_limit(peers: int) -> int:
-    return max(SMALLEST_RECEIPT, min(RECEIPT, RECEIPTS_OF_A_LAYER // peers))
+    return max(tuning.SMALLEST_RECEIPT, min(tuning.RECEIPT, tuning.RECEIPTS_OF_A_LAYER // peers))

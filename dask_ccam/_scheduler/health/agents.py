@@ -11,6 +11,7 @@ from typing import Any
 from dask.typing import Key
 from distributed.scheduler import TaskState, WorkerState
 
+from dask_ccam import _tuning as tuning
 from dask_ccam._clock import monotonic, new_id, time
 from dask_ccam._compat.scheduler import SchedulerAdapter
 from dask_ccam._protocol import messages
@@ -21,15 +22,6 @@ from dask_ccam._scheduler.health.speed import ANY_WORK, Effort
 from dask_ccam._scheduler.history import History
 from dask_ccam._versions import version_in
 from dask_ccam._worker.agent import Agent
-
-PULSE_INTERVAL = 0.1
-PULSES_PER_SECOND = 500  # over the whole cluster, at most
-RENEW = 0.7
-LINGER = 1.0  # iterative jobs pause between steps
-HIRING_GRACE = 1.5  # how long after the first agent the others are waited for
-OWN_STALL = 0.25
-MAX_GIVEN_UP = 1000
-STALLED = 0.25  # share of an interval
 
 
 @dataclass
@@ -45,7 +37,7 @@ class AgentState:
     clogs: list[float] = field(default_factory=list)  # seconds that cancelled tasks should still take
     ghosts: set[Key] = field(default_factory=set)  # tasks taken from it that it may still be running
     strangers: set[Key] = field(default_factory=set)  # its running tasks that the plugin does not look after
-    given_up: deque[int] = field(default_factory=lambda: deque(maxlen=MAX_GIVEN_UP))  # runs, by their ids
+    given_up: deque[int] = field(default_factory=lambda: deque(maxlen=tuning.LONG_HISTORY))  # ids of runs
     signature: str = field(default_factory=new_id)  # on its locks' leases
 
 
@@ -68,18 +60,18 @@ class Agents:
         self._vanished: set[str] = set()
         self._listening = self._unread = False
         self._reviewed = 0.0
-        self._renewed = self._last_busy = -RENEW
+        self._renewed = self._last_busy = -tuning.LISTEN_AGAIN
 
     @property
     def interval(self) -> float:
-        return max(PULSE_INTERVAL, len(self.states) / PULSES_PER_SECOND)
+        return max(tuning.PULSE_INTERVAL, len(self.states) / tuning.PULSES_PER_SECOND)
 
     @property
     def ready(self) -> bool:
         """Whether enough agents have answered to start placing tasks."""
         if not self._hiring:
             return True
-        return self._first_hired is not None and monotonic() > self._first_hired + HIRING_GRACE
+        return self._first_hired is not None and monotonic() > self._first_hired + tuning.HIRING_GRACE
 
     def add(self, ws: WorkerState) -> None:
         self.states[ws.address] = AgentState()
@@ -112,7 +104,7 @@ class Agents:
                     address, Agent(self._id, self.modules, address, agent.signature)
                 )
             except OSError:  # frozen, or about to be removed
-                await asyncio.sleep(0.5)
+                await asyncio.sleep(tuning.RETRY_PAUSE)
                 continue
             except Exception as error:
                 agent.error = repr(error)  # all that is left of a handler's error is its text
@@ -185,7 +177,7 @@ class Agents:
         agent.clogs = [max(age, self.interval) for _, age in pulse["cancelled"]]
         agent.ghosts = {key for key, _ in pulse["cancelled"]}
         agent.strangers = set(pulse.get("strangers", ()))
-        wall, stalled = pulse["wall"], pulse["lag"] > STALLED * pulse["wall"]
+        wall, stalled = pulse["wall"], pulse["lag"] > tuning.STALLED_SHARE * pulse["wall"]
         if stalled:
             self._profiles.workers[address].record_stall(now, wall, pulse["lag"])
         if stalled or pulse["busy"] > 0.9 * wall:
@@ -211,9 +203,9 @@ class Agents:
         if busy:
             self._last_busy = now
         # Many workers pulse seldom, and there is nothing new to judge in between.
-        if busy and self._listening and now < self._reviewed + (self.interval - PULSE_INTERVAL) / 4:
+        if busy and self._listening and now < self._reviewed + (self.interval - tuning.PULSE_INTERVAL) / 4:
             return
-        listening = now < self._last_busy + LINGER
+        listening = now < self._last_busy + tuning.LISTEN_LINGER
         for address, agent in self.states.items():
             seen = now - (time() - self._scheduler.workers[address].last_seen)
             # A worker that was not asked for pulses is only as late as its heartbeat.
@@ -221,7 +213,7 @@ class Agents:
                 not (self._listening and agent.hired) and self._profiles.state(address) != "unresponsive"
             )
             self._profiles.hear(now if unasked and now - seen < 2.5 * heartbeat else seen, address)
-        if listening != self._listening or (listening and now > self._renewed + RENEW):
+        if listening != self._listening or (listening and now > self._renewed + tuning.LISTEN_AGAIN):
             self._listening, self._renewed = listening, now
             for address, agent in self.states.items():
                 self._listen(address, messages.LEASE if listening else 0.0, busy and self._to_probe(address))
@@ -230,7 +222,8 @@ class Agents:
                     agent.strangers = set()
         # After a stall of the scheduler's own, most pulses are still unread.
         self._unread = (
-            now - self._reviewed > OWN_STALL + (self.interval - PULSE_INTERVAL) / 4 and not self._unread
+            now - self._reviewed > tuning.STALL + (self.interval - tuning.PULSE_INTERVAL) / 4
+            and not self._unread
         )
         self._reviewed = now
         if self._unread:

@@ -7,14 +7,7 @@ from collections import Counter
 from collections.abc import Collection
 from dataclasses import dataclass
 
-MIN_BYTES = 500_000  # smaller transfers measure latency
-MIN_WAIT = 0.6  # a receiver that was busy, or waited less, has no complaint about the link
-SLOW_RATIO = 0.15
-UNFINISHED_SLOW_RATIO = 0.25  # of a bound, which the real figure is likely to be well below
-MEMORY = 60.0
-FADE = 0.97  # per transfer
-MAX_PAIRS = 2000
-BUSY_ABOVE = 0.8  # of the CPU time that a working peer uses
+from dask_ccam import _tuning as tuning
 
 Pair = tuple[str, str]  # sender, receiver
 
@@ -34,7 +27,7 @@ class Transfer:
         return self.bandwidth if self.finished else self.bandwidth / 2
 
     def is_slow(self, typical: float) -> bool:
-        return self.bandwidth < typical * (SLOW_RATIO if self.finished else UNFINISHED_SLOW_RATIO)
+        return self.bandwidth < typical * (tuning.SLOW_LINK if self.finished else tuning.SLOW_UNFINISHED_LINK)
 
 
 def idle_seconds(before: float, wall: float, load: float) -> float:
@@ -42,7 +35,8 @@ def idle_seconds(before: float, wall: float, load: float) -> float:
 
     Reading a trickle takes some CPU time too, so only a load near a working peer's starts the count again.
     """
-    return 0.0 if load > BUSY_ABOVE else before + wall * min(1.0, 2 * (1 - load / BUSY_ABOVE))
+    spare = 1 - load / tuning.LIKE_PEERS_ABOVE
+    return 0.0 if spare < 0 else before + wall * min(1.0, 2 * spare)
 
 
 def typical_bandwidth(transfers: Collection[Transfer]) -> float | None:
@@ -52,14 +46,14 @@ def typical_bandwidth(transfers: Collection[Transfer]) -> float | None:
 
 def blame(transfers: dict[Pair, Transfer], typical: float) -> dict[str, Transfer]:
     """The fewest workers that explain the slow transfers, each with its latest one."""
-    slow = {pair: t for pair, t in transfers.items() if t.waited >= MIN_WAIT and t.is_slow(typical)}
+    slow = {pair: t for pair, t in transfers.items() if t.waited >= tuning.LINK_WAIT and t.is_slow(typical)}
     if not slow:
         return {}
     since = min(t.time - t.waited for t in slow.values())
     alibis = Counter(
         end
         for pair, t in transfers.items()
-        if t.finished and t.time >= since and t.bandwidth >= 2 * SLOW_RATIO * typical
+        if t.finished and t.time >= since and t.bandwidth >= 2 * tuning.SLOW_LINK * typical
         for end in enumerate(pair)
     )
     blamed = {}
@@ -86,20 +80,20 @@ class Links:
     def record(
         self, now: float, pair: Pair, nbytes: float, seconds: float, waited: float, finished: bool
     ) -> None:
-        if nbytes < MIN_BYTES or seconds <= 0:
+        if nbytes < tuning.LINK_BYTES or seconds <= 0:
             return
         transfer = Transfer(now, nbytes / seconds, min(seconds, waited), finished)
         slow = transfer.is_slow(self.typical or 0)
-        complaint = slow and transfer.waited >= MIN_WAIT
+        complaint = slow and transfer.waited >= tuning.LINK_WAIT
         if finished and not complaint:
-            self._bytes = FADE * self._bytes + nbytes
-            self._seconds = FADE * self._seconds + seconds
+            self._bytes = tuning.LINK_FADE * self._bytes + nbytes
+            self._seconds = tuning.LINK_FADE * self._seconds + seconds
         # A transfer that was slow for another reason must not clear a link of an earlier complaint.
         if not complaint and (not finished or (slow and pair in self._transfers)):
             return
         self._transfers.pop(pair, None)
         self._transfers[pair] = transfer
-        if len(self._transfers) > MAX_PAIRS:
+        if len(self._transfers) > tuning.LONG_HISTORY:
             del self._transfers[next(iter(self._transfers))]
         self._changed = True
 
@@ -114,7 +108,7 @@ class Links:
         self.slow.pop(worker, None)
 
     def review(self, now: float) -> None:
-        while self._transfers and now - next(iter(self._transfers.values())).time > MEMORY:
+        while self._transfers and now - next(iter(self._transfers.values())).time > tuning.MEMORY:
             del self._transfers[next(iter(self._transfers))]
             self._changed = True
         if self._changed:

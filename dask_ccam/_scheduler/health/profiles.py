@@ -7,26 +7,11 @@ from collections import deque
 from collections.abc import Hashable
 from dataclasses import dataclass, field
 
+from dask_ccam import _tuning as tuning
 from dask_ccam._protocol.snapshot import WorkerState
 from dask_ccam._scheduler.health import speed as speeds
 from dask_ccam._scheduler.health.links import Links
 from dask_ccam._scheduler.health.speed import ANY_WORK, Effort, PeerRates
-
-SLOW_BELOW = 0.3
-RECOVERED_ABOVE = 0.5
-LIKE_PEERS_ABOVE = 0.8  # smaller differences are noise
-MIN_SPEED = 0.02
-MISSED_PULSES = 3.5
-MAX_PATIENCE = 1.0
-CLOCK_NOISE = 0.05
-MAX_PULSE_GAP = 0.25
-LONG_STALL = 0.5  # share of an interval
-STALL_CREDIT = 1.2  # seconds of punctuality that short stalls can be set against
-IDLE_BELOW = 0.4  # of the CPU time that a working peer uses
-GAP_MEMORY = 60.0
-LINK_SUSPICION = 4.0  # seconds after its last slow transfer
-MIN_TIMED_SECONDS = 0.05
-TIMING_LIFE = 10.0
 
 
 @dataclass
@@ -43,7 +28,7 @@ class Profile:
     accused: float = 0.0  # its last word before it was found unresponsive
     efforts: deque[Effort] = field(default_factory=lambda: deque(maxlen=12))
     timings: deque[tuple[float, Hashable, float]] = field(default_factory=lambda: deque(maxlen=3))
-    latencies: deque[float] = field(default_factory=lambda: deque(maxlen=200))
+    latencies: deque[float] = field(default_factory=lambda: deque(maxlen=tuning.HISTORY))
     tasks: int = 0
     rescued_tasks: int = 0
     punctual_since: float = 0.0  # of its event loop
@@ -53,19 +38,19 @@ class Profile:
 
         Any busy worker is a little late now and then, which must not excuse a slow link for ever.
         """
-        forgiven = max(self.punctual_since, now - STALL_CREDIT) + 2 * wall
-        self.punctual_since = now if lag > LONG_STALL * wall else min(now, forgiven)
+        forgiven = max(self.punctual_since, now - tuning.STALL_CREDIT) + 2 * wall
+        self.punctual_since = now if lag > tuning.LONG_STALL_SHARE * wall else min(now, forgiven)
 
     def probe_due(self, now: float, holds_up_readers: bool) -> bool:
         """A probe takes what little CPU time a slow worker has, so its results go out first.
 
         Not for so long that the evidence against it would expire.
         """
-        fresh = bool(self.efforts) and now - self.efforts[-1].time < speeds.EVIDENCE_LIFE / 2
+        fresh = bool(self.efforts) and now - self.efforts[-1].time < tuning.EVIDENCE_LIFE / 2
         return not (holds_up_readers and fresh)
 
     def responsive_for(self, now: float) -> float:
-        return self.heard - self.punctual_since if now - self.heard < MAX_PULSE_GAP else 0.0
+        return self.heard - self.punctual_since if now - self.heard < tuning.STALL else 0.0
 
 
 def patience(interval: float, usual_gap: float, chosen: float | None = None) -> float:
@@ -73,7 +58,7 @@ def patience(interval: float, usual_gap: float, chosen: float | None = None) -> 
 
     Unless an operator has chosen it, it grows where busy workers often answer late.
     """
-    return max(MISSED_PULSES * interval, chosen or min(1.2 * usual_gap, MAX_PATIENCE))
+    return max(tuning.MISSED_PULSES * interval, chosen or min(1.2 * usual_gap, tuning.HICCUP))
 
 
 class Profiles:
@@ -101,7 +86,7 @@ class Profiles:
     def hear(self, now: float, worker: str, cpu_rate: float = 0.0) -> None:
         profile = self.workers[worker]
         # A late answer from a worker that was computing all along is the cluster's habit, not a fault.
-        if now - profile.heard > MAX_PULSE_GAP and self.load(now, cpu_rate) >= IDLE_BELOW:
+        if now - profile.heard > tuning.STALL and self.load(now, cpu_rate) >= tuning.IDLE_BELOW:
             self._gaps.append((now, now - profile.heard))
         profile.heard = max(profile.heard, now)
 
@@ -112,7 +97,7 @@ class Profiles:
         if effort.kind != ANY_WORK:
             self._cpu.record(effort.time, effort.kind, worker, rate)
             self._cpu.record(effort.time, (effort.kind, "thread"), worker, rate / effort.threads)
-        if rate >= speeds.MIN_CPU_RATE and profile.state == "healthy":
+        if rate >= tuning.MIN_CPU_RATE and profile.state == "healthy":
             self._cpu.record(effort.time, ANY_WORK, worker, min(1.0, rate / effort.threads))
 
     def record_rest(self, worker: str) -> None:
@@ -136,7 +121,7 @@ class Profiles:
         self, now: float, worker: str, kind: Hashable, flops: float, seconds: float
     ) -> None:
         """Note a task of known size; `kind` tells which others it may be compared with."""
-        if seconds >= MIN_TIMED_SECONDS and flops > 0:
+        if seconds >= tuning.NOISE and flops > 0:
             self.workers[worker].timings.append((now, kind, flops / seconds))
             self._throughput.record(now, kind, worker, flops / seconds)
 
@@ -147,14 +132,14 @@ class Profiles:
         ratios = [
             rate / usual
             for then, kind, rate in self.workers[worker].timings
-            if now - then < TIMING_LIFE and (usual := self._throughput.usual(then, kind, worker))
+            if now - then < tuning.TIMING_LIFE and (usual := self._throughput.usual(then, kind, worker))
         ]
         return statistics.median_high(ratios) if len(ratios) >= 2 else None
 
     def review(self, now: float, interval: float) -> list[str]:
         """Judge every worker, given that each reports once an `interval`. Returns those that changed."""
         self.links.review(now)
-        gap = max((gap for then, gap in self._gaps if now - then < GAP_MEMORY), default=0.0)
+        gap = max((gap for then, gap in self._gaps if now - then < tuning.MEMORY), default=0.0)
         # Silence counts from the last word of any worker, so a stalled scheduler accuses nobody.
         latest = max((profile.heard for profile in self.workers.values()), default=now)
         self.patience = patience(interval, gap, self._chosen_patience)
@@ -164,7 +149,7 @@ class Profiles:
             state, profile.reason = self._judge(now, worker, profile)
             if state != profile.state:
                 if profile.state == "healthy":
-                    profile.since = profile.heard if state == "unresponsive" else now - speeds.MIN_EVIDENCE
+                    profile.since = profile.heard if state == "unresponsive" else now - tuning.MIN_EVIDENCE
                 profile.state = state
                 changed.append(worker)
         self._centre_speeds()
@@ -175,12 +160,12 @@ class Profiles:
         heard = [profile for profile in self.workers.values() if profile.state != "unresponsive"]
         middle = min(1.0, statistics.median_high(p.speed for p in heard)) if heard else 1.0
         for profile in heard:
-            speed = profile.speed / max(middle, MIN_SPEED)
-            profile.speed = 1.0 if speed > LIKE_PEERS_ABOVE else max(speed, MIN_SPEED)
+            speed = profile.speed / max(middle, tuning.MIN_SPEED)
+            profile.speed = 1.0 if speed > tuning.LIKE_PEERS_ABOVE else max(speed, tuning.MIN_SPEED)
 
     def _judge(self, now: float, worker: str, profile: Profile) -> tuple[WorkerState, str]:
         # Patience grows as the cluster falls idle, but only a sign of life is a recovery.
-        still = profile.state == "unresponsive" and profile.heard < profile.accused + CLOCK_NOISE
+        still = profile.state == "unresponsive" and profile.heard < profile.accused + tuning.NOISE
         if still or profile.silence > self.patience:
             profile.accused = profile.accused if still else profile.heard
             self.links.forget(worker)
@@ -188,13 +173,17 @@ class Profiles:
         cpu = speeds.cpu_speed(worker, profile.efforts, self._cpu, now)
         timed = self._timed_speed(now, worker)
         profile.speed = min(1.0 if cpu is None else cpu, 1.0 if timed is None else timed)
-        threshold = SLOW_BELOW if profile.state == "healthy" else RECOVERED_ABOVE
+        threshold = tuning.SLOW_BELOW if profile.state == "healthy" else tuning.RECOVERED_ABOVE
         if cpu is not None and cpu < threshold:
             self.links.forget(worker)
             return "slow", f"gets {cpu:.0%} of the CPU time of its peers"
-        if timed is not None and timed < SLOW_BELOW and now - profile.timings[-1][0] < speeds.EVIDENCE_LIFE:
+        if (
+            timed is not None
+            and timed < tuning.SLOW_BELOW
+            and now - profile.timings[-1][0] < tuning.EVIDENCE_LIFE
+        ):
             return "slow", f"its tasks take {1 / timed:.0f} times as long as its peers'"
         link = self.links.slow.get(worker)
-        if link and now - link.time < LINK_SUSPICION:
+        if link and now - link.time < tuning.LINK_SUSPICION:
             return "slow", f"its link moves {link.bandwidth / 1e6:.1f} MB/s or less"
         return "healthy", ""

@@ -7,17 +7,8 @@ from collections import deque
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass
 
+from dask_ccam import _tuning as tuning
 from dask_ccam._protocol.messages import ANY_WORK as ANY_WORK
-
-WINDOW = 0.5  # seconds of work that a verdict rests on
-MIN_EVIDENCE = 0.25
-EVIDENCE_LIFE = 3.0
-CONTEMPORARY = 1.5
-PEER_LIFE = 30.0
-MAX_KINDS = 200
-MAX_PEERS = 16
-# Below this a task is waiting for I/O or a GPU, and its CPU time says nothing.
-MIN_CPU_RATE = 0.05
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,16 +31,16 @@ class PeerRates:
     def record(self, now: float, kind: Hashable, worker: str, rate: float) -> None:
         rates = self._rates[kind] = self._rates.pop(kind, {})
         then, before = rates.pop(worker, (now, rate))
-        rates[worker] = (now, (before + rate) / 2 if now - then < CONTEMPORARY else rate)
-        if len(rates) > MAX_PEERS:
+        rates[worker] = (now, (before + rate) / 2 if now - then < tuning.CONTEMPORARY else rate)
+        if len(rates) > tuning.SHORTLIST:
             del rates[next(iter(rates))]
-        if len(self._rates) > MAX_KINDS:
+        if len(self._rates) > tuning.HISTORY:
             del self._rates[next(iter(self._rates))]
 
-    def usual(self, now: float, kind: Hashable, but: str = "", life: float = PEER_LIFE) -> float | None:
+    def usual(self, now: float, kind: Hashable, but: str = "", life: float = tuning.MEMORY) -> float | None:
         """The other workers' median, of the same moment if possible: all of them may have slowed."""
         others = [entry for worker, entry in self._rates.get(kind, {}).items() if worker != but]
-        for age in (CONTEMPORARY, life):
+        for age in (tuning.CONTEMPORARY, life):
             if rates := [rate for then, rate in others if now - then < age]:
                 return statistics.median_high(rates)
         return None
@@ -57,9 +48,9 @@ class PeerRates:
 
 def recent(efforts: deque[Effort], now: float) -> Iterable[tuple[Effort, float]]:
     """The efforts within the window, newest first, each with the seconds of it that count."""
-    left = WINDOW
+    left = tuning.WINDOW
     for effort in reversed(efforts):
-        if left <= 0 or now - effort.time > EVIDENCE_LIFE:
+        if left <= 0 or now - effort.time > tuning.EVIDENCE_LIFE:
             return
         yield effort, min(left, effort.wall)
         left -= effort.wall
@@ -70,7 +61,7 @@ def cpu_speed(worker: str, efforts: deque[Effort], peers: PeerRates, now: float)
     evidence = weighted = 0.0
     for effort, seconds in recent(efforts, now):
         process = peers.usual(effort.time, effort.kind, worker)
-        if process is None or process < MIN_CPU_RATE:
+        if process is None or process < tuning.MIN_CPU_RATE:
             continue
         ratio = effort.cpu / effort.wall / process
         # Peers with more threads at work use more CPU without being any faster.
@@ -78,4 +69,4 @@ def cpu_speed(worker: str, efforts: deque[Effort], peers: PeerRates, now: float)
             ratio = max(ratio, effort.cpu / effort.wall / effort.threads / thread)
         evidence += seconds
         weighted += seconds * min(ratio, 1.2)
-    return weighted / evidence if evidence >= MIN_EVIDENCE else None
+    return weighted / evidence if evidence >= tuning.MIN_EVIDENCE else None

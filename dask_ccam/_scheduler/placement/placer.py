@@ -10,6 +10,7 @@ from itertools import islice
 
 from distributed.scheduler import TaskState, WorkerState
 
+from dask_ccam import _tuning as tuning
 from dask_ccam._clock import monotonic
 from dask_ccam._compat.scheduler import SchedulerAdapter
 from dask_ccam._scheduler.costs import Costs
@@ -21,9 +22,6 @@ from dask_ccam._scheduler.placement.policy import Candidate
 from dask_ccam._scheduler.race.races import Races
 from dask_ccam._scheduler.tasks import TaskRecord, TrackedTasks
 
-SHORTLIST = 16  # workers with room that are weighed, besides those that hold an input
-MAX_THIEVES = 32  # in one review
-MAX_OVERTAKEN = 16  # a longer queue is not worth reading through
 LONG_TASK = 0.5  # seconds; Dask's guess for a task that it has never seen does not count
 
 
@@ -71,7 +69,7 @@ class Placer:
         load, agent = self.load.get(ws.address, {}), self.agents.states[ws.address]
         # A missed pulse is no verdict yet, but a reason to prefer another worker.
         silence = self.profiles.workers[ws.address].silence
-        doubt = silence if silence > placement.LATE_PULSES * self.agents.interval else 0.0
+        doubt = silence if silence > tuning.LATE_PULSES * self.agents.interval else 0.0
         if len(ws.processing) + len(agent.clogs) < ws.nthreads:
             return doubt + 1e-4 * len(ws.processing)
         seconds = self._total.get(ws.address, 0.0) + sum(agent.clogs)
@@ -80,7 +78,7 @@ class Placer:
                 # A task that has outlasted its estimate will likely go on for as long again.
                 usual, elapsed = load[ts], now - since
                 seconds += max(usual - elapsed, 0.1 * usual, elapsed - usual) - usual
-        seconds += placement.TRANSFER_WEIGHT * self.adapter.awaited_bytes(ws) / self.costs.bandwidth
+        seconds += tuning.TRANSFER_WEIGHT * self.adapter.awaited_bytes(ws) / self.costs.bandwidth
         if (others := len(ws.processing) - len(load)) > 0:
             seconds += ws.occupancy * others / len(ws.processing)
         return doubt + seconds / ws.nthreads
@@ -88,7 +86,7 @@ class Placer:
     def _overtaken(self, ts: TaskState, ws: WorkerState) -> float:
         """The seconds of a worker's backlog that an urgent task would go ahead of."""
         load = self.load.get(ws.address, {})
-        if len(load) > MAX_OVERTAKEN:
+        if len(load) > tuning.SHORTLIST:
             return 0.0
 
         def yields(other: TaskState) -> bool:
@@ -139,10 +137,10 @@ class Placer:
         return target.processing_on if target else None
 
     def _shortlist(self, ts: TaskState, workers: Collection[WorkerState]) -> Iterable[WorkerState]:
-        if len(workers) <= SHORTLIST:
+        if len(workers) <= tuning.SHORTLIST:
             return workers
-        holders = (ws for dep in ts.dependencies for ws in islice(dep.who_has or (), SHORTLIST))
-        nearby = {*islice(holders, 4 * SHORTLIST), *self.adapter.some_workers(SHORTLIST)}
+        holders = (ws for dep in ts.dependencies for ws in islice(dep.who_has or (), tuning.SHORTLIST))
+        nearby = {*islice(holders, 4 * tuning.SHORTLIST), *self.adapter.some_workers(tuning.SHORTLIST)}
         able = [ws for ws in nearby if ws in workers and ws not in self.adapter.sidelined]
         return able or workers
 
@@ -222,7 +220,7 @@ class Placer:
             for address in self.load
             if (ws := self.adapter.scheduler.workers.get(address)) and self._is_crowded(ws)
         ]
-        for thief in self.idle_workers()[:MAX_THIEVES] if crowded else ():
+        for thief in self.idle_workers()[: tuning.MAX_THIEVES] if crowded else ():
             victims = heapq.nlargest(
                 3, filter(self._is_crowded, crowded), key=lambda ws: self._backlog(ws, now)
             )

@@ -5,19 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-MIN_WAVES = 4  # a shorter job is over before its inputs have been copied everywhere
-# An idle worker fetches from several senders at once. On a saturated cluster a transfer takes time from
-# the tasks at both of its ends, and a worker that looks free will soon have work of its own.
-TRANSFER_WEIGHT = 0.7
-SATURATED_WEIGHT = 3.0
-# In a long streamed job a worker that falls behind for a moment catches up, so moving its inputs seldom pays.
-STREAMING_WEIGHT = 12.0
-# A move must gain this share of the task's time, and this many seconds, to outweigh noisy estimates.
-MOVE_GAIN = 0.25
-MOVE_FLOOR = 0.05
-LATE_PULSES = 1.5
-JAM_FLOOR = 0.5
-JAM_FACTOR = 3.0
+from dask_ccam import _tuning as tuning
 
 
 @dataclass(slots=True)
@@ -36,8 +24,9 @@ class Candidate:
 def transfer_weight(tasks: int, threads: int, streamed: bool) -> float:
     """What a second of transfer costs while so many heavy tasks are unfinished."""
     if tasks <= threads:
-        return TRANSFER_WEIGHT
-    return STREAMING_WEIGHT if streamed and tasks > MIN_WAVES * threads else SATURATED_WEIGHT
+        return tuning.TRANSFER_WEIGHT
+    is_long = tasks > tuning.MIN_WAVES * threads
+    return tuning.STREAMING_WEIGHT if streamed and is_long else tuning.SATURATED_WEIGHT
 
 
 def net_backlog(backlog: float, overtaken: float, seconds: float) -> float:
@@ -48,12 +37,13 @@ def net_backlog(backlog: float, overtaken: float, seconds: float) -> float:
     return max(0.0, backlog - overtaken) + min(overtaken, seconds)
 
 
-def finish_time(candidate: Candidate, seconds: float, weight: float = TRANSFER_WEIGHT) -> float:
+def finish_time(candidate: Candidate, seconds: float, weight: float | None = None) -> float:
     """When a task that takes the peers `seconds` would be done."""
-    return (candidate.backlog + seconds) / candidate.speed + weight * candidate.transfer
+    transfer = (weight or tuning.TRANSFER_WEIGHT) * candidate.transfer
+    return (candidate.backlog + seconds) / candidate.speed + transfer
 
 
-def choose(candidates: Iterable[Candidate], seconds: float, weight: float = TRANSFER_WEIGHT) -> Candidate:
+def choose(candidates: Iterable[Candidate], seconds: float, weight: float | None = None) -> Candidate:
     """The best worker. One fault should cost a coded group one block, so spreading comes before speed."""
 
     def rank(c: Candidate) -> tuple[bool, int, int, float]:
@@ -67,9 +57,9 @@ def worth_moving(here: Candidate, there: Candidate, seconds: float) -> bool:
     gain = finish_time(here, seconds) - finish_time(there, seconds)
     if there.siblings > here.siblings:
         return not there.sidelined and jams(gain, seconds)
-    return not there.sidelined and gain > max(MOVE_FLOOR, MOVE_GAIN * seconds)
+    return not there.sidelined and gain > max(tuning.NOISE, tuning.MOVE_GAIN * seconds)
 
 
 def jams(wait: float, seconds: float) -> bool:
     """Whether a wait is out of all proportion to a task that takes `seconds`."""
-    return wait > JAM_FLOOR + JAM_FACTOR * seconds
+    return wait > tuning.JAM_FLOOR + tuning.JAM_FACTOR * seconds

@@ -10,6 +10,7 @@ from typing import Any, Generic, TypeVar
 from dask.typing import Key
 from distributed.scheduler import TaskState
 
+from dask_ccam import _tuning as tuning
 from dask_ccam._compat.scheduler import Failure, failure_from
 from dask_ccam._protocol.race import Race
 from dask_ccam._scheduler.extension import Extension
@@ -23,7 +24,7 @@ class Delivery(ABC, Generic[View]):
     """Some targets that are owed, and how a feature races for them. `View` is what it plans from."""
 
     max_rounds = 20  # races that give nothing, with those that dying workers ended
-    max_errors = 2
+    max_errors = tuning.MAX_ERRORS
     patient = False  # without a plan it is asked again, and does not end
     has_fallback = False  # the targets' own tasks run in the end, so giving up fails nothing
 

@@ -8,6 +8,7 @@ from functools import partial
 from dask.typing import Key
 from distributed.scheduler import TaskState, WorkerState
 
+from dask_ccam import _tuning as tuning
 from dask_ccam._clock import time
 from dask_ccam._compat.scheduler import UNFINISHED, Failure, SchedulerAdapter, failure_of
 from dask_ccam._protocol.race import Race
@@ -17,8 +18,6 @@ from dask_ccam._scheduler.history import History
 from dask_ccam._scheduler.race.policy import parity_covers
 from dask_ccam._scheduler.side import SideTasks
 from dask_ccam._scheduler.tasks import mark_of
-
-MAX_DECODE_MISHAPS = 3  # per target; the guard's rejections are not mishaps
 
 
 def still_owed(side: SideTasks, targets: Iterable[Key]) -> list[Key]:
@@ -209,9 +208,8 @@ class RunningRace:
 
     def _decode(self, target: Key, arrived: list[Key]) -> None:
         basis, failures = frozenset(arrived), self._failed_with.get(target, [])
-        if target in self._attempts or failures.count(basis) >= (
-            1 if target in self._rejected else MAX_DECODE_MISHAPS
-        ):
+        most = 1 if target in self._rejected else tuning.MAX_MISHAPS  # the guard would refuse it again
+        if target in self._attempts or failures.count(basis) >= most:
             return
         key = f"ccam-decode-{self.side.new_name()}"
         task = self.race.decode(

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from distributed.scheduler import TaskState
 
+from dask_ccam import _tuning as tuning
 from dask_ccam._compat.scheduler import UNFINISHED, SchedulerAdapter
 from dask_ccam._protocol.marks import Mark
 from dask_ccam._scheduler.costs import Costs
@@ -14,8 +15,6 @@ from dask_ccam._scheduler.health.frequency import StragglerRate
 from dask_ccam._scheduler.health.profiles import Profiles
 from dask_ccam._scheduler.rescue import policy
 from dask_ccam._scheduler.tasks import TrackedTasks
-
-MIN_PEERS_DONE = 3
 
 
 @dataclass(eq=False)
@@ -37,11 +36,11 @@ class OverdueTasks:
             return mark.flops / rate if rate else self.costs.mark_seconds(mark) if done else None
         done = len(ts.group) - sum(n for state, n in ts.group.states.items() if state in UNFINISHED)
         # The sum over all that are done, because chunks may differ in size a lot.
-        return ts.group.duration if done >= MIN_PEERS_DONE else None
+        return ts.group.duration if done >= tuning.MIN_PEERS_DONE else None
 
     def find(self, now: float) -> list[tuple[TaskState, bool]]:
         """Each with whether it is stuck, and not merely late in a storm of stragglers."""
-        stormy = self.straggler_rate.chance(now) >= policy.STORMY_CHANCE
+        stormy = self.straggler_rate.chance(now) >= tuning.STORMY_CHANCE
         found = []
         for address, agent in self.agents.states.items():
             silent_pulses = self.profiles.workers[address].silence / self.agents.interval

@@ -14,6 +14,7 @@ from dataclasses import dataclass
 from dask.typing import Key
 from distributed.scheduler import TaskState, WorkerState
 
+from dask_ccam import _tuning as tuning
 from dask_ccam._clock import monotonic, time
 from dask_ccam._compat.scheduler import SchedulerAdapter, has_run
 from dask_ccam._compat.task_spec import Task
@@ -35,7 +36,6 @@ from dask_ccam._scheduler.side import SideTasks
 from dask_ccam._scheduler.tasks import Note, TrackedTasks, mark_of
 
 _RESTRICTED = Hazard("fixed", "no other worker may run it")
-SLOW_ROUND_TRIP = 0.02  # seconds at full speed that any answer from a worker takes
 
 
 @dataclass(slots=True)
@@ -150,7 +150,7 @@ class Rescuer:
     def _held_up(self, ws: WorkerState, gathered: Collection[TaskState]) -> Iterator[TaskState]:
         active, to_save = self.tasks.active, {ts for e in self.extensions for ts in e.to_save(ws)}
         since = self.profiles.workers[ws.address].since
-        lasting = monotonic() - since > policy.HICCUP
+        lasting = monotonic() - since > tuning.HICCUP
         for ts in ws.processing:
             if record := active.get(ts):
                 record.hit |= lasting
@@ -189,7 +189,7 @@ class Rescuer:
         if profile.state == "unresponsive":
             return waited, None
         if ts.who_has:
-            fetching = SLOW_ROUND_TRIP / profile.speed + self.costs.fetch_seconds(ts)
+            fetching = tuning.ROUND_TRIP / profile.speed + self.costs.fetch_seconds(ts)
             return waited if self._tried(ts).evacuated else 0.0, fetching
         elapsed = now - self.agents.states[ws.address].running.get(ts.key, now)
         computing = policy.remaining_time(self.costs.seconds(ts), elapsed, waited, profile.speed)

@@ -11,6 +11,7 @@ from typing import Any
 from dask.typing import Key
 from distributed.scheduler import TaskState
 
+from dask_ccam import _tuning as tuning
 from dask_ccam._clock import monotonic
 from dask_ccam._compat.scheduler import SchedulerAdapter
 from dask_ccam._protocol import messages
@@ -18,12 +19,6 @@ from dask_ccam._scheduler.boundary import ErrorBoundary
 from dask_ccam._scheduler.health.agents import Agents
 from dask_ccam._scheduler.rescue.versions import Versions
 from dask_ccam._scheduler.tasks import TrackedTasks
-
-REPEAT = 0.25
-# A worker that has lost its source would ask for another only once a second.
-AFTERMATH = 0.4
-DIRECT_WATCH = 0.5  # a client that is still fetching asks again before then
-GATHER_POLL = 0.03
 
 
 @dataclass(eq=False)
@@ -48,14 +43,14 @@ class Routes:
         for peer, agent in self.agents.states.items() if self.tasks.active else ():
             if agent.hired:
                 self.adapter.send(peer, messages.HANG_UP, peer=address)
-        self._until = monotonic() + AFTERMATH
+        self._until = monotonic() + tuning.AFTERMATH
         self._sent.clear()
 
     def review(self) -> None:
         """Tell the workers that wait for data where to get it now."""
         now = monotonic()
         if self.adapter.sidelined:
-            self._until = now + AFTERMATH
+            self._until = now + tuning.AFTERMATH
         if now > self._until:
             self._sent.clear()
             return
@@ -66,7 +61,7 @@ class Routes:
             ]
             sources = {ts.key: set(self.adapter.sources(ts)) for ts in needs}
             then, before = self._sent.get(ws.address, (0.0, {}))
-            if not needs or (now < then + REPEAT and sources.items() <= before.items()):
+            if not needs or (now < then + tuning.SLOW_TICK and sources.items() <= before.items()):
                 continue
             self._sent[ws.address] = (now, sources)
             self.adapter.refresh_sources(ws, needs)
@@ -79,7 +74,7 @@ class Routes:
         known = self.adapter.scheduler.tasks
         ours = [addresses for key, addresses in holders if known.get(key) in self.tasks.records]
         if ours:
-            self._watch_until = monotonic() + DIRECT_WATCH
+            self._watch_until = monotonic() + tuning.LAPSE
         sidelined = {ws.address for ws in self.adapter.sidelined}
         return any(sidelined.intersection(addresses) for addresses in ours)
 
@@ -135,7 +130,7 @@ class Routes:
                     fetches[asyncio.ensure_future(fetch)] = (source, batch)
                 tasks = []
                 if fetches:
-                    await asyncio.wait(fetches, timeout=GATHER_POLL)
+                    await asyncio.wait(fetches, timeout=tuning.TICK)
                 for future, (source, batch) in list(fetches.items()):
                     if future.done():
                         # What came from a worker that no longer counts as a holder may be an old version.

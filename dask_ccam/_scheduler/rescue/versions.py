@@ -12,6 +12,7 @@ from functools import partial
 from dask.typing import Key
 from distributed.scheduler import TaskState
 
+from dask_ccam import _tuning as tuning
 from dask_ccam._clock import time
 from dask_ccam._compat.scheduler import SchedulerAdapter, has_run
 from dask_ccam._compat.shuffle import is_barrier
@@ -26,7 +27,6 @@ from dask_ccam._scheduler.race.races import Races
 from dask_ccam._scheduler.tasks import Submission, TaskRecord, TrackedTasks, Version
 
 DIFFERENT = "it was not shown to come out the same again, and its first result has been used"
-DIGEST_PATIENCE = 1.0  # seconds that a client waits for digests; the rest are taken meanwhile
 
 
 @dataclass(eq=False)
@@ -142,7 +142,7 @@ class Versions:
                 asked.append(asyncio.ensure_future(self._ask_for_digests(worker, keys)))
                 self._digesting[worker] = asked[-1]
         if asked:
-            await asyncio.wait(asked, timeout=DIGEST_PATIENCE)
+            await asyncio.wait(asked, timeout=tuning.HICCUP)
 
     async def _ask_for_digests(self, worker: str, keys: list[Key]) -> None:
         try:
