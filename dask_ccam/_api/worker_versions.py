@@ -49,5 +49,5 @@ def _describe(version: str, workers: list[str]) -> str:
     return mismatch(version, f"the worker {workers[0]}{more}", VERSION, "the scheduler")
 
 
-def extension(plugin: StragglerPlugin) -> Extension:
-    return WorkerVersions(plugin.adapter, plugin.agents)
+def extension(plugin: StragglerPlugin) -> list[Extension]:
+    return [WorkerVersions(plugin.adapter, plugin.agents)]

@@ -17,12 +17,13 @@ from typing import TYPE_CHECKING, Any, Literal, Protocol
 
 from dask.typing import Key
 from distributed import WorkerPlugin
-from distributed.core import clean_exception
 from distributed.protocol.pickle import dumps
 from distributed.scheduler import Scheduler, TaskState, WorkerState, heartbeat_interval
 from distributed.utils_comm import gather_from_workers
 
+from dask_ccam import _tuning as tuning
 from dask_ccam._clock import monotonic, time
+from dask_ccam._compat.direct import raise_if_error
 from dask_ccam._compat.holds import Hold, Holds
 from dask_ccam._compat.patches import Patches
 from dask_ccam._versions import SameVersion
@@ -258,6 +259,14 @@ class SchedulerAdapter:
         """Make a request of a worker or a nanny."""
         return await getattr(self.scheduler.rpc(address), op)(**fields)
 
+    async def insist(self, address: str, op: str, **fields: Any) -> Any:
+        """Ask until it answers. It may be frozen; if it is removed, the caller cancels this."""
+        while True:
+            try:
+                return await self.ask(address, op, **fields)
+            except OSError:
+                await asyncio.sleep(tuning.RETRY_PAUSE)
+
     def some_workers(self, count: int) -> list[WorkerState]:
         """So many with a free slot, and as many others in turn, however large the cluster is."""
         workers = self.scheduler.workers.values()
@@ -281,9 +290,7 @@ class SchedulerAdapter:
         """Not through `register_worker_plugin`, which kills a joining worker that lacks the package."""
         op = "plugin-add" if isinstance(plugin, WorkerPlugin) else "plugin_add"
         pickled = dumps(SameVersion(plugin, "the scheduler", f"the worker {address}"))
-        reply = await self.ask(address, op, plugin=pickled, name=plugin.name)
-        if reply.get("status") == "error":
-            raise clean_exception(**reply)[1] or RuntimeError(reply["exception_text"])
+        raise_if_error(await self.insist(address, op, plugin=pickled, name=plugin.name))
 
     def warn(self, message: str) -> None:
         """In the scheduler's log, and as a warning on every client."""

@@ -46,5 +46,5 @@ class MapExtension(CodedGroups):
             self.races.start(race, label, {states[key]: key for key in race.targets}, rank)
 
 
-def extension(plugin: StragglerPlugin) -> Extension:
-    return MapExtension(plugin.races)
+def extension(plugin: StragglerPlugin) -> list[Extension]:
+    return [MapExtension(*plugin.basics, plugin.races)]

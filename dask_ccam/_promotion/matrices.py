@@ -21,8 +21,7 @@ from dask_ccam._resident.scheduler.encoding import Encoding
 from dask_ccam._resident.scheduler.registry import ResidentRegistry
 from dask_ccam._resident.scheme import MatrixScheme, auto_redundancy
 from dask_ccam._resident.spec import PROMOTED, CodedSpec, count_domains
-from dask_ccam._scheduler.history import History
-from dask_ccam._scheduler.side import SideTasks
+from dask_ccam._scheduler.part import Part
 
 
 @dataclass(frozen=True)
@@ -45,21 +44,18 @@ def _is_persisted(ts: TaskState | None) -> bool:
 
 
 @dataclass(eq=False)
-class Promotions:
+class Promotions(Part):
     """Counts the products with each persisted matrix, and keeps the encodings of those that had many."""
 
     residents: ResidentRegistry
-    side: SideTasks
-    history: History
 
     def __post_init__(self) -> None:
         self.by_matrix: dict[ChunkedMatrix, Promotion] = {}
-        self._scheduler = self.residents.store.scheduler
         self._uses = Counter[int]()
         self._paused_until = self._next_review = 0.0
 
     def used(self, matrix: ChunkedMatrix, terms: ProductTerms) -> None:
-        chunks = [self._scheduler.tasks.get(key) for key in matrix.all_keys()]
+        chunks = [self.scheduler.tasks.get(key) for key in matrix.all_keys()]
         # Dask does not know the type of what was scattered.
         dense = all(ts and ts.who_has and (ts.type or "numpy.ndarray") == "numpy.ndarray" for ts in chunks)
         if matrix in self.by_matrix or not (dense and all(map(_is_persisted, chunks))):
@@ -75,7 +71,7 @@ class Promotions:
             self._promote(matrix, spec, uses, terms.patience)
 
     def _memory(self) -> list[policy.Memory]:
-        workers = self._scheduler.workers.values()
+        workers = self.scheduler.workers.values()
         return [policy.Memory(ws.memory_limit, ws.nbytes, ws.metrics.get("memory", 0)) for ws in workers]
 
     def _plan(self, matrix: ChunkedMatrix, code: str) -> CodedSpec | None:
@@ -110,7 +106,7 @@ class Promotions:
             return
         pressed = policy.is_pressed(self._memory())
         for matrix, promotion in list(self.by_matrix.items()):
-            if not all(_is_persisted(self._scheduler.tasks.get(key)) for key in matrix.all_keys()):
+            if not all(_is_persisted(self.scheduler.tasks.get(key)) for key in matrix.all_keys()):
                 self._drop(matrix)
             elif pressed or any(group.lost for group in promotion.encoding.groups):
                 why = "a worker is short of memory" if pressed else "its blocks are lost"

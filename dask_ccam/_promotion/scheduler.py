@@ -9,6 +9,7 @@ from __future__ import annotations
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -21,15 +22,15 @@ from dask_ccam._clock import monotonic
 from dask_ccam._compat.scheduler import HOLD, UNFINISHED, Placement
 from dask_ccam._compat.task_spec import DataNode, List, Task, TaskRef
 from dask_ccam._products.marks import ProductMark
-from dask_ccam._products.scheduler.extension import ProductExtension
+from dask_ccam._products.scheduler.groups import Groups
 from dask_ccam._products.scheduler.rows import label
 from dask_ccam._promotion.matrices import Promotion, Promotions
 from dask_ccam._promotion.operands import OutputBlock, read_product
 from dask_ccam._protocol.marks import Mark
 from dask_ccam._protocol.snapshot import Snapshot
-from dask_ccam._resident.scheduler.extension import ResidentExtension
 from dask_ccam._resident.scheduler.layout import WorkerSets
 from dask_ccam._resident.scheduler.races import ProductRace
+from dask_ccam._resident.scheduler.registry import ResidentRegistry
 from dask_ccam._resident.spec import ProductRequest
 from dask_ccam._resident.worker import join_operand
 from dask_ccam._scheduler.costs import Costs
@@ -114,16 +115,12 @@ def _runs(blocks: Sequence[OutputBlock]) -> Iterator[list[OutputBlock]]:
         yield from (column[first : first + count] for first in range(0, len(column), count))
 
 
+@dataclass(eq=False)
 class PromotionExtension(Deliveries[WorkerSets, BlockRun]):
     """Has matrices promoted, and delivers the blocks of their later products."""
 
-    def __init__(self, plugin: StragglerPlugin) -> None:
-        super().__init__(plugin.races)
-        self.promotions = Promotions(
-            plugin.extension(ResidentExtension).residents, plugin.side, plugin.history
-        )
-        self._groups = plugin.extension(ProductExtension).groups
-        self._tasks, self._costs, self._defer = plugin.tasks, plugin.costs, plugin.defer
+    promotions: Promotions
+    groups: Groups
 
     def view(self) -> WorkerSets:
         return self.promotions.residents.store.workers()
@@ -138,17 +135,17 @@ class PromotionExtension(Deliveries[WorkerSets, BlockRun]):
                 continue
             matrix, blocks = found
             if (promotion := self.promotions.by_matrix.get(matrix)) is None:
-                self._defer(partial(self.promotions.used, matrix, finals[0][1].terms))
+                self.defer(partial(self.promotions.used, matrix, finals[0][1].terms))
             elif promotion.is_ready:
                 for run in _runs(blocks):
                     self._take_over(promotion, run)
 
     def _take_over(self, promotion: Promotion, blocks: list[OutputBlock]) -> None:
-        run = BlockRun(promotion, blocks, self.races, self._costs)
+        run = BlockRun(promotion, blocks, self.races, self.costs)
         for block in blocks:
-            self._groups.exempt(block.target)
+            self.groups.exempt(block.target)
             for ts, _ in block.tree:
-                self._tasks.record(ts).notes[_RUN] = run
+                self.tasks.record(ts).notes[_RUN] = run
         self.deliver(run)
 
     def place(self, ts: TaskState, record: TaskRecord) -> Placement:
@@ -158,14 +155,14 @@ class PromotionExtension(Deliveries[WorkerSets, BlockRun]):
 
     def rescue(self, ts: TaskState) -> bool:
         """A stranded chunk need not be made again for readers that have a race."""
-        record = self._tasks.records.get(ts)
+        record = self.tasks.records.get(ts)
         if record and (run := record.notes.get(_RUN)):
             if not run.is_racing:
                 self.deliver_now(run, self.view())
             return run.is_racing
         if not (self.open and ts.who_has and ts.waiters):
             return False
-        runs = (self._tasks.record(waiter).notes.get(_RUN) for waiter in ts.waiters)
+        runs = (self.tasks.record(waiter).notes.get(_RUN) for waiter in ts.waiters)
         return all(run and run.is_racing for run in runs)
 
     def tick(self) -> None:
@@ -186,5 +183,6 @@ class PromotionExtension(Deliveries[WorkerSets, BlockRun]):
         return [*self.open, *self.promotions.by_matrix]
 
 
-def extension(plugin: StragglerPlugin) -> Extension:
-    return PromotionExtension(plugin)
+def extension(plugin: StragglerPlugin) -> list[Extension]:
+    promotions = Promotions(*plugin.basics, plugin.extension(ResidentRegistry))
+    return [PromotionExtension(*plugin.basics, plugin.races, promotions, plugin.extension(Groups))]

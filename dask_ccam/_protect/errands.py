@@ -9,18 +9,13 @@ from distributed.scheduler import TaskState
 
 from dask_ccam import _tuning as tuning
 from dask_ccam._clock import monotonic
-from dask_ccam._scheduler.effects.hazards import Hazards
-from dask_ccam._scheduler.side import SideTasks
-from dask_ccam._scheduler.tasks import TrackedTasks
+from dask_ccam._scheduler.extension import Extension
+from dask_ccam._scheduler.part import Part
 
 
 @dataclass(eq=False)
-class Errands:
+class Errands(Part, Extension):
     """Each lasts for as long as reviews keep asking for it."""
-
-    tasks: TrackedTasks
-    side: SideTasks
-    hazards: Hazards
 
     def __post_init__(self) -> None:
         self._trials: dict[TaskState, tuple[Key, float]] = {}
@@ -62,7 +57,7 @@ class Errands:
             lapsed = [ts for ts, (_, asked) in errands.items() if monotonic() > asked + tuning.LAPSE]
             self.side.release([errands.pop(ts)[0] for ts in lapsed])
 
-    def clear(self) -> None:
+    def stand_down(self) -> None:
         for errands in (self._trials, self._kept):
             self.side.release([key for key, _ in errands.values()])
             errands.clear()

@@ -9,7 +9,6 @@ from distributed.scheduler import TaskState, WorkerState
 from dask_ccam import _tuning as tuning
 from dask_ccam._clock import time
 from dask_ccam._compat.leases import free_leases, leases_of
-from dask_ccam._compat.scheduler import SchedulerAdapter
 from dask_ccam._config import read_seconds
 from dask_ccam._protect import nanny, policy
 from dask_ccam._protect.errands import Errands
@@ -18,12 +17,10 @@ from dask_ccam._protect.nannies import Nannies, NannyState
 from dask_ccam._protect.shuffles import Shuffles
 from dask_ccam._protocol import messages
 from dask_ccam._scheduler.effects.policy import Hazard
-from dask_ccam._scheduler.health.agents import Agents
-from dask_ccam._scheduler.health.profiles import Profiles
-from dask_ccam._scheduler.history import History
+from dask_ccam._scheduler.extension import Extension
+from dask_ccam._scheduler.part import Part
 from dask_ccam._scheduler.rescue.rescuer import Rescuer
 from dask_ccam._scheduler.rescue.waits import Waits
-from dask_ccam._scheduler.tasks import TrackedTasks
 
 
 def _allowed() -> bool:
@@ -35,16 +32,11 @@ def _allowed() -> bool:
 
 
 @dataclass(eq=False)
-class Fences:
+class Fences(Part, Extension):
     """Has a silent worker ended by its nanny, or waits out its lease, once that is known to be harmless."""
 
-    adapter: SchedulerAdapter
-    tasks: TrackedTasks
-    agents: Agents
-    profiles: Profiles
     rescuer: Rescuer
     waits: Waits
-    history: History
     nannies: Nannies
     losses: Losses
     shuffles: Shuffles
@@ -54,14 +46,20 @@ class Fences:
         self._signatures: tuple[str, ...] = ()  # of the fenced workers
         self.evicted: dict[WorkerState, list[TaskState]] = {}  # those to end, and their results to save
 
-    async def before_write(self, ts: TaskState, worker: str) -> None:
+    def to_save(self, ws: WorkerState) -> list[TaskState]:
+        return self.evicted.get(ws, [])
+
+    def stand_down(self) -> None:
+        self.evicted.clear()
+
+    async def before_start(self, ts: TaskState, worker: str) -> None:
         if _allowed() and (fence_after := self.tasks.record(ts).submission.fence_after):
             await self.nannies.lease(worker, policy.lease_seconds(fence_after, len(self.nannies.states)))
 
     def review(self) -> None:
         self.evicted.clear()
         if self._signatures:  # also those that are granted only now, to a request of one that is dead
-            free_leases(self.adapter.scheduler, self._signatures)
+            free_leases(self.scheduler, self._signatures)
         silent = {ws for ws in self.adapter.sidelined if self.profiles.state(ws.address) == "unresponsive"}
         for ws in silent:
             if writes := [ts for ts in self.losses.writes(ws) if self._can_go_elsewhere(ts, ws)]:
@@ -107,9 +105,9 @@ class Fences:
             return bill.obstacle
         self.evicted[ws] = bill.to_save
         # The other writers may take every thread, and wait for a lock that only the fence will free.
-        if leases_of(self.adapter.scheduler, (self.agents.states[ws.address].signature,)):
+        if leases_of(self.scheduler, (self.agents.states[ws.address].signature,)):
             for address, agent in self.agents.states.items():
-                if agent.hired and self.adapter.scheduler.workers[address] not in silent:
+                if agent.hired and self.scheduler.workers[address] not in silent:
                     self.adapter.send(address, messages.MAKE_ROOM)
         if obstacle := self.shuffles.obstacle(ws):
             return obstacle
@@ -118,7 +116,7 @@ class Fences:
                 return f"its worker holds the only copy of {ts.key}, and {wait.hazard.reason}"
         # The trials' inputs come first: a shuffle's restart may be needed for them, or they may not be had.
         for ts in set(bill.to_prove).intersection(self.losses.writes(ws)):  # the others get second copies
-            if not isinstance(self.rescuer.costs.redo([ts], started=False), Hazard):
+            if not isinstance(self.costs.redo([ts], started=False), Hazard):
                 self.errands.prove(ts)
         if bill.to_prove:
             return f"{bill.to_prove[0].key} has to be shown to be pure first"

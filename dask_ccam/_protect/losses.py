@@ -2,19 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 
 from distributed.scheduler import TaskState, WorkerState
 
-from dask_ccam._compat.scheduler import SchedulerAdapter
-from dask_ccam._scheduler.costs import Costs
-from dask_ccam._scheduler.effects.hazards import Hazards
 from dask_ccam._scheduler.effects.permits import Permits
-from dask_ccam._scheduler.extension import Extension
-from dask_ccam._scheduler.health.agents import Agents
+from dask_ccam._scheduler.part import Part
 from dask_ccam._scheduler.rescue.versions import Versions
-from dask_ccam._scheduler.tasks import TrackedTasks
 
 
 @dataclass
@@ -27,17 +22,11 @@ class Bill:
 
 
 @dataclass(eq=False)
-class Losses:
+class Losses(Part):
     """Looks at all that a worker has started and holds, whichever client it is for."""
 
-    adapter: SchedulerAdapter
-    tasks: TrackedTasks
-    agents: Agents
-    hazards: Hazards
     permits: Permits
-    costs: Costs
     versions: Versions
-    extensions: Sequence[Extension]
 
     def _started(self, ws: WorkerState) -> Iterator[TaskState]:
         """As far as the scheduler can know."""
@@ -46,7 +35,7 @@ class Losses:
             if not (record and (record.side or record.awaits_permit or record.is_repeating)):
                 yield ts
         for key, earlier in self.permits.earlier.items():
-            if earlier.attempt.worker == ws.address and (task := self.adapter.scheduler.tasks.get(key)):
+            if earlier.attempt.worker == ws.address and (task := self.scheduler.tasks.get(key)):
                 yield task
 
     def writes(self, ws: WorkerState) -> list[TaskState]:
@@ -79,7 +68,7 @@ class Losses:
         return ""
 
     def _add_attempts(self, ws: WorkerState, bill: Bill) -> str:
-        known = self.adapter.scheduler.tasks
+        known = self.scheduler.tasks
         cancelled = self.agents.states[ws.address].strangers - {ts.key for ts in ws.processing}
         for key, earlier in self.permits.earlier.items():
             if earlier.attempt.worker == ws.address and not (earlier.restartable or key in known):

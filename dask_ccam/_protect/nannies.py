@@ -14,12 +14,12 @@ from distributed.scheduler import WorkerState
 
 from dask_ccam import _tuning as tuning
 from dask_ccam._clock import monotonic
-from dask_ccam._compat.scheduler import SchedulerAdapter
 from dask_ccam._protect import nanny, policy
+from dask_ccam._protect.losses import Losses
 from dask_ccam._protect.policy import Activity
 from dask_ccam._protocol import messages
-from dask_ccam._scheduler.boundary import ErrorBoundary
-from dask_ccam._scheduler.health.profiles import Profiles
+from dask_ccam._scheduler.extension import Extension
+from dask_ccam._scheduler.part import Part
 
 
 @dataclass(eq=False)
@@ -41,35 +41,30 @@ class NannyState:
     jobs: dict[str, asyncio.Future[None]] = field(default_factory=dict)
 
 
-class Nannies:
+@dataclass(eq=False)
+class Nannies(Part, Extension):
     """Puts an agent on each nanny, asks it about a late worker, and grants its lease."""
 
-    def __init__(
-        self,
-        adapter: SchedulerAdapter,
-        profiles: Profiles,
-        boundary: ErrorBoundary,
-        is_writing: Callable[[WorkerState], bool],
-    ) -> None:
+    losses: Losses
+
+    def __post_init__(self) -> None:
         self.states: dict[str, NannyState] = {}  # by the worker's address
-        self._adapter, self._profiles, self._boundary = adapter, profiles, boundary
         self._dismissals: set[asyncio.Future[Any]] = set()
-        self._is_writing = is_writing
 
     def add(self, ws: WorkerState) -> None:
         if ws.nanny and ws.address not in self.states:
             state = self.states[ws.address] = NannyState(ws, ws.nanny)
             self.start(state, self._hire)
 
-    def remove(self, address: str) -> None:
+    def worker_removed(self, address: str) -> None:
         if state := self.states.pop(address, None):
             for name, job in state.jobs.items():
                 if name != "_fence":  # the worker's end is what that waits for
                     job.cancel()
 
-    def dismiss(self) -> None:
+    def close(self) -> None:
         for address, state in list(self.states.items()):
-            self.remove(address)
+            self.worker_removed(address)
             if state.hired:
                 self._dismissals.add(job := asyncio.ensure_future(self._dismiss(state)))
                 job.add_done_callback(self._dismissals.discard)
@@ -83,7 +78,7 @@ class Nannies:
             except OSError:
                 await asyncio.sleep(tuning.SLOW_TICK)
             except Exception as error:
-                self._boundary.failed(error)
+                self.boundary.failed(error)
             finally:
                 del state.jobs[job.__name__]
 
@@ -91,21 +86,18 @@ class Nannies:
             state.jobs[job.__name__] = asyncio.ensure_future(run())
 
     async def _hire(self, state: NannyState) -> None:
-        while not (state.hired or state.error):
-            try:
-                await self._adapter.add_plugin(state.address, nanny.NannyAgent())
-                state.hired = True
-            except OSError:
-                await asyncio.sleep(tuning.RETRY_PAUSE)
-            except Exception as error:
-                state.error = repr(error)
+        try:
+            await self.adapter.add_plugin(state.address, nanny.NannyAgent())
+            state.hired = True
+        except Exception as error:
+            state.error = repr(error)
 
     async def _dismiss(self, state: NannyState) -> None:
         with contextlib.suppress(OSError, RuntimeError):  # the scheduler may be closing
-            await self._adapter.ask(state.address, "plugin_remove", name=messages.NAME)
+            await self.adapter.ask(state.address, "plugin_remove", name=messages.NAME)
 
     def is_remote(self, state: NannyState) -> bool:
-        return get_address_host(state.address) != get_address_host(self._adapter.scheduler.address)
+        return get_address_host(state.address) != get_address_host(self.scheduler.address)
 
     async def lease(self, worker: str, seconds: float) -> None:
         """See to it that a worker on another host is suspended if it is cut off for so long."""
@@ -126,9 +118,9 @@ class Nannies:
         ws, seconds = state.worker, state.offer
         state.wanted_until = math.inf
         # It stays for good: a suspended worker depends on it.
-        self._adapter.scheduler.handlers[nanny.RENEW] = self._renew
+        self.scheduler.handlers[nanny.RENEW] = self._renew
         try:
-            if state.hired and await self._adapter.ask(
+            if state.hired and await self.adapter.ask(
                 state.address, nanny.LEASE, worker=ws.address, pid=ws.pid, seconds=seconds
             ):
                 state.lease, state.renewed, state.hopeless = seconds, monotonic(), False
@@ -137,12 +129,12 @@ class Nannies:
 
     def _renew(self, worker: str, pid: int) -> float:
         """The verdict on a worker whose nanny asks."""
-        ws, state = self._adapter.scheduler.workers.get(worker), self.states.get(worker)
+        ws, state = self.scheduler.workers.get(worker), self.states.get(worker)
         if ws is None or ws.pid != pid:
             return nanny.END
         if state is None:
             return 0.0
-        wanted = monotonic() < state.wanted_until or self._is_writing(ws)
+        wanted = monotonic() < state.wanted_until or bool(self.losses.writes(ws))
         # If the answer is lost, the nanny still has the longer lease.
         state.lease = max(state.lease, state.offer) if wanted else 0.0
         state.renewed, state.out_of_reach = monotonic(), None
@@ -158,9 +150,9 @@ class Nannies:
         worker, before, excused = state.worker.address, None, 0.0
         try:
             # A worker that is only excused has still not been heard from.
-            while is_late() or self._profiles.workers[worker].heard == excused:
+            while is_late() or self.profiles.workers[worker].heard == excused:
                 if not (
-                    reading := await self._adapter.ask(state.address, nanny.ACTIVITY, pid=state.worker.pid)
+                    reading := await self.adapter.ask(state.address, nanny.ACTIVITY, pid=state.worker.pid)
                 ):
                     return
                 now = Activity(*reading)
@@ -168,10 +160,10 @@ class Nannies:
                     state.stirred = now
                 state.still_for = now.clock - state.stirred.clock
                 if before and policy.waits_for_the_gil(before, now) and monotonic() < excused_until:
-                    self._profiles.hear(excused := monotonic(), worker)
+                    self.profiles.hear(excused := monotonic(), worker)
                 before = now
                 await asyncio.sleep(
-                    tuning.SLOW_TICK if self._profiles.state(worker) == "unresponsive" else tuning.TICK
+                    tuning.SLOW_TICK if self.profiles.state(worker) == "unresponsive" else tuning.TICK
                 )
         finally:
             state.stirred, state.still_for = None, 0.0
@@ -192,5 +184,5 @@ class Nannies:
     def lease_is_over(self, state: NannyState) -> bool:
         if not state.lease or state.out_of_reach is None:
             return False
-        contact = max(state.out_of_reach, state.renewed, self._profiles.workers[state.worker.address].heard)
+        contact = max(state.out_of_reach, state.renewed, self.profiles.workers[state.worker.address].heard)
         return policy.lease_is_over(monotonic() - contact, state.lease)

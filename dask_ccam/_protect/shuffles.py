@@ -14,21 +14,18 @@ from distributed.scheduler import TaskState, WorkerState
 
 from dask_ccam import _tuning as tuning
 from dask_ccam._clock import monotonic, time
-from dask_ccam._compat.scheduler import UNFINISHED, SchedulerAdapter, has_run
+from dask_ccam._compat.scheduler import UNFINISHED, has_run
 from dask_ccam._compat.shuffle import ActiveShuffle, ShuffleAdapter, is_barrier, keeps_shards
 from dask_ccam._protect import policy
 from dask_ccam._protect.errands import Errands
 from dask_ccam._protocol import messages
-from dask_ccam._scheduler.boundary import ErrorBoundary
-from dask_ccam._scheduler.costs import Costs
-from dask_ccam._scheduler.effects.hazards import Hazards, sends_shards
+from dask_ccam._scheduler.effects.hazards import sends_shards
 from dask_ccam._scheduler.effects.policy import SHUFFLE, Hazard
-from dask_ccam._scheduler.health.agents import Agents
-from dask_ccam._scheduler.health.profiles import Profiles
-from dask_ccam._scheduler.history import History
+from dask_ccam._scheduler.extension import Extension
+from dask_ccam._scheduler.part import Part
 from dask_ccam._scheduler.rescue.rescuer import Rescuer
 from dask_ccam._scheduler.rescue.waits import Waits
-from dask_ccam._scheduler.tasks import Note, TrackedTasks
+from dask_ccam._scheduler.tasks import Note
 
 AGAIN = "its inputs are being computed again"
 
@@ -46,24 +43,16 @@ _TIMES = Note[ShuffleTimes]()
 
 
 @dataclass(eq=False)
-class Shuffles:
+class Shuffles(Part, Extension):
     """Steers the shuffles of protected jobs."""
 
-    adapter: SchedulerAdapter
-    tasks: TrackedTasks
-    agents: Agents
-    profiles: Profiles
-    costs: Costs
-    hazards: Hazards
     rescuer: Rescuer
     waits: Waits
-    history: History
     errands: Errands
-    boundary: ErrorBoundary
 
     def __post_init__(self) -> None:
         self._dask = ShuffleAdapter(
-            self.adapter.scheduler,
+            self.scheduler,
             self._is_protected,
             lambda barrier: self.boundary.call(self._receivers, barrier),
             lambda failed, barriers: self.boundary.call(self._start_over, failed, barriers),
@@ -81,7 +70,7 @@ class Shuffles:
     def _receivers(self, barrier: TaskState) -> list[str] | None:
         times = self._times(barrier)
         times.started, times.transferred = monotonic(), None
-        workers = self.adapter.scheduler.workers
+        workers = self.scheduler.workers
         allowed = [workers[w] for w in barrier.worker_restrictions or workers if w in workers]
         speeds = {ws.address: self._speed(ws) for ws in allowed if ws not in self.adapter.sidelined}
         return None if self.agents.alike or not speeds else policy.output_slots(speeds)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import heapq
 import itertools
 from collections import defaultdict
+from dataclasses import dataclass
 
 from dask.typing import Key
 from distributed.scheduler import TaskState
@@ -17,11 +18,12 @@ from dask_ccam._rechunk.race import OwedChunk
 from dask_ccam._rechunk.sources import Sources
 from dask_ccam._rechunk.spec import RechunkMark
 from dask_ccam._resident.scheduler.chunks import PersistedChunk
-from dask_ccam._resident.scheduler.extension import ResidentExtension
+from dask_ccam._resident.scheduler.registry import ResidentRegistry
 from dask_ccam._scheduler.extension import Extension
 from dask_ccam._scheduler.plugin import StragglerPlugin
 from dask_ccam._scheduler.race.delivery import Deliveries
 from dask_ccam._scheduler.race.running import still_owed
+from dask_ccam._scheduler.rescue.routes import Routes
 from dask_ccam._scheduler.tasks import TaskRecord
 
 
@@ -32,16 +34,17 @@ def has_room(races: int, nbytes: int, threads: int) -> bool:
     )
 
 
+@dataclass(eq=False)
 class RechunkExtension(Deliveries[Sources, OwedChunk]):
     """Delivers the new chunks, a few for each thread at a time and in the graph's order."""
 
+    residents: ResidentRegistry
+    routes: Routes
     worker_modules = ("dask_ccam._rechunk.worker",)
 
-    def __init__(self, plugin: StragglerPlugin) -> None:
-        super().__init__(plugin.races)
-        self._plugin = plugin
-        self._residents = plugin.extension(ResidentExtension).residents
-        self._residents.rebuilder.postpone_while(self._repair_can_wait)
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.residents.rebuilder.postpone_while(self._repair_can_wait)
         self._serial = itertools.count()
         self._due = False
         self.clear()
@@ -57,17 +60,17 @@ class RechunkExtension(Deliveries[Sources, OwedChunk]):
         self._epoch = self.side.new_name()
 
     def view(self) -> Sources:
-        return Sources(self._residents, self._plugin.costs, self._undecodable)
+        return Sources(self.residents, self.costs, self._undecodable)
 
     def place(self, ts: TaskState, record: TaskRecord) -> Placement:
         return HOLD if isinstance(record.mark, RechunkMark) and self._request(ts) else None
 
     def transition(self, ts: TaskState, record: TaskRecord, start: str, finish: str) -> None:
-        if finish == "waiting" and isinstance(record.mark, RechunkMark) and ts in self._plugin.tasks.active:
+        if finish == "waiting" and isinstance(record.mark, RechunkMark) and ts in self.tasks.active:
             self._request(ts)  # it is not placed while an old chunk is lost
 
     def rescue(self, ts: TaskState) -> bool:
-        record = self._plugin.tasks.records.get(ts)
+        record = self.tasks.records.get(ts)
         return bool(record and isinstance(record.mark, RechunkMark) and ts.who_has and self._request(ts))
 
     def tick(self) -> None:
@@ -89,21 +92,21 @@ class RechunkExtension(Deliveries[Sources, OwedChunk]):
         if self._plugin_errors > tuning.MAX_ERRORS:
             self.clear()
             return
-        for ts, record in list(self._plugin.tasks.records.items()):
+        for ts, record in list(self.tasks.records.items()):
             if isinstance(record.mark, RechunkMark):
-                self._plugin.tasks.protect(ts, record.submission, record.mark.terms.rescue)
+                self.tasks.protect(ts, record.submission, record.mark.terms.rescue)
 
     def leftovers(self) -> list[object]:
         return [*self._owed, *self.open, *self._queue, *self._parked]
 
     def _repair_can_wait(self, chunk: PersistedChunk) -> bool:
         """Rebuilding a chunk reads k others. If only a rechunk reads it, that would merely compete."""
-        ts, plugin = chunk.ts, self._plugin
-        if chunk.key in self._parked or ts in plugin.routes.gathered:
+        ts = chunk.ts
+        if chunk.key in self._parked or ts in self.routes.gathered:
             return False
         others = (waiter for waiter in ts.waiters or () if waiter.key not in self._owed)
         if self._owed.isdisjoint(dependent.key for dependent in ts.dependents) or not all(
-            (side := plugin.tasks.side(other)) and side.home for other in others
+            (side := self.tasks.side(other)) and side.home for other in others
         ):
             return False
         return monotonic() < self._repair_at.setdefault(chunk.key, monotonic() + chunk.owner.context.patience)
@@ -124,13 +127,13 @@ class RechunkExtension(Deliveries[Sources, OwedChunk]):
     def _wake(self) -> None:
         if not self._due:
             self._due = True
-            self._plugin.defer(self._advance)
+            self.defer(self._advance)
 
     def _advance(self) -> None:
         self._due = False
         sizes = [chunk.nbytes for chunk in self.open.values() if not chunk.recomputes]
         races, nbytes, sources = len(sizes), sum(sizes), self.view()
-        while self._queue and has_room(races, nbytes, max(1, self.adapter.scheduler.total_nthreads)):
+        while self._queue and has_room(races, nbytes, max(1, self.scheduler.total_nthreads)):
             self.deliver_now(chunk := heapq.heappop(self._queue)[-1], sources)
             if chunk.is_racing:
                 races, nbytes = races + 1, nbytes + chunk.nbytes
@@ -145,5 +148,5 @@ class RechunkExtension(Deliveries[Sources, OwedChunk]):
                     self._enqueue(chunk)
 
 
-def extension(plugin: StragglerPlugin) -> Extension:
-    return RechunkExtension(plugin)
+def extension(plugin: StragglerPlugin) -> list[Extension]:
+    return [RechunkExtension(*plugin.basics, plugin.races, plugin.extension(ResidentRegistry), plugin.routes)]

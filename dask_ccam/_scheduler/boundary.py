@@ -33,6 +33,10 @@ class ErrorBoundary:
             self.failed(error, recover=func != self._recover)
             return None
 
+    def handler(self, func: Callable[..., T]) -> Callable[..., T | None]:
+        """For a message, whose fields Dask passes by name."""
+        return lambda **fields: self.call(lambda: func(**fields))
+
     def failed(self, error: Exception, recover: bool = True) -> None:
         logger.error("dask_ccam's plugin failed; the running jobs go on as plain Dask", exc_info=error)
         self.errors.append(error)

@@ -13,51 +13,36 @@ from distributed.scheduler import TaskState
 from dask_ccam import _tuning as tuning
 from dask_ccam._clock import monotonic, time
 from dask_ccam._compat.holds import Hold
-from dask_ccam._compat.scheduler import QUEUE, UNFINISHED, Placement, SchedulerAdapter, failure_from, has_run
+from dask_ccam._compat.scheduler import QUEUE, UNFINISHED, Placement, failure_from, has_run
 from dask_ccam._protocol import messages
 from dask_ccam._protocol.messages import Findings, Orders
-from dask_ccam._scheduler.boundary import Defer
-from dask_ccam._scheduler.effects.hazards import Hazards
 from dask_ccam._scheduler.effects.permits import Permits
 from dask_ccam._scheduler.effects.repeats import Repeats
 from dask_ccam._scheduler.extension import Extension
-from dask_ccam._scheduler.health.agents import Agents
-from dask_ccam._scheduler.health.profiles import Profiles
-from dask_ccam._scheduler.history import History
 from dask_ccam._scheduler.observer import Interval, Observer, computing
+from dask_ccam._scheduler.part import Part
 from dask_ccam._scheduler.placement.placer import Placer
 from dask_ccam._scheduler.race.races import Races
 from dask_ccam._scheduler.rescue.rescuer import Rescuer
 from dask_ccam._scheduler.rescue.routes import Routes
 from dask_ccam._scheduler.rescue.versions import Versions
-from dask_ccam._scheduler.side import SideTasks
-from dask_ccam._scheduler.tasks import Submission, TaskAttempt, TaskRecord, TrackedTasks
+from dask_ccam._scheduler.tasks import Submission, TaskAttempt, TaskRecord
 
 
 @dataclass(eq=False)
-class Dispatcher:
+class Dispatcher(Part):
     """Decides in what order the parts hear of an event. No part calls it."""
 
-    adapter: SchedulerAdapter
-    tasks: TrackedTasks
-    side: SideTasks
-    agents: Agents
-    profiles: Profiles
-    history: History
     races: Races
     placer: Placer
     observer: Observer
     rescuer: Rescuer
     routes: Routes
     versions: Versions
-    hazards: Hazards
     permits: Permits
     repeats: Repeats
-    extensions: Sequence[Extension]
-    defer: Defer
 
     def __post_init__(self) -> None:
-        self._scheduler = self.adapter.scheduler
         self._deadly: set[str] = set()  # workers that died under a side task
         self._victims: dict[str, list[TaskState]] = {}
         self._next_review = 0.0
@@ -113,7 +98,7 @@ class Dispatcher:
         return choice
 
     def _reason_to_wait(self, ts: TaskState, record: TaskRecord) -> Hold | None:
-        home = self._scheduler.workers.get(record.side.home) if record.side and record.side.home else None
+        home = self.scheduler.workers.get(record.side.home) if record.side and record.side.home else None
         if home in self.adapter.sidelined and self.profiles.state(home.address) == "unresponsive":
             return Hold.HOME
         if self.rescuer.is_being_replaced(ts):
@@ -153,7 +138,7 @@ class Dispatcher:
         if start == finish == "no-worker":
             return  # held again, which Dask reports too; acting on that could retry the task for ever
         if start == "no-worker":
-            self.adapter.holds.discard(self._scheduler.tasks[key])
+            self.adapter.holds.discard(self.scheduler.tasks[key])
         span = None
         if start == "processing" and finish == "memory":
             span = computing(details.get("startstops", ()))
@@ -161,7 +146,7 @@ class Dispatcher:
                 self.profiles.record_latency(details["worker"], span[1] - span[0])
         if not self.tasks.records:
             return
-        ts = self._scheduler.tasks[key]
+        ts = self.scheduler.tasks[key]
         record = self.tasks.records.get(ts)
         attempt = record.attempt if record and finish != "processing" else None
         if record and attempt and self.placer.unbook(ts, attempt.worker):
@@ -197,7 +182,7 @@ class Dispatcher:
         if record is None or record.side is None:
             self.tasks.waiting(ts, record)
             return
-        target = self._scheduler.tasks.get(race.targets[0]) if (race := self.races.of(ts)) else None
+        target = self.scheduler.tasks.get(race.targets[0]) if (race := self.races.of(ts)) else None
         rescue = target is None or self.tasks.record(target).rescue
         self.tasks.activate(
             ts, record.submission, rescue, urgent=bool(record.adopt_as or record.side.repeats)
@@ -229,7 +214,7 @@ class Dispatcher:
             return
         record.hit |= self.rescuer.overtaken(ts)
         self.observer.interrupted(ts, record, worker)
-        if worker not in self._scheduler.workers:
+        if worker not in self.scheduler.workers:
             if record.side:
                 self._deadly.add(worker)
             else:
@@ -259,8 +244,8 @@ class Dispatcher:
         self.routes.review()
 
     def _adopt(self, worker: str, source: Key, key: Key, stored: Mapping[str, Any] | None) -> None:
-        ws = self._scheduler.workers.get(worker)
-        task, target = self._scheduler.tasks.get(source), self._scheduler.tasks.get(key)
+        ws = self.scheduler.workers.get(worker)
+        task, target = self.scheduler.tasks.get(source), self.scheduler.tasks.get(key)
         first = target is not None and not has_run(target)
         if ws is None or not self.side.adopted(ws, source, key, stored):
             return
@@ -269,7 +254,7 @@ class Dispatcher:
         if record := self.tasks.records.get(target):
             inputs, findings, race = target.dependencies, side.findings or {}, self.races.of(target)
             if race and race.credit(task, key):  # it has read the whole group, by way of parity
-                inputs = {ts for key in race.inputs if (ts := self._scheduler.tasks.get(key))}
+                inputs = {ts for key in race.inputs if (ts := self.scheduler.tasks.get(key))}
             else:
                 self.rescuer.credit(task, target)
             self._accept(target, record, findings)

@@ -1,6 +1,6 @@
 """How a feature joins the core.
 
-A feature's `extension(plugin)` function builds its `Extension` from those parts of the plugin that it
+A feature's `extension(plugin)` function builds its `Extension`s, each from those parts of the plugin that it
 needs: `tasks` to keep notes on a task and to have it looked after, `side` to run tasks of its own and
 have a result adopted, `races` for any k of n, and so on.
 """

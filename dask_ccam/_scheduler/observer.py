@@ -9,15 +9,11 @@ from typing import Any
 from distributed.scheduler import TaskState
 
 from dask_ccam._clock import monotonic, time
-from dask_ccam._compat.scheduler import SchedulerAdapter
 from dask_ccam._protocol.snapshot import Span, SpanKind
-from dask_ccam._scheduler.costs import Costs
-from dask_ccam._scheduler.health.agents import Agents
 from dask_ccam._scheduler.health.frequency import StragglerRate
-from dask_ccam._scheduler.health.profiles import Profiles
-from dask_ccam._scheduler.history import History
+from dask_ccam._scheduler.part import Part
 from dask_ccam._scheduler.race.races import RACE
-from dask_ccam._scheduler.tasks import TaskRecord, TrackedTasks
+from dask_ccam._scheduler.tasks import TaskRecord
 
 _KINDS: dict[str, SpanKind] = {"encode": "parity", "parity": "parity", "decode": "decode", "help": "rescued"}
 
@@ -33,15 +29,9 @@ def computing(startstops: Iterable[Mapping[str, Any]]) -> Interval | None:
 
 
 @dataclass(eq=False)
-class Observer:
+class Observer(Part):
     """Learns from each tracked task as it leaves its worker."""
 
-    adapter: SchedulerAdapter
-    tasks: TrackedTasks
-    agents: Agents
-    profiles: Profiles
-    costs: Costs
-    history: History
     straggler_rate: StragglerRate
 
     def _kind(self, ts: TaskState, record: TaskRecord) -> SpanKind:
@@ -77,11 +67,7 @@ class Observer:
             elapsed = monotonic() - since
             agent.clogs.append(max(self.costs.seconds(ts) - elapsed, self.agents.interval))
             self.history.add_span(worker, ts.key, "cancelled", time() - elapsed, time())
-        if (
-            record.hit
-            or self.profiles.state(worker) != "healthy"
-            or worker not in self.adapter.scheduler.workers
-        ):
+        if record.hit or self.profiles.state(worker) != "healthy" or worker not in self.scheduler.workers:
             self._learn_rate(record, True)
 
     def _learn_rate(self, record: TaskRecord, hit: bool) -> None:
@@ -97,5 +83,5 @@ class Observer:
             )
             for address, agent in self.agents.states.items()
             for key, since in agent.running.items()
-            if (ts := self.adapter.scheduler.tasks.get(key)) in self.tasks.active
+            if (ts := self.scheduler.tasks.get(key)) in self.tasks.active
         ]  # fmt: skip

@@ -50,7 +50,7 @@ class StragglerPlugin(SchedulerPlugin):
     name = messages.NAME
 
     def __init__(
-        self, scheduler: Scheduler, features: Iterable[Callable[[StragglerPlugin], Extension]]
+        self, scheduler: Scheduler, features: Iterable[Callable[[StragglerPlugin], list[Extension]]]
     ) -> None:
         self.scheduler = scheduler
         self.on_stop: list[Callable[[], None]] = []
@@ -70,38 +70,27 @@ class StragglerPlugin(SchedulerPlugin):
         self.hazards = hazards = Hazards(tasks, self.extensions)
         self.costs = costs = Costs(adapter, profiles, hazards)
         self.agents = agents = Agents(adapter, profiles, history)
-        self.waits = waits = Waits()
         self.side = side = SideTasks(adapter, tasks, defer)
-        self.races = races = Races(adapter, tasks, side, agents, history, defer)
-        self.placer = placer = Placer(adapter, tasks, agents, profiles, costs, hazards, races)
-        self.observer = observer = Observer(adapter, tasks, agents, profiles, costs, history, rate)
+        self.basics = basics = (
+            scheduler, adapter, boundary, defer, tasks, side, agents, profiles, costs, hazards, history,
+            self.extensions,
+        )  # fmt: skip
+        self.waits = waits = Waits()
+        self.races = races = Races(*basics)
+        self.placer = placer = Placer(*basics, races)
+        self.observer = observer = Observer(*basics, rate)
         self.repeats = repeats = Repeats(adapter, tasks, side, hazards)
         self.permits = permits = Permits(adapter, tasks, hazards, repeats, agents, boundary, self.extensions)
-        self.versions = versions = Versions(adapter, tasks, agents, hazards, races, costs, history, defer)
-        self.routes = routes = Routes(adapter, tasks, agents, versions, boundary)
-        overdue = OverdueTasks(adapter, tasks, agents, profiles, costs, rate)
+        self.versions = versions = Versions(*basics, races)
+        self.routes = routes = Routes(*basics, versions)
         self.rescuer = rescuer = Rescuer(
-            adapter,
-            tasks,
-            side,
-            agents,
-            profiles,
-            costs,
-            hazards,
-            permits,
-            versions,
-            waits,
-            history,
-            placer,
-            overdue,
-            self.extensions,
+            *basics, permits, versions, waits, placer, OverdueTasks(*basics, rate)
         )
         for feature in features:
-            self.extensions.append(feature(self))
+            self.extensions += feature(self)
         self._dispatcher = Dispatcher(
-            adapter, tasks, side, agents, profiles, history, races, placer, observer, rescuer, routes,
-            versions, hazards, permits, repeats, self.extensions, defer,
-        )  # fmt: skip
+            *basics, races, placer, observer, rescuer, routes, versions, permits, repeats
+        )
         agents.modules = [module for each in self.extensions for module in each.worker_modules]
 
     def extension(self, kind: type[E]) -> E:
@@ -113,26 +102,26 @@ class StragglerPlugin(SchedulerPlugin):
         return self._dispatcher.busy
 
     def attach(self) -> None:
-        scheduler = self.scheduler
+        scheduler, guarded = self.scheduler, self.boundary.handler
         handlers: dict[str, Callable[..., Any]] = {
             "gather": self.routes.gather,
             messages.REPORT: self.snapshot,
-            messages.ALIVE: self._alive,
+            messages.ALIVE: guarded(self.agents.alive),
             "who_has": self.routes.who_has,
             messages.PERMIT: self.permits.request,
             messages.EFFECT: self._effect,
             messages.TAKE_DIGESTS: self.versions.take_digests,
             messages.OFFER: self._offer,
-            messages.WITNESSED: self._witnessed,
+            messages.WITNESSED: guarded(self.versions.witnessed),
             messages.STUCK: self.routes.stuck,
         }
         for extension in self.extensions:
             handlers |= extension.handlers
         self.adapter.hook(self, handlers)
         # These stay for good: an unknown message would close the stream of the worker that sent it.
-        scheduler.stream_handlers[messages.PULSE] = self._pulse
+        scheduler.stream_handlers[messages.PULSE] = guarded(self.agents.pulse)
         scheduler.stream_handlers[messages.ADOPTED] = self._adopted
-        scheduler.stream_handlers[messages.SPOILED] = self._spoiled
+        scheduler.stream_handlers[messages.SPOILED] = guarded(self.repeats.spoiled)
         scheduler.add_plugin(self, name=self.name)
         for address in scheduler.workers:
             self.add_worker(scheduler, address)
@@ -213,24 +202,12 @@ class StragglerPlugin(SchedulerPlugin):
     def must_keep(self, key: Key, worker: str) -> bool:
         return any(self.boundary.call(each.must_keep, key, worker) for each in self.extensions)
 
-    def _pulse(self, worker: str, pulse: messages.Pulse) -> None:
-        self.boundary.call(self.agents.pulse, worker, pulse)
-
-    def _alive(self, worker: str, wall: float, cpu: float) -> None:
-        self.boundary.call(self.agents.alive, worker, wall, cpu)
-
     def _effect(self, worker: str, key: Key, run_id: int, effect: str) -> bool:
         return self.boundary.call(self.permits.effect, worker, key, run_id, effect) is not False
 
     def _offer(self, worker: str, source: Key, digest: int | None) -> bool:
         self.boundary.flush()
         return bool(self.boundary.call(self.rescuer.offer, source, digest))
-
-    def _witnessed(self, worker: str, digests: list[tuple[Key, int]]) -> None:
-        self.boundary.call(self.versions.witnessed, digests)
-
-    def _spoiled(self, worker: str, key: Key, run_id: int, reason: str, final: bool) -> None:
-        self.boundary.call(self.repeats.spoiled, key, run_id, reason, final)
 
     def _adopted(self, worker: str, source: Key, filed: list[tuple[Key, dict[str, Any] | None]]) -> None:
         self.boundary.flush()  # what came before this message may have made the value unwanted

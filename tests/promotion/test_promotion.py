@@ -12,7 +12,7 @@ from numpy.testing import assert_allclose
 import dask_ccam
 from dask_ccam._promotion import policy
 from dask_ccam._promotion.policy import Memory
-from dask_ccam._resident.scheduler.extension import ResidentExtension
+from dask_ccam._resident.scheduler.registry import ResidentRegistry
 
 RNG = np.random.default_rng(0)
 VALUES = RNG.random((1200, 600))
@@ -122,7 +122,7 @@ async def test_repair_waits_as_long_as_the_client_has_set(c, s, *workers, delay,
     for product in products:  # the scheduler, which shares this config, has the default again
         await c.compute(product)
     await until(lambda: promoted(s))
-    (dataset,) = plugin_of(s).extension(ResidentExtension).residents.datasets.values()
+    (dataset,) = plugin_of(s).extension(ResidentRegistry).datasets.values()
     assert dataset.context.patience == seconds
 
 

@@ -13,7 +13,7 @@ from numpy.testing import assert_allclose
 from resident_tools import kill, row_of
 
 import dask_ccam
-from dask_ccam._resident.scheduler.extension import ResidentExtension
+from dask_ccam._resident.scheduler.registry import ResidentRegistry
 
 VALUES = np.random.default_rng(0).random((60, 8))
 
@@ -98,7 +98,7 @@ async def test_a_restart_while_chunks_are_kept_only_for_their_stripe_or_are_lost
 @ccam_cluster(workers=3)
 async def test_a_client_that_leaves_costs_no_look_at_the_data_of_others(c, s, *workers):
     kept = await dask_ccam.persist(lazy(), redundancy=1), await dask_ccam.encode(lazy(), redundancy=1)
-    residents = plugin_of(s).extension(ResidentExtension).residents
+    residents = plugin_of(s).extension(ResidentRegistry)
     with mock.patch.object(residents.store, "workers") as survey:
         residents.client_removed("another")
     assert not survey.called and len(residents.datasets) == len(kept)

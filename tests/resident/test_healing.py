@@ -20,7 +20,7 @@ from resident_tools import (
 )
 
 import dask_ccam
-from dask_ccam._resident.scheduler.extension import ResidentExtension
+from dask_ccam._resident.scheduler.registry import ResidentRegistry
 
 AT_ONCE = {"ccam.repair-delay": 0}
 PATIENT = {"ccam.repair-delay": "1h"}
@@ -192,7 +192,7 @@ def unrepeatable(block):
 @ccam_cluster(workers=4, config=PATIENT)
 async def test_a_stand_in_goes_when_its_stripe_is_computed_anew(c, s, *workers):
     A = await dask_ccam.encode(da.zeros((30, 5), chunks=-1).map_blocks(unrepeatable), redundancy=1)
-    (dataset,) = plugin_of(s).extension(ResidentExtension).residents.datasets.values()
+    (dataset,) = plugin_of(s).extension(ResidentRegistry).datasets.values()
     (stripe,) = dataset.original.groups
     first, *others = sorted(workers, key=lambda w: w.data[blocks_on(w)[0]].index)
     async with start_worker(s), start_worker(s), start_worker(s):

@@ -12,7 +12,7 @@ from numpy.testing import assert_allclose
 from resident_tools import blocked, kill, row_of, scattered
 
 import dask_ccam
-from dask_ccam._protect.extension import ProtectExtension
+from dask_ccam._protect.fences import Fences
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs all of 127.0.0.0/8")
 VALUES = np.random.default_rng(0).random((120, 10))
@@ -75,7 +75,7 @@ async def test_with_too_few_hosts_the_report_says_what_is_survived(c, s):
 @pytest.mark.parametrize("how", ["persist", "encode"])
 @ccam_cluster(workers=3, config={"ccam.repair-delay": "1h"})
 async def test_a_fence_may_cost_no_more_than_the_redundancy(c, s, *workers, how):
-    losses = plugin_of(s).extension(ProtectExtension)._fences.losses
+    losses = plugin_of(s).extension(Fences).losses
     sums = await keep(how, await scattered(c, VALUES, 10))
     first, second, _ = s.workers.values()
     await until(lambda: not losses.bill(first, {first}).obstacle)

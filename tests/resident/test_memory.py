@@ -13,8 +13,8 @@ from dask_ccam import _tuning as tuning
 from dask_ccam._resident import memory
 from dask_ccam._resident.client.partitions import partition_heights
 from dask_ccam._resident.memory import WorkerMemory
-from dask_ccam._resident.scheduler.extension import ResidentExtension
 from dask_ccam._resident.scheduler.layout import runs_within
+from dask_ccam._resident.scheduler.registry import ResidentRegistry
 from dask_ccam._resident.scheduler.reservations import Reservations
 from dask_ccam._resident.scheme import MatrixScheme
 
@@ -187,7 +187,7 @@ async def test_a_transposition_that_cannot_fit_raises_and_leaves_the_matrix(c, s
 @crowded()
 async def test_a_job_that_waits_holds_up_other_data_only_for_a_while(c, s, *workers, monkeypatch):
     await crowd(s, workers, 1000)
-    reservations = Reservations(plugin_of(s).extension(ResidentExtension).residents.store)
+    reservations = Reservations(plugin_of(s).extension(ResidentRegistry).store)
     needs = {workers[0].address: 200}
     reservations.take("job", "first", needs)
     assert not reservations.allows("second", needs) and reservations.allows("second", {workers[1].address: 1})

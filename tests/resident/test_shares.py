@@ -12,9 +12,9 @@ import dask_ccam
 from dask_ccam import _tuning as tuning
 from dask_ccam._protocol.marks import Mark, Terms
 from dask_ccam._resident import worker as resident_tasks
-from dask_ccam._resident.scheduler.extension import ResidentExtension
 from dask_ccam._resident.scheduler.layout import WorkerSets
 from dask_ccam._resident.scheduler.races import ProductRace
+from dask_ccam._resident.scheduler.registry import ResidentRegistry
 from dask_ccam._resident.scheduler.shares import Holding, is_late, share_blocks
 from dask_ccam._resident.spec import PLACEHOLDER, ProductRequest
 
@@ -96,7 +96,7 @@ async def test_spares_are_not_taken_from_a_newer_code(c, s, *workers):
     """The races are never started, so that only this test calls their spares."""
     plugin, dtype = plugin_of(s), np.dtype(float)
     coded = await dask_ccam.encode(np.random.default_rng(0).random((120, 10)), redundancy=1)
-    residents = plugin.extension(ResidentExtension).residents
+    residents = plugin.extension(ResidentRegistry)
     (encoding,) = (dataset.original for dataset in residents.datasets.values())
 
     def all_healthy():

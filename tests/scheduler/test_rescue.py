@@ -16,6 +16,7 @@ from numpy.testing import assert_allclose
 
 import dask_ccam
 from dask_ccam import _tuning as tuning
+from dask_ccam._products.scheduler.groups import Groups
 from dask_ccam._scheduler.costs import Costs
 from dask_ccam._scheduler.health.links import Transfer
 from dask_ccam._scheduler.race.running import RunningRace
@@ -482,7 +483,7 @@ async def test_an_error_in_the_plugin_leaves_a_plain_computation(c, s, *workers,
         (plugin.placer, "choose"),
         (plugin.races, "start"),
         (plugin.observer, "finished"),
-        (plugin.extensions[0].groups, "panel_ready"),
+        (plugin.extension(Groups), "begin"),
     ]
     for seed, (part, method) in enumerate(targets):
         with monkeypatch.context() as patch:

@@ -12,7 +12,7 @@ from distributed.scheduler import TaskState
 from dask_ccam import _codes
 from dask_ccam import _tuning as tuning
 from dask_ccam._clock import monotonic
-from dask_ccam._compat.scheduler import UNFINISHED
+from dask_ccam._compat.scheduler import HOLD, UNFINISHED, Placement
 from dask_ccam._products.coding.group import RUN_BYTES, group_from_tasks
 from dask_ccam._products.coding.race import CodedRace
 from dask_ccam._products.marks import ProductMark, ProductTask, ProductTerms, find_product_task
@@ -20,11 +20,10 @@ from dask_ccam._products.scheduler.grouping import rectangles
 from dask_ccam._products.scheduler.redundancy import Choice, Situation, choose_redundancy, combine_rate
 from dask_ccam._products.scheduler.rows import ProductRows, label
 from dask_ccam._protocol.marks import Mark
-from dask_ccam._scheduler.costs import Costs, recomputable
-from dask_ccam._scheduler.health.agents import Agents
+from dask_ccam._scheduler.costs import recomputable
 from dask_ccam._scheduler.health.frequency import StragglerRate
-from dask_ccam._scheduler.health.profiles import Profiles
 from dask_ccam._scheduler.race.groups import CodedGroups
+from dask_ccam._scheduler.tasks import TaskRecord
 
 
 def _mark_of(ts: TaskState) -> ProductMark | None:
@@ -49,11 +48,9 @@ def tree_of(final: TaskState, mark: ProductMark) -> list[tuple[TaskState, Produc
 class Groups(CodedGroups):
     """Decides each group's parities when its first panel is ready, and starts its race."""
 
-    agents: Agents
-    profiles: Profiles
-    costs: Costs
     straggler_rate: StragglerRate
     rows: ProductRows
+    worker_modules = ("dask.array", "dask_ccam._products.coding.static", "dask_ccam._products.client.layer")
 
     def group_of(self, ts: TaskState, mark: Mark | None) -> Hashable | None:
         if not (isinstance(mark, ProductMark) and mark.final and mark.role in ("panel", "sum")):
@@ -63,20 +60,20 @@ class Groups(CodedGroups):
         (*stack, i, j), (rows, columns) = mark.block, mark.terms.group_shape
         return ts.group.name, *stack, i // rows, j // columns
 
-    def panel_ready(self, panel: TaskState) -> bool:
-        """Start the panel's group if it is the first. Returns whether it must wait for that."""
-        if not self.undecided:
-            return False
-        ts, mark = panel, _mark_of(panel)
-        assert mark
+    def place(self, panel: TaskState, record: TaskRecord) -> Placement:
+        """Start a panel's group if it is the first, and hold the panel if it must wait for that."""
+        ts, mark = panel, record.mark
+        if not (self.undecided and isinstance(mark, ProductMark) and mark.primary) or record.side:
+            return None
         while not mark.final:
             parents = ((dep, above) for dep in ts.dependents if (above := _mark_of(dep)))
             parent = next((pair for pair in parents if not self.tasks.side(pair[0])), None)
             if parent is None:
-                return False
+                return None
             ts, mark = parent
         # "auto" adds parity only where threads idle, and there the blocks spread without being told to.
-        return self.begin(ts, panel) and (mark.terms.redundancy != "auto" or mark.terms.code != "rkrp")
+        spreads = mark.terms.redundancy == "auto" and mark.terms.code == "rkrp"
+        return HOLD if self.begin(ts, panel) and not spreads else None
 
     def start(self, blocks: list[TaskState]) -> None:
         finals = {ts: mark for ts in blocks if isinstance(mark := self.tasks.record(ts).mark, ProductMark)}
@@ -122,7 +119,7 @@ class Groups(CodedGroups):
     ) -> Situation:
         mark = panels[0][1]
         flops = sum(part.flops for _, part in panels)
-        workers = self.adapter.scheduler.running - self.adapter.sidelined
+        workers = self.scheduler.running - self.adapter.sidelined
         foreign = sum(len(ws.processing) for ws in workers) - sum(
             ts in self.tasks.active for ws in workers for ts in ws.processing if len(ws.processing) < 100
         )
@@ -149,7 +146,7 @@ class Groups(CodedGroups):
             return Choice(0, "no worker has taken the agent that decoding needs")
         if terms.redundancy != "auto":
             choice = Choice(terms.redundancy, "as requested")
-        elif len(self.adapter.scheduler.running) < 2:
+        elif len(self.scheduler.running) < 2:
             return Choice(0, "there is only one worker")
         else:
             choice = choose_redundancy(s)
@@ -160,9 +157,7 @@ class Groups(CodedGroups):
         # A parity's task reads one chunk of every row and column at least, and mixes each side.
         encoding = max(RUN_BYTES, s.input_bytes / chunks * (1 + (s.rows + s.columns) / 2)) + s.block_bytes
         needed = max(encoding, (s.rows * s.columns + 1) * s.block_bytes)
-        limit = min(
-            (ws.memory_limit for ws in self.adapter.scheduler.running if ws.memory_limit), default=math.inf
-        )
+        limit = min((ws.memory_limit for ws in self.scheduler.running if ws.memory_limit), default=math.inf)
         if needed > tuning.CODED_TASK * limit:
             return Choice(
                 0, f"a coded task needs {needed / 1e6:.0f} MB, and a worker has {limit / 1e6:.0f} MB"

@@ -2,12 +2,17 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from distributed.scheduler import TaskState
 
 from dask_ccam._clock import time
+from dask_ccam._compat.scheduler import UNFINISHED
 from dask_ccam._products.marks import ProductMark, ProductTerms
-from dask_ccam._protocol.snapshot import ProductRow
-from dask_ccam._scheduler.tasks import Note, TrackedTasks
+from dask_ccam._protocol.marks import Mark
+from dask_ccam._protocol.snapshot import ProductRow, Snapshot
+from dask_ccam._scheduler.extension import Extension
+from dask_ccam._scheduler.tasks import Note, TaskRecord, TrackedTasks
 
 MAX_PRODUCTS = 50
 _COUNTED = Note[ProductRow]()  # the row that counts the task as unfinished
@@ -17,7 +22,7 @@ def label(terms: ProductTerms) -> str:
     return f"product-{terms.token[:8]}"
 
 
-class ProductRows:
+class ProductRows(Extension):
     """The redundancy and the progress of the latest products."""
 
     def __init__(self, tasks: TrackedTasks) -> None:
@@ -38,7 +43,12 @@ class ProductRows:
     def choose(self, terms: ProductTerms, parities: int, reason: str) -> None:
         self._row(terms).update({"redundancy": parities, "reason": reason})
 
-    def needed(self, ts: TaskState, mark: ProductMark) -> None:
+    def admit(self, submitted: Sequence[TaskState], marked: Sequence[tuple[TaskState, Mark]]) -> None:
+        for ts, mark in marked:
+            if isinstance(mark, ProductMark) and ts.state in UNFINISHED:
+                self._needed(ts, mark)
+
+    def _needed(self, ts: TaskState, mark: ProductMark) -> None:
         notes = self._tasks.record(ts).notes
         if _COUNTED not in notes:
             row = notes[_COUNTED] = self._row(mark.terms)
@@ -46,17 +56,20 @@ class ProductRows:
                 row.update({"done": 0, "total": 0, "started": time(), "finished": None})
             row["total"] += 1
 
-    def ended(self, ts: TaskState, mark: ProductMark, done: bool) -> None:
-        if ts.state == "released" and (ts.waiters or ts.who_wants):
-            return  # it is only being moved or adopted
-        if row := self._tasks.record(ts).notes.pop(_COUNTED, None):
-            row["done"] += done
-            row["total"] -= not done
+    def transition(self, ts: TaskState, record: TaskRecord, start: str, finish: str) -> None:
+        if not isinstance(record.mark, ProductMark) or record.side:
+            return
+        if finish == "waiting" and record.protected:
+            self._needed(ts, record.mark)
+        moving = ts.state == "released" and (ts.waiters or ts.who_wants)  # or being adopted
+        if finish not in UNFINISHED and not moving and (row := record.notes.pop(_COUNTED, None)):
+            row["done"] += finish == "memory"
+            row["total"] -= finish != "memory"
             if row["done"] == row["total"]:
                 row["finished"] = time()
 
-    def all(self) -> list[ProductRow]:
-        return [row.copy() for row in self._rows.values()]
+    def describe(self, snapshot: Snapshot) -> None:
+        snapshot["products"] += [row.copy() for row in self._rows.values()]
 
     def clear(self) -> None:
         for row in self._rows.values():

@@ -15,21 +15,16 @@ from distributed.scheduler import TaskState, WorkerState
 
 from dask_ccam import _tuning as tuning
 from dask_ccam._clock import time
-from dask_ccam._compat.scheduler import SchedulerAdapter
 from dask_ccam._kernels import STRIPS
 from dask_ccam._products.marks import ProductMark, ProductTask, find_product_task
 from dask_ccam._products.scheduler.shares import Volunteer, shares
 from dask_ccam._products.worker import multiply_strips
 from dask_ccam._protocol import messages
-from dask_ccam._scheduler.boundary import Defer
-from dask_ccam._scheduler.costs import Costs
-from dask_ccam._scheduler.health.agents import Agents
-from dask_ccam._scheduler.health.profiles import Profiles
-from dask_ccam._scheduler.history import History
+from dask_ccam._scheduler.extension import Extension
+from dask_ccam._scheduler.part import Part
 from dask_ccam._scheduler.placement.placer import Placer
 from dask_ccam._scheduler.race.races import RACE
-from dask_ccam._scheduler.side import SideTasks
-from dask_ccam._scheduler.tasks import TrackedTasks
+from dask_ccam._scheduler.tasks import TaskRecord
 
 
 @dataclass(slots=True)
@@ -41,24 +36,16 @@ class SharedPanel:
 
 
 @dataclass(eq=False)
-class Sharing:
+class Sharing(Part, Extension):
     """Matches idle workers with running panels, while some worker is behind."""
 
-    adapter: SchedulerAdapter
-    tasks: TrackedTasks
-    side: SideTasks
-    agents: Agents
-    profiles: Profiles
-    costs: Costs
     placer: Placer
-    history: History
-    defer: Defer
 
     def __post_init__(self) -> None:
         self.shared: dict[TaskState, SharedPanel] = {}
         self._idle: set[WorkerState] = set()
 
-    def review(self) -> None:
+    def tick(self) -> None:
         panels = [] if self.agents.alike or not self.tasks.heavy else self._panels()
         # A worker that has only just fallen idle may yet be given a whole task.
         before, self._idle = self._idle, set(self.placer.idle_workers() if panels else ())
@@ -68,19 +55,21 @@ class Sharing:
             if idle:
                 idle -= self._share(ts, owner, left, idle, math.ceil(len(idle) / (len(panels) - served)))
 
-    def ended(self, ts: TaskState) -> None:
-        """The panel has left its worker."""
-        if panel := self.shared.pop(ts, None):
+    def transition(self, ts: TaskState, record: TaskRecord, start: str, finish: str) -> None:
+        if start == "processing" and (panel := self.shared.pop(ts, None)):
             self.defer(partial(self.side.release, panel.helpers))
 
-    def clear(self) -> None:
+    def leftovers(self) -> list[object]:
+        return [*self.shared]
+
+    def stand_down(self) -> None:
         self._idle.clear()
         while self.shared:
             self.side.release(self.shared.popitem()[1].helpers)
 
     def _panels(self) -> list[tuple[TaskState, WorkerState, list[float]]]:
         """Those that may take help, with the seconds that their workers need for each strip they keep."""
-        scheduler, sidelined, found = self.adapter.scheduler, self.adapter.sidelined, []
+        scheduler, sidelined, found = self.scheduler, self.adapter.sidelined, []
         for address, agent in self.agents.states.items():
             ws, speed = scheduler.workers[address], self.profiles.workers[address].speed
             if ws in sidelined or not (speed < 1 or sidelined):
@@ -152,7 +141,7 @@ class Sharing:
         self.history.note(time(), owner.address, f"gave {count}/{STRIPS} of {ts.key} to {name}")
 
     def _deliver(self, ts: TaskState, key: Key, ok: bool) -> None:
-        helper = self.adapter.scheduler.tasks.get(key)
+        helper = self.scheduler.tasks.get(key)
         if not ok:
             self.side.release([key])
         elif ts.processing_on and helper and helper.state == "memory":

@@ -7,21 +7,21 @@ dropped once they have been read.
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 
 from distributed.scheduler import TaskState, WorkerState
 
-from dask_ccam._compat.scheduler import SchedulerAdapter
 from dask_ccam._products.marks import ProductMark, find_product_task
 from dask_ccam._products.scheduler import ordering
 from dask_ccam._products.scheduler import streaming as policy
 from dask_ccam._products.scheduler.streaming import Sweep
-from dask_ccam._scheduler.boundary import Defer
+from dask_ccam._protocol.marks import Mark
 from dask_ccam._scheduler.costs import recomputable
-from dask_ccam._scheduler.effects.hazards import Hazards
-from dask_ccam._scheduler.tasks import Note, TaskRecord, TrackedTasks
+from dask_ccam._scheduler.extension import Extension
+from dask_ccam._scheduler.part import Part
+from dask_ccam._scheduler.tasks import Note, TaskRecord
 
 Marked = list[tuple[TaskState, ProductMark]]
 
@@ -46,26 +46,20 @@ def _best_holders(chunk: TaskState, last_reader: WorkerState) -> list[WorkerStat
     )
 
 
-@dataclass(eq=False)
-class Streams:
+class Streams(Part, Extension):
     """Orders a product's panels, has large ones queued, and drops copies that they have read."""
 
-    adapter: SchedulerAdapter
-    tasks: TrackedTasks
-    hazards: Hazards
-    defer: Defer
-
-    def admit(self, marked: Iterable[tuple[TaskState, ProductMark]]) -> None:
+    def admit(self, submitted: Sequence[TaskState], marked: Sequence[tuple[TaskState, Mark]]) -> None:
         products: defaultdict[str, Marked] = defaultdict(list)
         for ts, mark in marked:
-            if ts.state == "released":
+            if isinstance(mark, ProductMark) and ts.state == "released":
                 products[mark.terms.token].append((ts, mark))
         for tasks in products.values():
             if panels := [(ts, mark) for ts, mark in tasks if mark.role == "panel"]:
                 self._arrange(panels, {ts for ts, mark in tasks if mark.role == "sum"})
 
     def _arrange(self, panels: Marked, sums: set[TaskState]) -> None:
-        first, threads = panels[0][1], self.adapter.scheduler.total_nthreads
+        first, threads = panels[0][1], self.scheduler.total_nthreads
         heights = {mark.block[-2]: mark.shape[-2] for _, mark in panels}
         widths = {mark.block[-1]: mark.shape[-1] for _, mark in panels}
         if len(heights) * len(widths) == 1:
@@ -85,8 +79,8 @@ class Streams:
                 record = self.tasks.record(ts)
                 record.queues, record.notes[_STREAM] = True, stream
 
-    def finished(self, ts: TaskState, record: TaskRecord) -> None:
-        if record.queues and ts.who_has:
+    def transition(self, ts: TaskState, record: TaskRecord, start: str, finish: str) -> None:
+        if finish == "memory" and record.queues and ts.who_has:
             self.defer(
                 partial(self._trim, ts, min(ts.who_has, key=lambda ws: ws.address), record.notes[_STREAM])
             )
@@ -99,11 +93,7 @@ class Streams:
         lefts, rights = spec.operand_keys()
         staying = {"inner": [], "rows": rights, "columns": lefts}[stream.sweep]
         for dep in panel.dependencies:
-            wanted = (
-                policy.copies(len(self.adapter.scheduler.running), stream.panels_per_step)
-                if dep.waiters
-                else 1
-            )
+            wanted = policy.copies(len(self.scheduler.running), stream.panels_per_step) if dep.waiters else 1
             if len(dep.who_has or ()) <= wanted or (dep.waiters and dep.key not in staying):
                 continue
             if self.hazards.of(dep) is None and recomputable(dep):

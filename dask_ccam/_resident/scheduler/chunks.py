@@ -15,7 +15,7 @@ from dask.typing import Key
 from distributed.scheduler import TaskState
 
 from dask_ccam._compat.resident import Lineage
-from dask_ccam._compat.scheduler import UNFINISHED, SchedulerAdapter, failure_from
+from dask_ccam._compat.scheduler import UNFINISHED, failure_from
 from dask_ccam._compat.task_spec import Task
 from dask_ccam._resident.parity import lost_chunk
 from dask_ccam._resident.scheduler.blocks import BlockGroup
@@ -23,9 +23,10 @@ from dask_ccam._resident.scheduler.jobs import DatasetContext
 from dask_ccam._resident.scheduler.layout import WorkerSets
 from dask_ccam._resident.scheduler.store import KeyStore
 from dask_ccam._resident.spec import DataLost
-from dask_ccam._scheduler.boundary import Defer
+from dask_ccam._scheduler.extension import Extension
+from dask_ccam._scheduler.part import Part
 from dask_ccam._scheduler.rescue.versions import Versions
-from dask_ccam._scheduler.tasks import Submission, TrackedTasks
+from dask_ccam._scheduler.tasks import Submission, TaskRecord
 
 # The client that wants a chunk after the user has released it, until the rest of its stripe can do without.
 KEEPER = "ccam-persisted"
@@ -73,14 +74,11 @@ class PersistedChunk:
 
 
 @dataclass(eq=False)
-class PersistedChunks:
+class PersistedChunks(Part, Extension):
     """Every persisted chunk of one scheduler, by its key."""
 
     store: KeyStore
-    adapter: SchedulerAdapter
-    tasks: TrackedTasks
     versions: Versions
-    defer: Defer
     on_loss: Callable[[PersistedChunk], None]
 
     def __post_init__(self) -> None:
@@ -93,7 +91,7 @@ class PersistedChunks:
             chunk.owner.disown(chunk)
             chunk.owner, chunk.rescue = owner, rescue
         else:
-            chunk = self.by_key[key] = PersistedChunk(self.store.scheduler.tasks[key], owner, rescue)
+            chunk = self.by_key[key] = PersistedChunk(self.scheduler.tasks[key], owner, rescue)
         self.track(chunk)
         return chunk
 
@@ -138,7 +136,12 @@ class PersistedChunks:
         self.adapter.fail_held(ts, failure_from(DataLost(chunk.loss)))
         self.store.discard_lineage(lineage)
 
-    def clear(self) -> None:
+    def stand_down(self) -> None:
+        """They stay, since nobody else can rebuild them."""
+        for chunk in self.by_key.values():
+            self.track(chunk)
+
+    def drop_all(self) -> None:
         for chunk in list(self.by_key.values()):
             if chunk.lineage and self.store.is_current(chunk.ts) and chunk.ts.state == "no-worker":
                 self.give_up(chunk, "dask_ccam was uninstalled before it had been rebuilt")
@@ -166,13 +169,15 @@ class PersistedChunks:
     def must_keep(self, key: Key, worker: str) -> bool:
         if (chunk := self.by_key.get(key)) is None or chunk.home != worker:
             return False
-        home = self.store.scheduler.workers[worker]
-        if home not in self.store.scheduler.running:
+        home = self.scheduler.workers[worker]
+        if home not in self.scheduler.running:
             return False
         self.defer(partial(self.drop_surplus, chunk))
         return True
 
-    def transition(self, chunk: PersistedChunk, start: str, finish: str) -> None:
+    def transition(self, ts: TaskState, record: TaskRecord, start: str, finish: str) -> None:
+        if (chunk := self.by_key.get(ts.key)) is None:
+            return
         if start == "memory" and finish != "memory":
             self._tell_watchers(chunk)
         if finish == "forgotten":
@@ -186,7 +191,7 @@ class PersistedChunks:
 
     def drop_surplus(self, chunk: PersistedChunk) -> None:
         """Drop the replicas that are neither being read nor keep the stripe spread."""
-        home = self.store.scheduler.workers.get(chunk.home or "")
+        home = self.scheduler.workers.get(chunk.home or "")
         if home and home in (chunk.ts.who_has or ()) and self.is_current(chunk):
             self.adapter.drop_idle_replicas(chunk.ts, keep=[home])
 

@@ -2,22 +2,25 @@
 
 from __future__ import annotations
 
+from dataclasses import dataclass
+
 from dask.typing import Key
 from dask.utils import key_split
 from distributed.scheduler import TaskState
 
 from dask_ccam import _tuning as tuning
 from dask_ccam._clock import monotonic
+from dask_ccam._compat.scheduler import HOLD, Placement
 from dask_ccam._protocol.marks import MarkedTask, find_marked
 from dask_ccam._resident.scheduler.layout import WorkerSets
 from dask_ccam._resident.scheduler.races import ProductRace, ResidentRace
 from dask_ccam._resident.scheduler.reads import race_for
 from dask_ccam._resident.scheduler.registry import ResidentRegistry
-from dask_ccam._resident.spec import DataLost
+from dask_ccam._resident.spec import PLACEHOLDER, DataLost
 from dask_ccam._scheduler.costs import Costs
 from dask_ccam._scheduler.race.delivery import Deliveries, Delivery
-from dask_ccam._scheduler.race.races import Races
 from dask_ccam._scheduler.race.running import RunningRace
+from dask_ccam._scheduler.tasks import TaskRecord
 
 
 class OpenPlaceholder(Delivery[WorkerSets]):
@@ -78,19 +81,32 @@ class OpenPlaceholder(Delivery[WorkerSets]):
             self._residents.wake()
 
 
+def _is_placeholder(record: TaskRecord | None) -> bool:
+    return bool(record and record.mark and record.mark.role == PLACEHOLDER)
+
+
+@dataclass(eq=False)
 class Placeholders(Deliveries[WorkerSets, OpenPlaceholder]):
     """Delivers each placeholder that is ready."""
 
-    def __init__(self, races: Races, costs: Costs, residents: ResidentRegistry) -> None:
-        super().__init__(races)
-        self._costs, self._residents = costs, residents
+    residents: ResidentRegistry
 
     def view(self) -> WorkerSets:
-        return self._residents.store.workers()
+        return self.residents.store.workers()
 
-    def request(self, ts: TaskState) -> None:
-        """The placeholder's inputs are ready, or its result is stranded."""
-        if ts.key not in self.open:
+    def place(self, ts: TaskState, record: TaskRecord) -> Placement:
+        return HOLD if record.mark and self.rescue(ts) else None
+
+    def rescue(self, ts: TaskState) -> bool:
+        """A placeholder is delivered when its inputs are ready, and again when its result is stranded."""
+        if (found := _is_placeholder(self.tasks.records.get(ts))) and ts.key not in self.open:
             task = find_marked(ts.run_spec)
             assert task
-            self.deliver(OpenPlaceholder(ts.key, task, self._residents, self._costs))
+            self.deliver(OpenPlaceholder(ts.key, task, self.residents, self.costs))
+        return found
+
+    def stand_down(self) -> None:
+        """They stay, since nobody else can deliver them."""
+        for ts, record in list(self.tasks.records.items()):
+            if _is_placeholder(record):
+                self.tasks.protect(ts, record.submission, rescue=True)

@@ -21,8 +21,7 @@ from dask_ccam._resident.scheduler.chunks import ChunkStripe, PersistedChunk, Pe
 from dask_ccam._resident.scheduler.jobs import DatasetContext, WriteJob
 from dask_ccam._resident.scheduler.layout import WorkerSets, choose_builder
 from dask_ccam._resident.worker import export
-from dask_ccam._scheduler.costs import Costs
-from dask_ccam._scheduler.history import History
+from dask_ccam._scheduler.part import Part
 
 
 @dataclass(eq=False)
@@ -44,13 +43,11 @@ def read_block(job: WriteJob, stripe: ChunkStripe, index: int, workers: WorkerSe
 
 
 @dataclass(eq=False)
-class Rebuilder:
+class Rebuilder(Part):
     """Runs one job at a time for each chunk that is asked for, until a worker in good standing has it."""
 
     context: DatasetContext
     chunks: PersistedChunks
-    costs: Costs
-    history: History
 
     def __post_init__(self) -> None:
         self.pending: dict[PersistedChunk, Rebuild] = {}
@@ -76,7 +73,7 @@ class Rebuilder:
             fetching = len(chunk.coded_in[-1].chunks) * ts.get_nbytes() / self.costs.bandwidth
             self.request(chunk, 0.0 if silent.issuperset(self._holders(ts.key)) else fetching)
             return True
-        side = self.chunks.tasks.side(ts)
+        side = self.tasks.side(ts)
         seen, pending = {ts}, [] if side and side.home else [ts]
         while pending and len(seen) < tuning.MAX_LINEAGE:
             for dep in pending.pop().dependencies - seen:
@@ -96,7 +93,7 @@ class Rebuilder:
             if (job := rebuild.job) and (done or job.failed or job.is_held_up(workers)):
                 rebuild.job = None
                 # After the word of an adoption that has just happened, or that would go uncounted.
-                self.chunks.defer(job.cancel)
+                self.defer(job.cancel)
             if done:
                 del self.pending[chunk]
         builders = Counter(rebuild.job.builder or "" for rebuild in self.pending.values() if rebuild.job)
@@ -179,11 +176,11 @@ class Rebuilder:
             on_done=partial(self._on_done, rebuild, job),
             adopt_as=chunk.key,
             identical=True,
-            prepare=lambda ts: self.chunks.adapter.rank_before(ts, chunk.ts.waiters or ()),
+            prepare=lambda ts: self.adapter.rank_before(ts, chunk.ts.waiters or ()),
         )
 
     def _on_done(self, rebuild: Rebuild, job: WriteJob, key: Key, ok: bool) -> None:
-        ts = self.context.store.scheduler.tasks.get(key)
+        ts = self.scheduler.tasks.get(key)
         if shortage := self.context.store.shortage(key):  # the chunk is not lost for that
             if not rebuild.retry_at:
                 self.history.note(time(), job.builder or "", f"a rebuild waits for memory: {shortage}")

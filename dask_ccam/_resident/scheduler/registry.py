@@ -4,19 +4,20 @@ from __future__ import annotations
 
 import asyncio
 import pickle
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
 from dask.typing import Key
+from distributed.scheduler import TaskState, WorkerState
 
 from dask_ccam import _tuning as tuning
 from dask_ccam._clock import monotonic, time
 from dask_ccam._compat.resident import Move
-from dask_ccam._compat.scheduler import UNFINISHED
+from dask_ccam._compat.scheduler import HOLD, UNFINISHED, Placement
 from dask_ccam._protocol.marks import find_marked
-from dask_ccam._protocol.snapshot import ResidentRow
+from dask_ccam._protocol.snapshot import Snapshot
 from dask_ccam._resident.scheduler.blocks import BlockGroup, BlockSet
 from dask_ccam._resident.scheduler.borrowing import encoding_for
 from dask_ccam._resident.scheduler.chunks import PersistedChunk, PersistedChunks
@@ -29,11 +30,15 @@ from dask_ccam._resident.scheduler.replicas import Replicas
 from dask_ccam._resident.scheduler.reservations import Reservations
 from dask_ccam._resident.scheduler.store import KeyStore
 from dask_ccam._resident.spec import PLACEHOLDER, DatasetSpec, DatasetStatus, PlacingProgress
+from dask_ccam._scheduler.extension import Extension
 from dask_ccam._scheduler.plugin import StragglerPlugin
+from dask_ccam._scheduler.tasks import TaskRecord
 
 
-class ResidentRegistry:
+class ResidentRegistry(Extension):
     """Creates and drops data sets, and has each start and collect its jobs."""
+
+    worker_modules = ("dask_ccam._resident.worker", "dask_ccam._resident.parity", "dask_ccam._resident.room")
 
     def __init__(self, plugin: StragglerPlugin) -> None:
         self.store = KeyStore(plugin.scheduler, plugin.profiles)
@@ -41,10 +46,8 @@ class ResidentRegistry:
         self._reservations = Reservations(self.store)
         self._context = DatasetContext("rebuilds", self.store, plugin.side, self._reservations, self.wake)
         self._boundary, self._history = plugin.boundary, plugin.history
-        self.chunks = PersistedChunks(
-            self.store, plugin.adapter, plugin.tasks, plugin.versions, plugin.defer, self._rebuild
-        )
-        self.rebuilder = Rebuilder(self._context, self.chunks, plugin.costs, plugin.history)
+        self.chunks = PersistedChunks(*plugin.basics, self.store, plugin.versions, self._rebuild)
+        self.rebuilder = Rebuilder(*plugin.basics, self._context, self.chunks)
         self._codes: dict[str, Callable[[DatasetContext, Any], BlockSet]] = {
             "coded": partial(encoding_for, chunks=self.chunks),
             "replicated": Replicas,
@@ -62,15 +65,9 @@ class ResidentRegistry:
             "ccam_resident_drop": self.drop,
             "ccam_resident_progress": self._progress,
         }
-        self.handlers = {name: self._guarded(handler) for name, handler in handlers.items()}
+        self.handlers = {name: self._boundary.handler(handler) for name, handler in handlers.items()}
 
     # Requests from clients, other features and Dask
-
-    def _guarded(self, handler: Callable[..., Any]) -> Callable[..., Any]:
-        def answer(**arguments: Any) -> Any:
-            return self._boundary.call(lambda: handler(**arguments))
-
-        return answer
 
     def _create_pickled(self, name: str, spec: bytes, client: str, patience: float) -> list[str]:
         return self.create(name, pickle.loads(spec), client, patience).original.keepers()
@@ -115,7 +112,16 @@ class ResidentRegistry:
                             refused.add(key)
         return [move for move in moves if move[0] not in refused]
 
-    # Calls from the extension
+    # Calls from the core
+
+    def place(self, ts: TaskState, record: TaskRecord) -> Placement:
+        if (chunk := self.chunks.by_key.get(ts.key)) and chunk.lineage:
+            self.rebuilder.request(chunk)
+            return HOLD
+        return None
+
+    def rescue(self, ts: TaskState) -> bool:
+        return bool(self.chunks.by_key) and self.rebuilder.rescue(ts)
 
     def tick(self) -> None:
         if self.rebuilder.pending:
@@ -123,7 +129,7 @@ class ResidentRegistry:
         if self.datasets and monotonic() - self._surveyed >= tuning.SLOW_TICK:
             self._survey()
 
-    def survives(self, key: Key, gone: set[str]) -> bool | None:
+    def survives(self, ts: TaskState, workers: Collection[WorkerState]) -> bool | None:
         """Whether the stripe of this block outlives those workers; None if it is no block of ours."""
         if self._groups_at != self._surveyed:
             self._groups_at = self._surveyed
@@ -135,15 +141,17 @@ class ResidentRegistry:
                 if group.coded
                 for key in group.blocks.values()
             }
-        if key not in self._groups:
+        if ts.key not in self._groups:
             return None
-        blocks, group = self._groups[key]
+        (blocks, group), gone = self._groups[ts.key], {ws.address for ws in workers}
         left = [held for held in blocks.holders(group).values() if not gone.issuperset(held)]
         return group.code is not None and len(left) >= group.code.k
 
-    def workers_changed(self) -> None:
+    def worker_added(self, address: str) -> None:
         self._workers_changed = self._judge_at = monotonic()
         self.wake()
+
+    worker_removed = worker_added
 
     def client_removed(self, client: str) -> None:
         """At once: a client's own cluster closes next, and Dask would log every block left as lost."""
@@ -155,7 +163,7 @@ class ResidentRegistry:
 
     def clear(self) -> None:
         self.rebuilder.clear()
-        self.chunks.clear()
+        self.chunks.drop_all()
         for name in list(self.datasets):
             self.drop(name)
 
@@ -164,9 +172,9 @@ class ResidentRegistry:
             self._wakeup.cancel()
         self.store.unhook()
 
-    def rows(self) -> list[ResidentRow]:
-        workers = self.store.workers()
-        return [dataset.row(workers) for dataset in self.datasets.values() if not dataset.original.is_empty()]
+    def describe(self, snapshot: Snapshot) -> None:
+        workers, datasets = self.store.workers(), self.datasets.values()
+        snapshot["residents"] += [each.row(workers) for each in datasets if not each.original.is_empty()]
 
     def leftovers(self) -> list[object]:
         return [*self.datasets, *self.chunks.by_key, *self.rebuilder.pending, *self._reservations.leftovers()]

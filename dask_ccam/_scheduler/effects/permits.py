@@ -13,7 +13,6 @@ from dataclasses import dataclass
 from dask.typing import Key
 from distributed.scheduler import TaskState
 
-from dask_ccam import _tuning as tuning
 from dask_ccam._compat.scheduler import UNFINISHED, SchedulerAdapter, came_from_its_worker, caused_by_us
 from dask_ccam._protocol import messages
 from dask_ccam._protocol.messages import Orders
@@ -152,17 +151,11 @@ class Permits:
 
     async def _outlast(self, ts: TaskState, record: TaskRecord, attempt: TaskAttempt) -> None:
         try:
-            while attempt.worker in self.adapter.scheduler.workers:
-                try:
-                    outcome = await self.adapter.ask(
-                        attempt.worker, messages.AWAIT_END, key=ts.key, run_id=attempt.id
-                    )
-                except OSError:
-                    await asyncio.sleep(tuning.RETRY_PAUSE)
-                else:
-                    if ts.state in UNFINISHED and attempt.state == "withdrawn":
-                        record.instead = outcome
-                    return
+            outcome = await self.adapter.insist(
+                attempt.worker, messages.AWAIT_END, key=ts.key, run_id=attempt.id
+            )
+            if ts.state in UNFINISHED and attempt.state == "withdrawn":
+                record.instead = outcome
         finally:
             if ts.key in self.earlier and self.earlier[ts.key].attempt is attempt:
                 del self.earlier[ts.key]

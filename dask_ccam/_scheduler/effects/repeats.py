@@ -71,7 +71,7 @@ class Repeats:
             record = self.tasks.record(original)
             record.shown_pure = not record.spoiled
 
-    def spoiled(self, key: Key, run_id: int, reason: str, final: bool) -> None:
+    def spoiled(self, worker: str, key: Key, run_id: int, reason: str, final: bool) -> None:
         ts = self.adapter.scheduler.tasks.get(key)
         record = self.tasks.records.get(ts) if ts else None
         if (

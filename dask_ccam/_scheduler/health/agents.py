@@ -98,19 +98,12 @@ class Agents:
 
     async def _hire(self, address: str) -> None:
         agent = self.states[address]
-        while True:
-            try:
-                await self._adapter.add_plugin(
-                    address, Agent(self._id, self.modules, address, agent.signature)
-                )
-            except OSError:  # frozen, or about to be removed
-                await asyncio.sleep(tuning.RETRY_PAUSE)
-                continue
-            except Exception as error:
-                agent.error = repr(error)  # all that is left of a handler's error is its text
-                agent.lacks_package = "ModuleNotFoundError" in agent.error or "ImportError" in agent.error
-                agent.lacks_package |= bool(version_in(agent.error))
-            break
+        try:
+            await self._adapter.add_plugin(address, Agent(self._id, self.modules, address, agent.signature))
+        except Exception as error:
+            agent.error = repr(error)  # all that is left of a handler's error is its text
+            agent.lacks_package = "ModuleNotFoundError" in agent.error or "ImportError" in agent.error
+            agent.lacks_package |= bool(version_in(agent.error))
         del self._hiring[address]
         if agent.error:
             self._complain(address)
@@ -159,19 +152,19 @@ class Agents:
         if address in self.states:
             self._profiles.hear(monotonic(), address)
 
-    def alive(self, address: str, wall: float, cpu: float) -> None:
+    def alive(self, worker: str, wall: float, cpu: float) -> None:
         """The watchdog's word that a worker runs, though its event loop is late."""
-        if address in self.states:
+        if worker in self.states:
             now = monotonic()
-            self._profiles.hear(now, address, cpu / wall)
-            self._profiles.workers[address].record_stall(now, wall, lag=wall)
-            self._profiles.record_effort(address, Effort(now, wall, cpu, 1.0, ANY_WORK))
+            self._profiles.hear(now, worker, cpu / wall)
+            self._profiles.workers[worker].record_stall(now, wall, lag=wall)
+            self._profiles.record_effort(worker, Effort(now, wall, cpu, 1.0, ANY_WORK))
 
-    def pulse(self, address: str, pulse: Pulse) -> None:
-        agent, now = self.states.get(address), monotonic()
+    def pulse(self, worker: str, pulse: Pulse) -> None:
+        agent, now = self.states.get(worker), monotonic()
         if agent is None:
             return
-        self._profiles.hear(now, address, pulse["cpu"] / pulse["wall"])
+        self._profiles.hear(now, worker, pulse["cpu"] / pulse["wall"])
         agent.running = {key: now - age for key, age in pulse["running"]}
         agent.statuses = dict(pulse.get("statuses", ()))
         agent.clogs = [max(age, self.interval) for _, age in pulse["cancelled"]]
@@ -179,19 +172,19 @@ class Agents:
         agent.strangers = set(pulse.get("strangers", ()))
         wall, stalled = pulse["wall"], pulse["lag"] > tuning.STALLED_SHARE * pulse["wall"]
         if stalled:
-            self._profiles.workers[address].record_stall(now, wall, pulse["lag"])
+            self._profiles.workers[worker].record_stall(now, wall, pulse["lag"])
         if stalled or pulse["busy"] > 0.9 * wall:
             kind = ANY_WORK if stalled else pulse["kind"]
             threads = max(1.0, pulse["busy"] / wall)
-            self._profiles.record_effort(address, Effort(now, wall, pulse["cpu"], threads, kind))
+            self._profiles.record_effort(worker, Effort(now, wall, pulse["cpu"], threads, kind))
         else:
-            self._profiles.record_rest(address)
+            self._profiles.record_rest(worker)
         # Transfers that arrive together share the receiver, and each looks that much slower.
         sharing = len({sender for sender, *_ in pulse["transfers"]})
         for sender, nbytes, seconds, finished in pulse["transfers"]:
             if sender in self.states:
                 waited = min(agent.idle_for, self._profiles.workers[sender].responsive_for(now))
-                pair = sender, address
+                pair = sender, worker
                 self._profiles.links.record(now, pair, nbytes * sharing, seconds, waited, finished)
         load = 1.0 if stalled else self._profiles.load(now, pulse["cpu"] / wall)
         agent.idle_for = idle_seconds(agent.idle_for, wall, load)

@@ -12,29 +12,19 @@ from distributed.scheduler import TaskState, WorkerState
 
 from dask_ccam import _tuning as tuning
 from dask_ccam._clock import monotonic
-from dask_ccam._compat.scheduler import SchedulerAdapter
-from dask_ccam._scheduler.costs import Costs
-from dask_ccam._scheduler.effects.hazards import Hazards
-from dask_ccam._scheduler.health.agents import Agents
-from dask_ccam._scheduler.health.profiles import Profiles
+from dask_ccam._scheduler.part import Part
 from dask_ccam._scheduler.placement import policy as placement
 from dask_ccam._scheduler.placement.policy import Candidate
 from dask_ccam._scheduler.race.races import Races
-from dask_ccam._scheduler.tasks import TaskRecord, TrackedTasks
+from dask_ccam._scheduler.tasks import TaskRecord
 
 LONG_TASK = 0.5  # seconds; Dask's guess for a task that it has never seen does not count
 
 
 @dataclass(eq=False)
-class Placer:
+class Placer(Part):
     """Chooses a worker for each active task, and hands waiting tasks to idle workers."""
 
-    adapter: SchedulerAdapter
-    tasks: TrackedTasks
-    agents: Agents
-    profiles: Profiles
-    costs: Costs
-    hazards: Hazards
     races: Races
 
     def __post_init__(self) -> None:
@@ -74,7 +64,7 @@ class Placer:
             return doubt + 1e-4 * len(ws.processing)
         seconds = self._total.get(ws.address, 0.0) + sum(agent.clogs)
         for key, since in agent.running.items():
-            if (ts := self.adapter.scheduler.tasks.get(key)) in load:
+            if (ts := self.scheduler.tasks.get(key)) in load:
                 # A task that has outlasted its estimate will likely go on for as long again.
                 usual, elapsed = load[ts], now - since
                 seconds += max(usual - elapsed, 0.1 * usual, elapsed - usual) - usual
@@ -133,7 +123,7 @@ class Placer:
 
     def _rival(self, record: TaskRecord) -> WorkerState | None:
         """The worker that is computing the key which a side task is to replace."""
-        target = self.adapter.scheduler.tasks.get(record.adopt_as) if record.adopt_as else None
+        target = self.scheduler.tasks.get(record.adopt_as) if record.adopt_as else None
         return target.processing_on if target else None
 
     def _shortlist(self, ts: TaskState, workers: Collection[WorkerState]) -> Iterable[WorkerState]:
@@ -168,7 +158,7 @@ class Placer:
     def choose(self, ts: TaskState, record: TaskRecord) -> WorkerState | None:
         destination = record.destination
         record.destination = None
-        if destination in self.adapter.scheduler.running:
+        if destination in self.scheduler.running:
             return destination
         if ts.actor or self._dask_can_place(ts, record):
             return None
@@ -184,12 +174,8 @@ class Placer:
 
     def _best(self, ts: TaskState, record: TaskRecord, workers: Collection[WorkerState]) -> WorkerState:
         candidates = self._candidates(ts, record, self._shortlist(ts, workers))
-        weight = placement.transfer_weight(
-            self.tasks.heavy, self.adapter.scheduler.total_nthreads, record.queues
-        )
-        return self.adapter.scheduler.workers[
-            placement.choose(candidates, self.costs.seconds(ts), weight).address
-        ]
+        weight = placement.transfer_weight(self.tasks.heavy, self.scheduler.total_nthreads, record.queues)
+        return self.scheduler.workers[placement.choose(candidates, self.costs.seconds(ts), weight).address]
 
     def ask_to_move(self, ts: TaskState) -> bool:
         """Have a task placed anew if its worker confirms that it has not started."""
@@ -206,7 +192,7 @@ class Placer:
     def idle_workers(self) -> list[WorkerState]:
         return [
             ws
-            for ws in self.adapter.scheduler.running - self.adapter.sidelined
+            for ws in self.scheduler.running - self.adapter.sidelined
             if (agent := self.agents.states.get(ws.address))
             and agent.hired
             and len(ws.processing) + len(agent.clogs) < ws.nthreads
@@ -218,7 +204,7 @@ class Placer:
         crowded = [
             ws
             for address in self.load
-            if (ws := self.adapter.scheduler.workers.get(address)) and self._is_crowded(ws)
+            if (ws := self.scheduler.workers.get(address)) and self._is_crowded(ws)
         ]
         for thief in self.idle_workers()[: tuning.MAX_THIEVES] if crowded else ():
             victims = heapq.nlargest(
@@ -236,7 +222,7 @@ class Placer:
         late = sum(
             placement.jams(now - since, load[ts])
             for key, since in agent.running.items()
-            if (ts := self.adapter.scheduler.tasks.get(key)) in load
+            if (ts := self.scheduler.tasks.get(key)) in load
         )
         return late + len(agent.clogs) >= ws.nthreads
 

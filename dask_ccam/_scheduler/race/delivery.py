@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
+from dataclasses import dataclass
 from functools import partial
 from typing import Any, Generic, TypeVar
 
@@ -14,6 +15,7 @@ from dask_ccam import _tuning as tuning
 from dask_ccam._compat.scheduler import Failure, failure_from
 from dask_ccam._protocol.race import Race
 from dask_ccam._scheduler.extension import Extension
+from dask_ccam._scheduler.part import Part
 from dask_ccam._scheduler.race.races import Races
 from dask_ccam._scheduler.race.running import RunningRace, still_owed
 
@@ -67,11 +69,13 @@ class Delivery(ABC, Generic[View]):
 Owed = TypeVar("Owed", bound=Delivery[Any])
 
 
-class Deliveries(Extension, ABC, Generic[View, Owed]):
+@dataclass(eq=False)
+class Deliveries(Part, Extension, ABC, Generic[View, Owed]):
     """Runs one race at a time for each of a feature's deliveries, until nothing is owed or it gives up."""
 
-    def __init__(self, races: Races) -> None:
-        self.races, self.adapter, self.side = races, races.adapter, races.side
+    races: Races
+
+    def __post_init__(self) -> None:
         # By key: a task may be forgotten and submitted again while its delivery is between two races.
         self.open: dict[Key, Owed] = {}
 
@@ -85,7 +89,7 @@ class Deliveries(Extension, ABC, Generic[View, Owed]):
     def deliver(self, delivery: Owed) -> None:
         """Open a delivery. Its first race starts after the scheduler's current transitions."""
         self.open[delivery.targets[0]] = delivery
-        self.races.defer(lambda: self._serve(delivery, self.view()))
+        self.defer(lambda: self._serve(delivery, self.view()))
 
     def deliver_now(self, delivery: Owed, view: View) -> None:
         """The same, from outside a transition."""
@@ -126,7 +130,7 @@ class Deliveries(Extension, ABC, Generic[View, Owed]):
             self._end(delivery)
 
     def _start(self, delivery: Owed, race: Race) -> None:
-        tasks, targets = self.adapter.scheduler.tasks, set(race.targets)
+        tasks, targets = self.scheduler.tasks, set(race.targets)
         members = {tasks[key]: to for key, to in delivery.members.items() if to in targets and key in tasks}
         over = partial(self._race_over, delivery)
         delivery.running = self.races.start(
@@ -141,7 +145,7 @@ class Deliveries(Extension, ABC, Generic[View, Owed]):
 
     def _end(self, delivery: Owed, failure: Failure | None = None) -> None:
         del self.open[delivery.targets[0]]
-        tasks = self.adapter.scheduler.tasks
+        tasks = self.scheduler.tasks
         held = [tasks[key] for key in delivery.members if key in tasks and tasks[key].state == "no-worker"]
         self.ended(delivery)
         if delivery.has_fallback:

@@ -13,6 +13,7 @@ from distributed.scheduler import TaskState
 from dask_ccam._compat.scheduler import UNFINISHED
 from dask_ccam._protocol.marks import Mark
 from dask_ccam._scheduler.extension import Extension
+from dask_ccam._scheduler.part import Part
 from dask_ccam._scheduler.race.races import RACE, Races
 from dask_ccam._scheduler.tasks import Note, TaskRecord
 
@@ -20,13 +21,12 @@ _DECIDED = Note[bool]()  # so that a block which is only moved is not coded agai
 
 
 @dataclass(eq=False)
-class CodedGroups(Extension, ABC):
+class CodedGroups(Part, Extension, ABC):
     """Collects the needed blocks of each of a feature's groups, and starts the group's races once."""
 
     races: Races
 
     def __post_init__(self) -> None:
-        self.adapter, self.tasks, self.side = self.races.adapter, self.races.tasks, self.races.side
         self.undecided: defaultdict[Hashable, dict[TaskState, None]] = defaultdict(dict)
         self._starting: dict[Hashable, list[TaskState]] = {}  # with the ready tasks that asked for that
 
@@ -72,7 +72,7 @@ class CodedGroups(Extension, ABC):
         if block not in self.undecided.get(group, ()):
             return False
         if group not in self._starting:
-            self.races.defer(partial(self._start, group))
+            self.defer(partial(self._start, group))
         self._starting.setdefault(group, []).append(ready)
         return True
 

@@ -9,28 +9,17 @@ from dataclasses import dataclass
 from dask.typing import Key
 from distributed.scheduler import TaskState, WorkerState
 
-from dask_ccam._compat.scheduler import SchedulerAdapter
 from dask_ccam._protocol.race import Race
-from dask_ccam._scheduler.boundary import Defer
-from dask_ccam._scheduler.health.agents import Agents
-from dask_ccam._scheduler.history import History
+from dask_ccam._scheduler.part import Part
 from dask_ccam._scheduler.race.running import RunningRace
-from dask_ccam._scheduler.side import SideTasks
-from dask_ccam._scheduler.tasks import Note, TaskRecord, TrackedTasks
+from dask_ccam._scheduler.tasks import Note, TaskRecord
 
 RACE = Note[RunningRace]()  # that a task works for
 
 
 @dataclass(eq=False)
-class Races:
+class Races(Part):
     """Starts races, reviews each when something has changed for it, and stops it when it owes nothing."""
-
-    adapter: SchedulerAdapter
-    tasks: TrackedTasks
-    side: SideTasks
-    agents: Agents
-    history: History
-    defer: Defer
 
     def __post_init__(self) -> None:
         self._running: dict[RunningRace, Callable[[RunningRace], None] | None] = {}

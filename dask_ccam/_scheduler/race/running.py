@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
+from dataclasses import dataclass
 from functools import partial
 
 from dask.typing import Key
@@ -24,24 +25,22 @@ def still_owed(side: SideTasks, targets: Iterable[Key]) -> list[Key]:
     return [key for key in targets if (ts := side.scheduler.tasks.get(key)) and side.wanted_by_user(ts)]
 
 
+@dataclass(eq=False)
 class RunningRace:
     """The state of one `Race` on the cluster."""
 
-    def __init__(
-        self,
-        adapter: SchedulerAdapter,
-        side: SideTasks,
-        agents: Agents,
-        history: History,
-        race: Race,
-        label: str,
-        changed: Callable[[], None],
-        on_refused: Callable[[], None],
-        prepare: Callable[[TaskState], None],
-    ) -> None:
-        self.adapter, self.side, self.agents, self.history = adapter, side, agents, history
-        self.race = race
-        self._changed, self._on_refused, self._prepare = changed, on_refused, prepare
+    adapter: SchedulerAdapter
+    side: SideTasks
+    agents: Agents
+    history: History
+    race: Race
+    label: str
+    _changed: Callable[[], None]
+    _on_refused: Callable[[], None]
+    _prepare: Callable[[TaskState], None]
+
+    def __post_init__(self) -> None:
+        race = self.race
         self.targets = list(race.targets)
         self.blocks: list[Key] = []  # those of the race's that have been started
         self.originals: dict[Key, int] = {}
@@ -54,7 +53,7 @@ class RunningRace:
         self.exhausted = self.stopped = False
         self.failure: Failure | None = None
         self.row = GroupRow(
-            name=label, k=race.k, n=len(race.blocks), arrived=0, decoded=0,
+            name=self.label, k=race.k, n=len(race.blocks), arrived=0, decoded=0,
             started=time(), reached_k=None, running=True,
         )  # fmt: skip
         self._lost: set[Key] = set()

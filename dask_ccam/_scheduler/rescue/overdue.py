@@ -7,25 +7,17 @@ from dataclasses import dataclass
 from distributed.scheduler import TaskState
 
 from dask_ccam import _tuning as tuning
-from dask_ccam._compat.scheduler import UNFINISHED, SchedulerAdapter
+from dask_ccam._compat.scheduler import UNFINISHED
 from dask_ccam._protocol.marks import Mark
-from dask_ccam._scheduler.costs import Costs
-from dask_ccam._scheduler.health.agents import Agents
 from dask_ccam._scheduler.health.frequency import StragglerRate
-from dask_ccam._scheduler.health.profiles import Profiles
+from dask_ccam._scheduler.part import Part
 from dask_ccam._scheduler.rescue import policy
-from dask_ccam._scheduler.tasks import TrackedTasks
 
 
 @dataclass(eq=False)
-class OverdueTasks:
+class OverdueTasks(Part):
     """Compares running tasks with their finished peers."""
 
-    adapter: SchedulerAdapter
-    tasks: TrackedTasks
-    agents: Agents
-    profiles: Profiles
-    costs: Costs
     straggler_rate: StragglerRate
 
     def _usual_seconds(self, ts: TaskState, mark: Mark | None, worker: str, now: float) -> float | None:
@@ -45,7 +37,7 @@ class OverdueTasks:
         for address, agent in self.agents.states.items():
             silent_pulses = self.profiles.workers[address].silence / self.agents.interval
             for key, since in agent.running.items():
-                ts, elapsed = self.adapter.scheduler.tasks.get(key), now - since
+                ts, elapsed = self.scheduler.tasks.get(key), now - since
                 if not (stormy or policy.overdue(elapsed, 0.0)) or ts is None or self.tasks.side(ts):
                     continue
                 record, ws = self.tasks.active.get(ts), ts.processing_on

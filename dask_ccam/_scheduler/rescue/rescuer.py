@@ -8,7 +8,7 @@ nothing but the copy's work.
 from __future__ import annotations
 
 import pickle
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 
 from dask.typing import Key
@@ -16,24 +16,18 @@ from distributed.scheduler import TaskState, WorkerState
 
 from dask_ccam import _tuning as tuning
 from dask_ccam._clock import monotonic, time
-from dask_ccam._compat.scheduler import SchedulerAdapter, has_run
+from dask_ccam._compat.scheduler import has_run
 from dask_ccam._compat.task_spec import Task
-from dask_ccam._scheduler.costs import Costs
-from dask_ccam._scheduler.effects.hazards import Hazards
 from dask_ccam._scheduler.effects.permits import Permits
 from dask_ccam._scheduler.effects.policy import SHUFFLE, Hazard
-from dask_ccam._scheduler.extension import Extension
-from dask_ccam._scheduler.health.agents import Agents
-from dask_ccam._scheduler.health.profiles import Profiles
-from dask_ccam._scheduler.history import History
+from dask_ccam._scheduler.part import Part
 from dask_ccam._scheduler.placement.placer import Placer
 from dask_ccam._scheduler.race.races import RACE
 from dask_ccam._scheduler.rescue import policy
 from dask_ccam._scheduler.rescue.overdue import OverdueTasks
 from dask_ccam._scheduler.rescue.versions import DIFFERENT, Versions
 from dask_ccam._scheduler.rescue.waits import Waits
-from dask_ccam._scheduler.side import SideTasks
-from dask_ccam._scheduler.tasks import Note, TrackedTasks, mark_of
+from dask_ccam._scheduler.tasks import Note, mark_of
 
 _RESTRICTED = Hazard("fixed", "no other worker may run it")
 
@@ -62,23 +56,14 @@ _TRIED = Note[Tried]()
 
 
 @dataclass(eq=False)
-class Rescuer:
+class Rescuer(Part):
     """Reviews what each sidelined worker holds up, and moves or copies it."""
 
-    adapter: SchedulerAdapter
-    tasks: TrackedTasks
-    side: SideTasks
-    agents: Agents
-    profiles: Profiles
-    costs: Costs
-    hazards: Hazards
     permits: Permits
     versions: Versions
     waits: Waits
-    history: History
     placer: Placer
     overdue: OverdueTasks
-    extensions: Sequence[Extension]
 
     def __post_init__(self) -> None:
         self.copies: dict[TaskState, SecondCopy] = {}
@@ -94,7 +79,7 @@ class Rescuer:
         now = monotonic()
         for ts in list(self.copies):
             self.reconsider(ts)
-        threads = sum(ws.nthreads for ws in self.adapter.scheduler.running - self.adapter.sidelined)
+        threads = sum(ws.nthreads for ws in self.scheduler.running - self.adapter.sidelined)
         self._weighed.clear()
         self.waits.begin_review()
         for ws in self.adapter.sidelined:
@@ -118,9 +103,9 @@ class Rescuer:
         copy = self.copies.get(ts)
         if copy is None:
             return
-        task = self.adapter.scheduler.tasks.get(copy.key)
+        task = self.scheduler.tasks.get(copy.key)
         begun = copy.accepted or (task and (task.state == "memory" or task.key in self.agents.running(task)))
-        suspect = self.adapter.scheduler.workers.get(copy.straggler) in self.adapter.sidelined
+        suspect = self.scheduler.workers.get(copy.straggler) in self.adapter.sidelined
         stranded = task is not None and self.adapter.stranded(task)  # its worker stopped before filing it
         side = self.tasks.side(task)
         unsafe = not (side and side.identical) and self.hazards.of(ts) not in (None, SHUFFLE)
@@ -244,7 +229,7 @@ class Rescuer:
             tried.evacuated = True
             if all(waiter.processing_on in (None, *self.adapter.sidelined) for waiter in ts.waiters or ()):
                 self.adapter.copy_to(
-                    min(self.adapter.scheduler.running - self.adapter.sidelined, key=lambda ws: ws.nbytes), ts
+                    min(self.scheduler.running - self.adapter.sidelined, key=lambda ws: ws.nbytes), ts
                 )
 
     def move_when_due(self, ts: TaskState, ws: WorkerState, hurried: bool) -> bool:
@@ -297,8 +282,8 @@ class Rescuer:
 
     def offer(self, source: Key, digest: int | None) -> bool:
         """Whether a second copy's result may be filed. If so, the first attempt can no longer count."""
-        side = self.tasks.side(self.adapter.scheduler.tasks.get(source))
-        ts = self.adapter.scheduler.tasks.get(side.repeats) if side and side.repeats else None
+        side = self.tasks.side(self.scheduler.tasks.get(source))
+        ts = self.scheduler.tasks.get(side.repeats) if side and side.repeats else None
         if ts is None or (copy := self.copies.get(ts)) is None or copy.key != source:
             return False
         # The first attempt may have finished meanwhile, or begun to write.
@@ -318,7 +303,7 @@ class Rescuer:
 
     def overtaken(self, ts: TaskState) -> bool:
         """Whether the task's second copy has finished."""
-        copy = self.adapter.scheduler.tasks.get(self.copies[ts].key) if ts in self.copies else None
+        copy = self.scheduler.tasks.get(self.copies[ts].key) if ts in self.copies else None
         return self.is_being_replaced(ts) or (copy is not None and copy.state == "memory")
 
     def credit(self, source: TaskState, target: TaskState) -> None:
@@ -333,9 +318,8 @@ class Rescuer:
 
     def _copy_withdrawn(self) -> None:
         """A shuffle's restart has taken these tasks from their workers, which may still be running them."""
-        scheduler = self.adapter.scheduler
         for key, earlier in list(self.permits.earlier.items()):
-            ts, ws = scheduler.tasks.get(key), scheduler.workers.get(earlier.attempt.worker)
+            ts, ws = self.scheduler.tasks.get(key), self.scheduler.workers.get(earlier.attempt.worker)
             if ts in self.tasks.active and ws in self.adapter.sidelined and self.permits.must_wait(ts):
                 if hazard := self.hazards.of(ts):
                     self.waits.add(ts, ws, hazard)

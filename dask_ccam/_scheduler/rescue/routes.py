@@ -13,27 +13,20 @@ from distributed.scheduler import TaskState
 
 from dask_ccam import _tuning as tuning
 from dask_ccam._clock import monotonic
-from dask_ccam._compat.scheduler import SchedulerAdapter
 from dask_ccam._protocol import messages
-from dask_ccam._scheduler.boundary import ErrorBoundary
-from dask_ccam._scheduler.health.agents import Agents
+from dask_ccam._scheduler.part import Part
 from dask_ccam._scheduler.rescue.versions import Versions
-from dask_ccam._scheduler.tasks import TrackedTasks
 
 
 @dataclass(eq=False)
-class Routes:
+class Routes(Part):
     """Tells workers and gathers where to fetch from while some workers are sidelined."""
 
-    adapter: SchedulerAdapter
-    tasks: TrackedTasks
-    agents: Agents
     versions: Versions
-    boundary: ErrorBoundary
 
     def __post_init__(self) -> None:
-        self._gather = self.adapter.scheduler.handlers["gather"]
-        self._who_has = self.adapter.scheduler.handlers["who_has"]
+        self._gather = self.scheduler.handlers["gather"]
+        self._who_has = self.scheduler.handlers["who_has"]
         self.gathered: Counter[TaskState] = Counter()
         self._sent: dict[str, tuple[float, dict[Key, set[str]]]] = {}
         self._until = self._watch_until = 0.0
@@ -55,7 +48,7 @@ class Routes:
             self._sent.clear()
             return
         stragglers = [ws.address for ws in self.adapter.sidelined]
-        for ws in self.adapter.scheduler.running - self.adapter.sidelined:
+        for ws in self.scheduler.running - self.adapter.sidelined:
             needs = [
                 ts for ts in self.adapter.awaited(ws) if any(w in self.tasks.active for w in ts.waiters or ())
             ]
@@ -71,7 +64,7 @@ class Routes:
 
     def stuck(self, holders: Collection[tuple[Key, Collection[str]]]) -> bool:
         """Whether a client that fetches these results by itself may be waiting for a sidelined worker."""
-        known = self.adapter.scheduler.tasks
+        known = self.scheduler.tasks
         ours = [addresses for key, addresses in holders if known.get(key) in self.tasks.records]
         if ours:
             self._watch_until = monotonic() + tuning.LAPSE
@@ -80,7 +73,7 @@ class Routes:
 
     def who_has(self, keys: Collection[Key] | None = None) -> Any:
         """A client asks this before it fetches results by itself. So does a worker that misses an input."""
-        known = map(self.adapter.scheduler.tasks.get, keys or ())
+        known = map(self.scheduler.tasks.get, keys or ())
         self.versions.fetched(
             ts for ts in known if ts and ts.who_has and ts.who_wants and ts in self.tasks.records
         )
@@ -92,9 +85,7 @@ class Routes:
 
     async def gather(self, keys: Collection[Key], serializers: list[str] | None = None) -> dict[str, Any]:
         """The scheduler's `gather`, which for our results turns to a second holder once there is one."""
-        tasks = [
-            ts for key in keys if (ts := self.adapter.scheduler.tasks.get(key)) and ts in self.tasks.records
-        ]
+        tasks = [ts for key in keys if (ts := self.scheduler.tasks.get(key)) and ts in self.tasks.records]
         if not tasks:
             return await self._gather(keys=keys, serializers=serializers)
         self.gathered.update(tasks)

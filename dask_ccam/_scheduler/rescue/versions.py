@@ -14,33 +14,23 @@ from distributed.scheduler import TaskState
 
 from dask_ccam import _tuning as tuning
 from dask_ccam._clock import time
-from dask_ccam._compat.scheduler import SchedulerAdapter, has_run
+from dask_ccam._compat.scheduler import has_run
 from dask_ccam._compat.shuffle import is_barrier
 from dask_ccam._protocol import messages
 from dask_ccam._protocol.messages import Orders
-from dask_ccam._scheduler.boundary import Defer
-from dask_ccam._scheduler.costs import Costs
-from dask_ccam._scheduler.effects.hazards import Hazards, sends_shards
-from dask_ccam._scheduler.health.agents import Agents
-from dask_ccam._scheduler.history import History
+from dask_ccam._scheduler.effects.hazards import sends_shards
+from dask_ccam._scheduler.part import Part
 from dask_ccam._scheduler.race.races import Races
-from dask_ccam._scheduler.tasks import Submission, TaskRecord, TrackedTasks, Version
+from dask_ccam._scheduler.tasks import Submission, TaskRecord, Version
 
 DIFFERENT = "it was not shown to come out the same again, and its first result has been used"
 
 
 @dataclass(eq=False)
-class Versions:
+class Versions(Part):
     """Has digests taken before results are read, and says whether a new result may replace an old one."""
 
-    adapter: SchedulerAdapter
-    tasks: TrackedTasks
-    agents: Agents
-    hazards: Hazards
     races: Races
-    costs: Costs
-    history: History
-    defer: Defer
 
     def __post_init__(self) -> None:
         self._digesting: dict[str, asyncio.Future[None]] = {}
@@ -98,7 +88,7 @@ class Versions:
                 orders["digest"] = "always"
             return
         if record.side:
-            target = self.adapter.scheduler.tasks.get(record.adopt_as) if record.adopt_as else None
+            target = self.scheduler.tasks.get(record.adopt_as) if record.adopt_as else None
             if target and self.digest(target) is not None and not record.side.parts:
                 orders["digest"] = "always"
             return
@@ -124,16 +114,16 @@ class Versions:
             and self._is_shared(dep)
         )
 
-    def witnessed(self, digests: Iterable[tuple[Key, int]]) -> None:
+    def witnessed(self, worker: str, digests: Iterable[tuple[Key, int]]) -> None:
         for key, digest in digests:
-            if (ts := self.adapter.scheduler.tasks.get(key)) and ts.who_has:
+            if (ts := self.scheduler.tasks.get(key)) and ts.who_has:
                 version = self.of(ts)
                 version.digest = digest if version.digest is None else version.digest
 
     async def take_digests(self) -> None:
         """Of the results that clients hold, so that a recomputed one can be shown to be equal."""
         batches: defaultdict[str, list[Key]] = defaultdict(list)
-        for ts in {ts for client in self.adapter.scheduler.clients.values() for ts in client.wants_what}:
+        for ts in {ts for client in self.scheduler.clients.values() for ts in client.wants_what}:
             if ts.who_has and ts.run_spec is not None and self._lacks_digest(ts, read_by_library=True):
                 batches[self.adapter.sources(ts)[0]].append(ts.key)
         asked = []
@@ -147,7 +137,7 @@ class Versions:
     async def _ask_for_digests(self, worker: str, keys: list[Key]) -> None:
         try:
             with contextlib.suppress(Exception):  # the worker, or its agent, has left
-                self.witnessed(await self.adapter.ask(worker, messages.DIGEST, keys=keys))
+                self.witnessed(worker, await self.adapter.ask(worker, messages.DIGEST, keys=keys))
         finally:
             del self._digesting[worker]
 
@@ -223,7 +213,7 @@ class Versions:
 
     def _readers(self, ts: TaskState) -> list[TaskState]:
         keys = set().union(*self.of(ts).readers.values())
-        return [reader for key in keys if (reader := self.adapter.scheduler.tasks.get(key))]
+        return [reader for key in keys if (reader := self.scheduler.tasks.get(key))]
 
     def _to_take_back(self, ts: TaskState) -> list[TaskState] | None:
         """What was made or is being made from a result. None if some of that cannot be redone."""
