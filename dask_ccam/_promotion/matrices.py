@@ -11,7 +11,7 @@ from dask.utils import format_bytes, parse_bytes
 from distributed.scheduler import TaskState
 
 from dask_ccam import _tuning as tuning
-from dask_ccam._clock import monotonic, time
+from dask_ccam._clock import monotonic
 from dask_ccam._products.marks import ProductTerms
 from dask_ccam._promotion import policy
 from dask_ccam._promotion.operands import ChunkedMatrix
@@ -99,7 +99,7 @@ class Promotions(Part):
         size = format_bytes(math.prod(matrix.shape) * matrix.dtype.itemsize)
         reason = f"its {size} were multiplied {uses} times, and the workers have room for coded blocks"
         self.by_matrix[matrix] = Promotion(name, dataset.original, reason)
-        self.history.note(time(), "", f"{source} is promoted: {reason}")
+        self.history.note("", f"{source} is promoted: {reason}")
 
     def review(self) -> None:
         if not self.by_matrix or (now := monotonic()) < self._next_review:
@@ -110,7 +110,7 @@ class Promotions(Part):
                 self._drop(matrix)
             elif pressed or any(group.lost for group in promotion.encoding.groups):
                 why = "a worker is short of memory" if pressed else "its blocks are lost"
-                self.history.note(time(), "", f"{promotion.name} is given up: {why}")
+                self.history.note("", f"{promotion.name} is given up: {why}")
                 self._paused_until = now + tuning.LONGEST_PAUSE
                 self._drop(matrix)
         self._next_review = now + max(tuning.SLOW_TICK, (monotonic() - now) / tuning.UPKEEP_SHARE)

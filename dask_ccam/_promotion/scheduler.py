@@ -155,8 +155,7 @@ class PromotionExtension(Deliveries[WorkerSets, BlockRun]):
 
     def rescue(self, ts: TaskState) -> bool:
         """A stranded chunk need not be made again for readers that have a race."""
-        record = self.tasks.records.get(ts)
-        if record and (run := record.notes.get(_RUN)):
+        if run := self.tasks.peek(ts).notes.get(_RUN):
             if not run.is_racing:
                 self.deliver_now(run, self.view())
             return run.is_racing

@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from distributed.scheduler import TaskState, WorkerState
 
 from dask_ccam import _tuning as tuning
-from dask_ccam._clock import time
 from dask_ccam._compat.leases import free_leases, leases_of
 from dask_ccam._config import read_seconds
 from dask_ccam._protect import nanny, policy
@@ -136,6 +135,6 @@ class Fences(Part, Extension):
             else:
                 return
             self.history.totals["fenced_workers"] += 1
-            self.history.note(time(), ws.address, message)
+            self.history.note(ws.address, message)
             self._signatures += (agent.signature,)
             await self.adapter.remove_worker(ws)

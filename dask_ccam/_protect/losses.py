@@ -31,8 +31,8 @@ class Losses(Part):
     def _started(self, ws: WorkerState) -> Iterator[TaskState]:
         """As far as the scheduler can know."""
         for ts in ws.processing:
-            record = self.tasks.records.get(ts)
-            if not (record and (record.side or record.awaits_permit or record.is_repeating)):
+            record = self.tasks.peek(ts)
+            if not (record.side or record.awaits_permit or record.is_repeating):
                 yield ts
         for key, earlier in self.permits.earlier.items():
             if earlier.attempt.worker == ws.address and (task := self.scheduler.tasks.get(key)):
@@ -62,8 +62,8 @@ class Losses(Part):
 
     def _forbidden(self, ws: WorkerState) -> str:
         for ts in (*ws.processing, *ws.has_what):
-            job = record.submission if (record := self.tasks.records.get(ts)) else None
-            if job and job.whole and job.unfinished and job.fence_after is None:
+            job = self.tasks.peek(ts).submission
+            if job.whole and job.unfinished and job.fence_after is None:
                 return f"ccam.fence-after is null for the job of {ts.key}"
         return ""
 

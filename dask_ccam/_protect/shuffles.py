@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from distributed.scheduler import TaskState, WorkerState
 
 from dask_ccam import _tuning as tuning
-from dask_ccam._clock import monotonic, time
+from dask_ccam._clock import monotonic
 from dask_ccam._compat.scheduler import UNFINISHED, has_run
 from dask_ccam._compat.shuffle import ActiveShuffle, ShuffleAdapter, is_barrier, keeps_shards
 from dask_ccam._protect import policy
@@ -64,8 +64,8 @@ class Shuffles(Part, Extension):
         self._dask.close()
 
     def _is_protected(self, ts: TaskState) -> bool:
-        record = self.tasks.records.get(ts)
-        return bool(record and record.rescue and record.submission.whole)
+        record = self.tasks.peek(ts)
+        return record.rescue and record.submission.whole
 
     def _receivers(self, barrier: TaskState) -> list[str] | None:
         times = self._times(barrier)
@@ -263,4 +263,4 @@ class Shuffles(Part, Extension):
             for peer in peers - {ws.address}:
                 if (agent := self.agents.states.get(peer)) and agent.hired:
                     self.adapter.send(peer, messages.HANG_UP, peer=ws.address)
-        self.history.note(time(), ws.address, "a shuffle starts again without it")
+        self.history.note(ws.address, "a shuffle starts again without it")

@@ -70,8 +70,7 @@ class RechunkExtension(Deliveries[Sources, OwedChunk]):
             self._request(ts)  # it is not placed while an old chunk is lost
 
     def rescue(self, ts: TaskState) -> bool:
-        record = self.tasks.records.get(ts)
-        return bool(record and isinstance(record.mark, RechunkMark) and ts.who_has and self._request(ts))
+        return bool(isinstance(self.tasks.peek(ts).mark, RechunkMark) and ts.who_has and self._request(ts))
 
     def tick(self) -> None:
         if self._owed:

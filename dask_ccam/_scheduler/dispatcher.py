@@ -11,7 +11,7 @@ from dask.typing import Key
 from distributed.scheduler import TaskState
 
 from dask_ccam import _tuning as tuning
-from dask_ccam._clock import monotonic, time
+from dask_ccam._clock import monotonic
 from dask_ccam._compat.holds import Hold
 from dask_ccam._compat.scheduler import QUEUE, UNFINISHED, Placement, failure_from, has_run
 from dask_ccam._protocol import messages
@@ -264,7 +264,7 @@ class Dispatcher(Part):
                 self.versions.read(target, record.submission, inputs)
 
     def worker_removed(self, address: str) -> None:
-        self.history.note(time(), address, "left the cluster")
+        self.history.note(address, "left the cluster")
         self.agents.remove(address)
         self.adapter.sideline(frozenset(ws for ws in self.adapter.sidelined if ws.address != address))
         # The user's tasks are not to answer for a death that one of ours may have caused.

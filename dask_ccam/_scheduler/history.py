@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import Counter, deque
 
 from dask_ccam import _tuning as tuning
+from dask_ccam._clock import time
 from dask_ccam._protocol import snapshot
 from dask_ccam._protocol.snapshot import Event, GroupRow, Snapshot, Span, SpanKind, WorkerRow
 
@@ -20,8 +21,8 @@ class History:
         self._timeline: deque[Span] = deque(maxlen=tuning.LONG_HISTORY)
         self._events: deque[Event] = deque(maxlen=tuning.HISTORY)
 
-    def note(self, now: float, worker: str, message: str) -> None:
-        self._events.append(Event(time=now, worker=worker, message=message))
+    def note(self, worker: str, message: str) -> None:
+        self._events.append(Event(time=time(), worker=worker, message=message))
 
     def add_span(self, worker: str, task: object, kind: SpanKind, start: float, stop: float) -> None:
         self._timeline.append(

@@ -12,7 +12,6 @@ from distributed import Scheduler, SchedulerPlugin
 from distributed.scheduler import TaskState
 
 from dask_ccam import _tuning as tuning
-from dask_ccam._clock import time
 from dask_ccam._compat.scheduler import Placement, SchedulerAdapter
 from dask_ccam._config import read_seconds_or_auto
 from dask_ccam._protocol import messages
@@ -60,7 +59,7 @@ class StragglerPlugin(SchedulerPlugin):
 
         self.history = history = History()
         self.boundary = boundary = ErrorBoundary(
-            lambda error: history.note(time(), "", f"plugin error: {error!r}"), self._stand_down
+            lambda error: history.note("", f"plugin error: {error!r}"), self._stand_down
         )
         self.defer = defer = boundary.defer
         self.adapter = adapter = SchedulerAdapter(scheduler)

@@ -148,44 +148,44 @@ class TrackedTasks:
         self.records: dict[TaskState, TaskRecord] = {}
         self.active: dict[TaskState, TaskRecord] = {}  # those that are unfinished and in the plugin's care
         self.heavy = 0  # of the active ones
-        self._no_submission = Submission()
+        self._blank = TaskRecord(None, Submission())
 
     def record(self, ts: TaskState) -> TaskRecord:
         """The task's record, which is made if there is none."""
         if (record := self.records.get(ts)) is None:
-            record = TaskRecord(mark_of(ts), self._no_submission)
+            record = TaskRecord(mark_of(ts), self._blank.submission)
             if ts.state != "forgotten":  # deferred work may outlive its task
                 self.records[ts] = record
         return record
 
-    def side(self, ts: TaskState | None) -> SideTask | None:
-        return record.side if ts and (record := self.records.get(ts)) else None
+    def peek(self, ts: TaskState | None) -> TaskRecord:
+        """The task's record, or a blank one if there is none. It is only to be read."""
+        return self.records.get(ts, self._blank) if ts else self._blank
 
-    def is_protected(self, ts: TaskState | None) -> bool:
-        return bool(ts and (record := self.records.get(ts)) and record.protected)
+    def side(self, ts: TaskState | None) -> SideTask | None:
+        return self.peek(ts).side
 
     def admit(self, submitted: Iterable[TaskState], submission: Submission) -> list[tuple[TaskState, Mark]]:
         """Take in a new graph. Returns its marked tasks that were not known yet."""
         found, seeds = [], []
         for ts in submitted:
-            record = self.records.get(ts)
-            if record and record.protected:
+            record = self.peek(ts)
+            if record.protected:
                 seeds.append(ts)
-            elif (mark := mark_of(ts)) and not (record and record.side):
+            elif (mark := mark_of(ts)) and not record.side:
                 found.append((ts, mark))
                 seeds.append(ts)
                 self.protect(ts, submission, mark.terms.rescue)
-            elif submission.whole and not (record and record.side):
-                self.protect(ts, submission, record.rescue if ts in self.active and record else True)
+            elif submission.whole and not record.side:
+                self.protect(ts, submission, record.rescue or ts not in self.active)
         while seeds:
             ts = seeds.pop()
             rescue = self.records[ts].rescue
             self.protect(ts, submission, rescue)
             for dependent in ts.dependents:
-                known = self.is_protected(dependent) and (
-                    rescue or not self.records[dependent].rescue or self.records[dependent].mark
-                )
-                if not (known or dependent in self.active or self.side(dependent)):
+                heir = self.peek(dependent)
+                known = heir.protected and (rescue or not heir.rescue or heir.mark)
+                if not (known or dependent in self.active or heir.side):
                     self.protect(dependent, submission, rescue)
                     seeds.append(dependent)
         return found

@@ -37,7 +37,7 @@ def on(worker):
 
 
 def is_protected(s, future):
-    return plugin_of(s).tasks.is_protected(s.tasks[future.key])
+    return plugin_of(s).tasks.peek(s.tasks[future.key]).protected
 
 
 async def finished(c, number):

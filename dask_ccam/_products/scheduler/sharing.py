@@ -14,7 +14,6 @@ from dask.typing import Key
 from distributed.scheduler import TaskState, WorkerState
 
 from dask_ccam import _tuning as tuning
-from dask_ccam._clock import time
 from dask_ccam._kernels import STRIPS
 from dask_ccam._products.marks import ProductMark, ProductTask, find_product_task
 from dask_ccam._products.scheduler.shares import Volunteer, shares
@@ -138,7 +137,7 @@ class Sharing(Part, Extension):
             prepare=send_to_helper,
         )
         name = self.profiles.workers[ws.address].name
-        self.history.note(time(), owner.address, f"gave {count}/{STRIPS} of {ts.key} to {name}")
+        self.history.note(owner.address, f"gave {count}/{STRIPS} of {ts.key} to {name}")
 
     def _deliver(self, ts: TaskState, key: Key, ok: bool) -> None:
         helper = self.scheduler.tasks.get(key)

@@ -81,8 +81,8 @@ class OpenPlaceholder(Delivery[WorkerSets]):
             self._residents.wake()
 
 
-def _is_placeholder(record: TaskRecord | None) -> bool:
-    return bool(record and record.mark and record.mark.role == PLACEHOLDER)
+def _is_placeholder(record: TaskRecord) -> bool:
+    return bool(record.mark and record.mark.role == PLACEHOLDER)
 
 
 @dataclass(eq=False)
@@ -99,7 +99,7 @@ class Placeholders(Deliveries[WorkerSets, OpenPlaceholder]):
 
     def rescue(self, ts: TaskState) -> bool:
         """A placeholder is delivered when its inputs are ready, and again when its result is stranded."""
-        if (found := _is_placeholder(self.tasks.records.get(ts))) and ts.key not in self.open:
+        if (found := _is_placeholder(self.tasks.peek(ts))) and ts.key not in self.open:
             task = find_marked(ts.run_spec)
             assert task
             self.deliver(OpenPlaceholder(ts.key, task, self.residents, self.costs))

@@ -11,7 +11,7 @@ from dask.typing import Key
 from distributed.scheduler import TaskState
 
 from dask_ccam import _tuning as tuning
-from dask_ccam._clock import monotonic, time
+from dask_ccam._clock import monotonic
 from dask_ccam._compat.scheduler import UNFINISHED, failure_of
 from dask_ccam._compat.task_spec import List
 from dask_ccam._resident.memory import BLOCK_COPIES, parity_bytes
@@ -183,7 +183,7 @@ class Rebuilder(Part):
         ts = self.scheduler.tasks.get(key)
         if shortage := self.context.store.shortage(key):  # the chunk is not lost for that
             if not rebuild.retry_at:
-                self.history.note(time(), job.builder or "", f"a rebuild waits for memory: {shortage}")
+                self.history.note(job.builder or "", f"a rebuild waits for memory: {shortage}")
             rebuild.retry_at = monotonic() + tuning.RECONSIDER
         elif ts and ts.exception_blame and failure_of(ts):
             rebuild.errors += 1

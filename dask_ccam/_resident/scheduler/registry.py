@@ -13,7 +13,7 @@ from dask.typing import Key
 from distributed.scheduler import TaskState, WorkerState
 
 from dask_ccam import _tuning as tuning
-from dask_ccam._clock import monotonic, time
+from dask_ccam._clock import monotonic
 from dask_ccam._compat.resident import Move
 from dask_ccam._compat.scheduler import HOLD, UNFINISHED, Placement
 from dask_ccam._protocol.marks import find_marked
@@ -203,7 +203,7 @@ class ResidentRegistry(Extension):
             if judging and not dataset.original.is_empty():
                 started = monotonic()
                 if message := dataset.news(planned):
-                    self._history.note(time(), "", message)
+                    self._history.note("", message)
                 spent += monotonic() - started
             quiet = self._surveyed - self._workers_changed >= context.patience
             for blocks in dataset.block_sets:

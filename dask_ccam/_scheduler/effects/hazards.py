@@ -91,22 +91,18 @@ class Hazards:
 
     def has_begun(self, ts: TaskState) -> bool:
         """Whether an attempt that was not confined may have started, now or earlier."""
-        record = self._tasks.records.get(ts)
-        if record and record.has_started:
-            return True
-        return has_run(ts) or (ts.processing_on is not None and not (record and record.attempt))
+        record = self._tasks.peek(ts)
+        return record.has_started or has_run(ts) or (ts.processing_on is not None and not record.attempt)
 
     def is_doubtful(self, ts: TaskState) -> bool:
         """Whether it has begun code that may change its inputs, or give another result the next time."""
         return self.has_begun(ts) and not self.is_library(ts)
 
     def has_receipt(self, ts: TaskState) -> bool:
-        record = self._tasks.records.get(ts)
-        return bool(record and record.receipt)
+        return bool(self._tasks.peek(ts).receipt)
 
     def has_differed(self, ts: TaskState) -> bool:
-        record = self._tasks.records.get(ts)
-        return bool(record and record.version and record.version.differed)
+        return bool((version := self._tasks.peek(ts).version) and version.differed)
 
     def spoil(self, ts: TaskState, reason: str, final: bool) -> None:
         record = self._tasks.record(ts)

@@ -77,12 +77,9 @@ class Permits:
         if identity.shuffles and not harmless:
             orders["keep_outcome"] = True
         # What follows from an effect cannot be made again without it.
-        if not harmless or self._follows_effects(ts):
+        if not harmless or any(self.tasks.peek(dep).follows_effects for dep in ts.dependencies):
             record.follows_effects = True
             orders["receipt"] = policy.receipt_limit(len(group))
-
-    def _follows_effects(self, ts: TaskState) -> bool:
-        return any(dep and dep.follows_effects for dep in map(self.tasks.records.get, ts.dependencies))
 
     def must_wait(self, ts: TaskState) -> bool:
         """Whether the task is best kept off the workers until an earlier attempt has ended."""
@@ -97,10 +94,9 @@ class Permits:
             await asyncio.wait([earlier.ended])
         ts = self.adapter.scheduler.tasks.get(key)
         if (
-            ts
-            and (record := self.tasks.active.get(ts))
-            and record.identity
-            and record.identity.verdict == "restartable"
+            ts in self.tasks.active
+            and (known := self.tasks.peek(ts).identity)
+            and known.verdict == "restartable"
         ):
             for extension in self.extensions:
                 await extension.before_start(ts, worker)

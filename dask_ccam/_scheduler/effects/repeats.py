@@ -73,14 +73,8 @@ class Repeats:
 
     def spoiled(self, worker: str, key: Key, run_id: int, reason: str, final: bool) -> None:
         ts = self.adapter.scheduler.tasks.get(key)
-        record = self.tasks.records.get(ts) if ts else None
-        if (
-            ts
-            and record
-            and record.attempt
-            and record.attempt.id == run_id
-            and (original := self.subject(ts, record))
-        ):
+        record = self.tasks.peek(ts)
+        if ts and record.attempt and record.attempt.id == run_id and (original := self.subject(ts, record)):
             self.hazards.spoil(original, reason, final)
 
     def subject(self, ts: TaskState, record: TaskRecord) -> TaskState | None:

@@ -223,7 +223,7 @@ class Agents:
             return
         for address in self._profiles.review(now, self.interval if listening else heartbeat):
             profile = self._profiles.workers[address]
-            self._history.note(time(), address, f"{profile.state}: {profile.reason or 'it has recovered'}")
+            self._history.note(address, f"{profile.state}: {profile.reason or 'it has recovered'}")
         self._review_hosts()
         self.alike = not (
             self._profiles.links.slow
@@ -244,6 +244,6 @@ class Agents:
             whole = count > 1 and count == sum(ws.host == host for ws in workers.values())
             if whole and host not in self._vanished:
                 self._vanished.add(host)
-                self._history.note(time(), "", f"host {host} has fallen silent with its {count} workers")
+                self._history.note("", f"host {host} has fallen silent with its {count} workers")
         self._vanished &= silent.keys()
         self.silent_hosts = frozenset(silent)

@@ -29,7 +29,7 @@ class Races(Part):
         return iter(list(self._running))
 
     def of(self, ts: TaskState) -> RunningRace | None:
-        return record.notes.get(RACE) if (record := self.tasks.records.get(ts)) else None
+        return self.tasks.peek(ts).notes.get(RACE)
 
     def start(
         self,

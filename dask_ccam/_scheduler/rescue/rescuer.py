@@ -15,7 +15,7 @@ from dask.typing import Key
 from distributed.scheduler import TaskState, WorkerState
 
 from dask_ccam import _tuning as tuning
-from dask_ccam._clock import monotonic, time
+from dask_ccam._clock import monotonic
 from dask_ccam._compat.scheduler import has_run
 from dask_ccam._compat.task_spec import Task
 from dask_ccam._scheduler.effects.permits import Permits
@@ -312,7 +312,7 @@ class Rescuer(Part):
 
     def _count(self, straggler: str, message: str) -> None:
         self.history.totals["rescued_tasks"] += 1
-        self.history.note(time(), straggler, message)
+        self.history.note(straggler, message)
         if profile := self.profiles.workers.get(straggler):
             profile.rescued_tasks += 1
 

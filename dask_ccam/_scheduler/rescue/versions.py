@@ -13,7 +13,6 @@ from dask.typing import Key
 from distributed.scheduler import TaskState
 
 from dask_ccam import _tuning as tuning
-from dask_ccam._clock import time
 from dask_ccam._compat.scheduler import has_run
 from dask_ccam._compat.shuffle import is_barrier
 from dask_ccam._protocol import messages
@@ -46,8 +45,7 @@ class Versions(Part):
         return record.version
 
     def digest(self, ts: TaskState) -> int | None:
-        record = self.tasks.records.get(ts)
-        return record.version.digest if record and record.version else None
+        return version.digest if (version := self.tasks.peek(ts).version) else None
 
     def watch(self, ts: TaskState) -> int | None:
         """The digest that the result must still have, once a task of the user's may have changed it."""
@@ -103,16 +101,12 @@ class Versions(Part):
             orders["witness"] = witness
 
     def _lacks_digest(self, dep: TaskState, read_by_library: bool) -> bool:
-        record = self.tasks.records.get(dep)
-        if dep.actor or is_barrier(dep) or (record and record.version and record.version.digest is not None):
+        if dep.actor or is_barrier(dep) or self.digest(dep) is not None:
             return False
-        if not read_by_library or (record and record.version and record.version.watched):
+        record = self.tasks.peek(dep)
+        if not read_by_library or (record.version and record.version.watched):
             return True
-        return (
-            dep.run_spec is not None
-            and not (record and (record.mark or record.side))
-            and self._is_shared(dep)
-        )
+        return dep.run_spec is not None and not (record.mark or record.side) and self._is_shared(dep)
 
     def witnessed(self, worker: str, digests: Iterable[tuple[Key, int]]) -> None:
         for key, digest in digests:
@@ -173,7 +167,7 @@ class Versions(Part):
             return
         known = None not in (digest, old.digest)
         if known:
-            self.history.note(time(), worker, f"{ts.key} came out differently")
+            self.history.note(worker, f"{ts.key} came out differently")
         if not known and (not ours or self.costs.is_reproducible(ts)):
             old.digest = digest
         elif not ours:
@@ -198,7 +192,7 @@ class Versions(Part):
         if (digest == old) if old is not None else reproducible:
             return True
         if None not in (digest, old):
-            self.history.note(time(), "", f"{ts.key} came out differently")
+            self.history.note("", f"{ts.key} came out differently")
         if (tainted := self._to_take_back(ts)) is None:
             return False
         # Releasing it is the one sure way to cancel the transfers of the old version.
