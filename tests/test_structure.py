@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 import dask_ccam
-from dask_ccam._compat.names import exists, private_names
+from dask_ccam._compat.names import entries, exists
 
 PACKAGE = Path(dask_ccam.__file__).parent
 SOURCES = {
@@ -18,7 +18,7 @@ SOURCES = {
 }
 NODES = [(path, node) for path, text in SOURCES.items() for node in ast.walk(ast.parse(text))]
 CLASSES = [(path, node) for path, node in NODES if isinstance(node, ast.ClassDef)]
-LISTED = sorted(set(private_names()))
+LISTED = sorted({entry.partition("(")[0] for entry in entries()})
 
 CORE = ("_scheduler/", "_worker/", "_effects/")
 # Documented by the standard library, in spite of the underscore.

@@ -25,11 +25,6 @@ def entries(*modules: str) -> list[str]:
     return [entry for module in loaded for entry in getattr(module, "PRIVATE_NAMES", ())]
 
 
-def private_names() -> list[str]:
-    """Without their parameters."""
-    return [entry.partition("(")[0] for entry in entries()]
-
-
 def _takes(func: Callable[..., Any], listed: list[str]) -> bool:
     actual = [p for p in inspect.signature(func).parameters.values() if p.name != "self"]
     if any(p.kind is p.VAR_POSITIONAL for p in actual):  # another library's wrapper hides them

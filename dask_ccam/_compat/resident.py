@@ -14,8 +14,8 @@ from typing import Any, Protocol
 from dask.typing import Key
 from distributed.scheduler import Scheduler, TaskState
 
-from dask_ccam._clock import time
 from dask_ccam._compat.patches import Patches
+from dask_ccam._compat.scheduler import stimulus
 from dask_ccam._compat.task_spec import GraphNode
 
 PRIVATE_NAMES = tuple(
@@ -135,7 +135,7 @@ class KeyAdapter:
 
     def release(self, owner: str, keys: Collection[Key]) -> None:
         if keys and owner in self.scheduler.clients:
-            self.scheduler.client_releases_keys(list(keys), owner, _stimulus("release"))
+            self.scheduler.client_releases_keys(list(keys), owner, stimulus("resident-release"))
 
     def release_all(self, owner: str) -> None:
         if client := self.scheduler.clients.get(owner):
@@ -175,11 +175,11 @@ class KeyAdapter:
         unneeded: dict[Key, Any] = {
             ts.key: "forgotten" for ts in inputs if not (ts.dependents or ts.who_wants)
         }
-        self.scheduler.transitions(unneeded, _stimulus("cut"))
+        self.scheduler.transitions(unneeded, stimulus("resident-cut"))
 
     def forget(self, ts: TaskState) -> None:
         """What Dask does with a released key that it cannot compute again."""
-        self.scheduler.transitions({ts.key: "forgotten"}, _stimulus("forget"))
+        self.scheduler.transitions({ts.key: "forgotten"}, stimulus("resident-forget"))
 
     def is_current(self, ts: TaskState) -> bool:
         """Task states are equal by key, so a forgotten one would pass for its successor."""
@@ -209,7 +209,3 @@ class KeyAdapter:
                 tasks[key] = lineage[key]
                 stack.extend(tasks[key].dependencies)
         return tasks
-
-
-def _stimulus(what: str) -> str:
-    return f"ccam-resident-{what}-{time()}"

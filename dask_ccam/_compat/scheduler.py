@@ -123,7 +123,7 @@ def came_from_its_worker(stimulus_id: str) -> bool:
     return stimulus_id.startswith(("task-erred", "reschedule", "ccam-reschedule"))
 
 
-def _stimulus(what: str) -> str:
+def stimulus(what: str) -> str:
     return f"ccam-{what}-{time()}"
 
 
@@ -249,7 +249,7 @@ class SchedulerAdapter:
             self.fill_slots()
 
     def fill_slots(self) -> None:
-        self.scheduler.stimulus_queue_slots_maybe_opened(stimulus_id=_stimulus("fill"))
+        self.scheduler.stimulus_queue_slots_maybe_opened(stimulus_id=stimulus("fill"))
 
     def send(self, worker: str, op: str, **fields: Any) -> None:
         if worker in self.scheduler.stream_comms:
@@ -355,16 +355,16 @@ class SchedulerAdapter:
 
     def refresh_sources(self, ws: WorkerState, tasks: Iterable[TaskState]) -> None:
         if who_has := {ts.key: self.sources(ts) for ts in tasks}:
-            self.send(ws.address, "refresh-who-has", who_has=who_has, stimulus_id=_stimulus("refresh"))
+            self.send(ws.address, "refresh-who-has", who_has=who_has, stimulus_id=stimulus("refresh"))
 
     def copy_to(self, ws: WorkerState, ts: TaskState) -> None:
-        self.scheduler.request_acquire_replicas(ws.address, [ts.key], stimulus_id=_stimulus("copy"))
+        self.scheduler.request_acquire_replicas(ws.address, [ts.key], stimulus_id=stimulus("copy"))
 
     def drop_replica(self, ts: TaskState, ws: WorkerState) -> None:
         """Drop one copy of a result, unless it is the only one or a task on that worker reads it."""
         if ws in (ts.who_has or ()) and len(ts.who_has or ()) > 1 and not self._read_on(ts, ws):
             self.scheduler.remove_replica(ts, ws)
-            self.send(ws.address, "free-keys", keys=[ts.key], stimulus_id=_stimulus("drop"))
+            self.send(ws.address, "free-keys", keys=[ts.key], stimulus_id=stimulus("drop"))
 
     def drops_replicas(self) -> bool:
         """Users who want their copies kept turn Dask's active memory manager off."""
@@ -377,7 +377,7 @@ class SchedulerAdapter:
         readers = {waiter.processing_on for waiter in ts.waiters or () if waiter.processing_on}
         if readers <= holders:
             for ws in holders.difference(readers, keep):
-                self.scheduler.request_remove_replicas(ws.address, [ts.key], stimulus_id=_stimulus("drop"))
+                self.scheduler.request_remove_replicas(ws.address, [ts.key], stimulus_id=stimulus("drop"))
 
     @staticmethod
     def _read_on(ts: TaskState, ws: WorkerState) -> bool:
@@ -456,7 +456,7 @@ class SchedulerAdapter:
 
     def unwant(self, keys: Collection[Key]) -> None:
         if OWNER in self.scheduler.clients:
-            self.scheduler.client_releases_keys(list(keys), OWNER, _stimulus("release"))
+            self.scheduler.client_releases_keys(list(keys), OWNER, stimulus("release"))
 
     def forget(self, keys: Iterable[Key]) -> None:
         """Forget new tasks that nothing turned out to need."""
@@ -470,7 +470,7 @@ class SchedulerAdapter:
 
     def _move(self, recommendations: dict[Key, Any], why: str) -> None:
         if recommendations:
-            stimulus_id = _stimulus(why)
+            stimulus_id = stimulus(why)
             self.scheduler.transitions(recommendations, stimulus_id)
             self.scheduler.stimulus_queue_slots_maybe_opened(stimulus_id=stimulus_id)
 
@@ -514,12 +514,12 @@ class SchedulerAdapter:
 
     async def remove_worker(self, ws: WorkerState) -> None:
         if ws.address in self.scheduler.workers:
-            await self.scheduler.remove_worker(ws.address, stimulus_id=_stimulus("fence"), close=False)
+            await self.scheduler.remove_worker(ws.address, stimulus_id=stimulus("fence"), close=False)
 
     def fail_held(self, ts: TaskState, failure: Failure) -> None:
         exception, traceback = failure
         recommendations = self.scheduler.transition(
-            ts.key, "erred", _stimulus("fail"), cause=ts.key, exception=exception, traceback=traceback
+            ts.key, "erred", stimulus("fail"), cause=ts.key, exception=exception, traceback=traceback
         )
         self._move(recommendations, "fail")
 
@@ -545,7 +545,7 @@ class SchedulerAdapter:
 
     def adopt(self, ts: TaskState, ws: WorkerState, stored: Mapping[str, Any]) -> None:
         """Accept the value that `ws` has filed under `ts`'s key, and cancel what was computing it."""
-        s, stimulus_id = self.scheduler, _stimulus("adopt")
+        s, stimulus_id = self.scheduler, stimulus("adopt")
         if ts.state == "memory":
             s.add_replica(ts, ws)
             return
@@ -565,4 +565,4 @@ class SchedulerAdapter:
         if ts and ts.state == "memory" and self._read_on(ts, ws):
             self.scheduler.add_replica(ts, ws)
         else:
-            self.send(ws.address, "free-keys", keys=[key], stimulus_id=_stimulus("decline"))
+            self.send(ws.address, "free-keys", keys=[key], stimulus_id=stimulus("decline"))

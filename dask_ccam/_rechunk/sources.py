@@ -37,10 +37,7 @@ class Sources:
         if (chunk := self._chunks.get(key)) is None or key in self._undecodable:
             return
         for stripe in reversed(chunk.coded_in):
-            k, target = len(stripe.chunks), stripe.chunks.index(chunk)
-            # A chunk that was made anew is no longer one of the stripe's blocks.
-            valid = (i for i in stripe.blocks if i >= k or stripe in stripe.chunks[i].coded_in)
-            yield Stripe(k, target, {i: stripe.blocks[i] for i in valid if i != target})
+            yield Stripe(len(stripe.chunks), stripe.chunks.index(chunk), stripe.others(chunk))
 
     def _locate(self, key: Key) -> Source | None:
         if (ts := self._scheduler.tasks.get(key)) is None:

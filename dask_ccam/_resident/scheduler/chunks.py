@@ -54,6 +54,11 @@ class ChunkStripe(BlockGroup):
     chunks: list[PersistedChunk]
     retired: bool = False  # it only serves until its chunks are in other stripes
 
+    def others(self, chunk: PersistedChunk) -> dict[int, Key]:
+        """The blocks that can give this chunk. One that was made anew is no longer among them."""
+        out = {i for i, other in enumerate(self.chunks) if other is chunk or self not in other.coded_in}
+        return {i: key for i, key in self.blocks.items() if i not in out}
+
 
 @dataclass(eq=False)
 class PersistedChunk:

@@ -36,12 +36,6 @@ class Rebuild:
     retry_at: float = 0.0
 
 
-def read_block(job: WriteJob, stripe: ChunkStripe, index: int, workers: WorkerSets) -> object:
-    return job.read(
-        stripe.blocks[index], workers, split if index < len(stripe.chunks) else export, BLOCK_COPIES
-    )
-
-
 @dataclass(eq=False)
 class Rebuilder(Part):
     """Runs one job at a time for each chunk that is asked for, until a worker in good standing has it."""
@@ -128,12 +122,8 @@ class Rebuilder(Part):
         return wanted and workers.healthy.isdisjoint(holders)
 
     def _others(self, chunk: PersistedChunk, stripe: ChunkStripe) -> dict[int, list[str]]:
-        """Who has each other block of the stripe. A chunk that was made anew is no longer one of them."""
-        valid = [
-            i for i, other in enumerate(stripe.chunks) if other is not chunk and stripe in other.coded_in
-        ]
-        indices = [*valid, *(i for i in stripe.blocks if i >= len(stripe.chunks))]
-        return {i: held for i in indices if (held := self._holders(stripe.blocks[i]))}
+        """Who has each other block of the stripe."""
+        return {i: held for i, key in stripe.others(chunk).items() if (held := self._holders(key))}
 
     def _hopeless(self, chunk: PersistedChunk, rebuild: Rebuild) -> str:
         if rebuild.errors >= tuning.MAX_ERRORS:
@@ -164,7 +154,12 @@ class Rebuilder(Part):
             job.need(job.builder, nbytes)
             if job.builder in self._holders(chunk.key):
                 return None  # every worker is as bad as its holder
-            blocks = List(*(read_block(job, stripe, i, workers) for i in basis))
+            blocks = List(
+                *(
+                    job.read(stripe.blocks[i], workers, split if i < k else export, BLOCK_COPIES)
+                    for i in basis
+                )
+            )
             value = job.add("rebuild", job.builder, rebuild_chunk, basis, blocks, stripe.chunks.index(chunk))
             job.errands.append(value.key)
             return job

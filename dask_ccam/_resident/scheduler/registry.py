@@ -20,7 +20,7 @@ from dask_ccam._protocol.marks import find_marked
 from dask_ccam._protocol.snapshot import Snapshot
 from dask_ccam._resident.scheduler.blocks import BlockGroup, BlockSet
 from dask_ccam._resident.scheduler.borrowing import encoding_for
-from dask_ccam._resident.scheduler.chunks import PersistedChunk, PersistedChunks
+from dask_ccam._resident.scheduler.chunks import PersistedChunks
 from dask_ccam._resident.scheduler.dataset import Dataset
 from dask_ccam._resident.scheduler.jobs import DatasetContext
 from dask_ccam._resident.scheduler.layout import WorkerSets
@@ -46,8 +46,10 @@ class ResidentRegistry(Extension):
         self._reservations = Reservations(self.store)
         self._context = DatasetContext("rebuilds", self.store, plugin.side, self._reservations, self.wake)
         self._boundary, self._history = plugin.boundary, plugin.history
-        self.chunks = PersistedChunks(*plugin.basics, self.store, plugin.versions, self._rebuild)
-        self.rebuilder = Rebuilder(*plugin.basics, self._context, self.chunks)
+        self.chunks = PersistedChunks(
+            *plugin.basics, self.store, plugin.versions, lambda lost: self.rebuilder.request(lost)
+        )
+        self.rebuilder: Rebuilder = Rebuilder(*plugin.basics, self._context, self.chunks)
         self._codes: dict[str, Callable[[DatasetContext, Any], BlockSet]] = {
             "coded": partial(encoding_for, chunks=self.chunks),
             "replicated": Replicas,
@@ -87,9 +89,6 @@ class ResidentRegistry(Extension):
 
     def _progress(self, names: Sequence[str]) -> list[PlacingProgress]:
         return [self.datasets[name].original.progress() for name in names if name in self.datasets]
-
-    def _rebuild(self, chunk: PersistedChunk) -> None:
-        self.rebuilder.request(chunk)
 
     def drop(self, name: str) -> None:
         self._groups, self._groups_at = {}, 0.0
