@@ -15,12 +15,13 @@ from dask_ccam._clock import monotonic
 from dask_ccam._products.marks import ProductTerms
 from dask_ccam._promotion import policy
 from dask_ccam._promotion.operands import ChunkedMatrix
-from dask_ccam._protocol.snapshot import ResidentRow
+from dask_ccam._protocol.snapshot import Snapshot
 from dask_ccam._resident.memory import step_bytes
 from dask_ccam._resident.scheduler.encoding import Encoding
 from dask_ccam._resident.scheduler.registry import ResidentRegistry
 from dask_ccam._resident.scheme import MatrixScheme, auto_redundancy
 from dask_ccam._resident.spec import PROMOTED, CodedSpec, count_domains
+from dask_ccam._scheduler.extension import Extension
 from dask_ccam._scheduler.part import Part
 
 
@@ -44,7 +45,7 @@ def _is_persisted(ts: TaskState | None) -> bool:
 
 
 @dataclass(eq=False)
-class Promotions(Part):
+class Promotions(Part, Extension):
     """Counts the products with each persisted matrix, and keeps the encodings of those that had many."""
 
     residents: ResidentRegistry
@@ -101,7 +102,7 @@ class Promotions(Part):
         self.by_matrix[matrix] = Promotion(name, dataset.original, reason)
         self.history.note("", f"{source} is promoted: {reason}")
 
-    def review(self) -> None:
+    def tick(self) -> None:
         if not self.by_matrix or (now := monotonic()) < self._next_review:
             return
         pressed = policy.is_pressed(self._memory())
@@ -119,12 +120,15 @@ class Promotions(Part):
         self._uses.pop(hash(matrix), None)
         self.residents.drop(self.by_matrix.pop(matrix).name)
 
-    def describe(self, rows: list[ResidentRow]) -> None:
+    def describe(self, snapshot: Snapshot) -> None:
         reasons = {promotion.name: promotion.reason for promotion in self.by_matrix.values()}
-        for row in rows:
+        for row in snapshot["residents"]:
             if row["name"] in reasons:
                 row["kind"], row["note"] = PROMOTED, reasons[row["name"]]
 
     def clear(self) -> None:
         self.by_matrix.clear()
         self._uses.clear()
+
+    def leftovers(self) -> list[object]:
+        return [*self.by_matrix]

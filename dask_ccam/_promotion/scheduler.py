@@ -27,7 +27,6 @@ from dask_ccam._products.scheduler.rows import label
 from dask_ccam._promotion.matrices import Promotion, Promotions
 from dask_ccam._promotion.operands import OutputBlock, read_product
 from dask_ccam._protocol.marks import Mark
-from dask_ccam._protocol.snapshot import Snapshot
 from dask_ccam._resident.scheduler.layout import WorkerSets
 from dask_ccam._resident.scheduler.races import ProductRace
 from dask_ccam._resident.scheduler.registry import ResidentRegistry
@@ -164,24 +163,13 @@ class PromotionExtension(Deliveries[WorkerSets, BlockRun]):
         runs = (self.tasks.record(waiter).notes.get(_RUN) for waiter in ts.waiters)
         return all(run and run.is_racing for run in runs)
 
-    def tick(self) -> None:
-        self.promotions.review()
-        super().tick()
-
-    def describe(self, snapshot: Snapshot) -> None:
-        self.promotions.describe(snapshot["residents"])
-
     def stand_down(self) -> None:
         self.open.clear()
-
-    def clear(self) -> None:
-        super().clear()
-        self.promotions.clear()
-
-    def leftovers(self) -> list[object]:
-        return [*self.open, *self.promotions.by_matrix]
 
 
 def extension(plugin: StragglerPlugin) -> list[Extension]:
     promotions = Promotions(*plugin.basics, plugin.extension(ResidentRegistry))
-    return [PromotionExtension(*plugin.basics, plugin.races, promotions, plugin.extension(Groups))]
+    return [
+        promotions,
+        PromotionExtension(*plugin.basics, plugin.races, promotions, plugin.extension(Groups)),
+    ]

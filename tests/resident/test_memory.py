@@ -1,5 +1,7 @@
 """Resident data on workers whose memory is short."""
 
+from collections import Counter
+
 import dask.array as da
 import numpy as np
 import pytest
@@ -116,7 +118,8 @@ def reserved(monkeypatch):
 
     def watched(self, *args):
         crowded = take(self, *args)
-        seen.append(max(self._totals.values(), default=0))
+        totals = sum((Counter(each.needs) for each in self._by_job.values()), Counter())
+        seen.append(max(totals.values(), default=0))
         return crowded
 
     monkeypatch.setattr(Reservations, "take", watched)

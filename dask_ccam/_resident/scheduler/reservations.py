@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 from dask_ccam import _tuning as tuning
@@ -20,46 +19,40 @@ class Reservation(NamedTuple):
     needs: Mapping[str, int]
 
 
+def _taken(reservations: Iterable[Reservation], worker: str) -> int:
+    return sum(each.needs.get(worker, 0) for each in reservations)
+
+
 class Reservations:
     """Lets a job start where its workers have room beside the jobs that they are part of."""
 
     def __init__(self, store: KeyStore) -> None:
         self._store = store
         self._by_job: dict[object, Reservation] = {}
-        self._totals = Counter[str]()
 
     def allows(self, dataset: str, needs: Mapping[str, int]) -> bool:
         if self._has_enough_jobs(dataset):
             return False
-        if self._fit(needs, self._totals):
-            return True
         # A job can wait for a source that needs a job of another data set, so it binds only for so long.
-        totals, oldest = self._totals.copy(), monotonic() - tuning.LONGEST_WAIT
-        for each in self._by_job.values():
-            if each.dataset != dataset and each.since < oldest:
-                totals.subtract(each.needs)
-        return self._fit(needs, totals)
+        oldest = monotonic() - tuning.LONGEST_WAIT
+        binding = [each for each in self._by_job.values() if each.dataset == dataset or each.since >= oldest]
+        limited = self._store.memory(needs).items()
+        return all(memory.may_join(worker, _taken(binding, w), needs[w]) for w, worker in limited)
 
     def take(self, job: object, dataset: str, needs: Mapping[str, int]) -> dict[str, int]:
         """Returns the workers that have to make room first, with what other jobs take on each."""
-        crowded = {
-            address: self._totals[address]
-            for address, worker in self._store.memory(needs).items()
-            if memory.must_make_room(worker, self._totals[address] + needs[address])
-        }
+        limited = self._store.memory(needs)
+        taken = {w: _taken(self._by_job.values(), w) for w in limited}
         self._by_job[job] = Reservation(dataset, monotonic(), needs)
-        self._totals.update(needs)
-        return crowded
+        return {
+            w: others for w, others in taken.items() if memory.must_make_room(limited[w], others + needs[w])
+        }
 
     def release(self, job: object) -> None:
-        if reservation := self._by_job.pop(job, None):
-            for address, nbytes in reservation.needs.items():
-                self._totals[address] -= nbytes
-                if not self._totals[address]:
-                    del self._totals[address]
+        self._by_job.pop(job, None)
 
     def leftovers(self) -> list[object]:
-        return [*self._by_job, *self._totals]
+        return [*self._by_job]
 
     def _has_enough_jobs(self, dataset: str) -> bool:
         workers = max(1, len(self._store.scheduler.running))
@@ -68,6 +61,3 @@ class Reservations:
             return False
         nbytes = sum(sum(each.needs.values()) for each in jobs)
         return len(jobs) >= tuning.MOST_IN_FLIGHT * workers or nbytes >= tuning.REPAIR_BYTES * workers
-
-    def _fit(self, needs: Mapping[str, int], totals: Counter[str]) -> bool:
-        return all(memory.may_join(m, totals[w], needs[w]) for w, m in self._store.memory(needs).items())
