@@ -234,7 +234,7 @@ async def test_an_idle_suspect_is_no_thief_and_leaves_tasks_stealable(c, s, busy
 
 def sizes(plugin):
     """The lengths of all containers that the plugin's objects reach."""
-    total, seen, pending = 0, set(), [plugin]
+    total, seen, pending = 0, {id(vars(plugin.scheduler))}, [plugin]  # the patches lead to Dask's own
     while pending:
         item = pending.pop()
         ours = type(item).__module__.startswith("dask_ccam")
