@@ -9,7 +9,6 @@ from dask.array.core import Array
 from distributed import Client, futures_of, get_client
 
 from dask_ccam._api.install import install
-from dask_ccam._api.options import read_flag
 from dask_ccam._protocol.marks import Redundancy
 from dask_ccam._resident.memory import WorkerMemory
 from dask_ccam._resident.scheme import auto_redundancy
@@ -30,10 +29,6 @@ def require_client(client: Client | None, caller: str) -> Client:
     if client.status in ("closing", "closed"):
         raise ValueError(f"{caller} needs an open distributed.Client, and this one is closed")
     return client
-
-
-def may_rescue() -> bool:
-    return read_flag("enabled") and read_flag("rescue")
 
 
 async def prepare_cluster(client: Client, redundancy: Redundancy, most: int) -> tuple[list[str], int]:

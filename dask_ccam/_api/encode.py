@@ -11,7 +11,6 @@ from distributed import Client
 from dask_ccam._api.cluster import (
     count_workers,
     fetch_memory,
-    may_rescue,
     persist_plainly,
     prepare_cluster,
     require_client,
@@ -81,7 +80,7 @@ async def _encode(
     workers, redundancy = await prepare_cluster(client, redundancy, most=2)
     memory = await fetch_memory(client)
     scheme = scheme_for(client, a, code, redundancy, workers, chunk_bytes, memory)
-    matrix = CodedMatrix(Lease(client, "coded", patience, may_rescue), scheme, require_codable(a.dtype))
+    matrix = CodedMatrix(Lease(client, "coded", patience), scheme, require_codable(a.dtype))
     await matrix.place(a, memory)
     return CodedArray(matrix)
 

@@ -13,7 +13,6 @@ from distributed import Client
 from dask_ccam._api.cluster import (
     count_workers,
     fetch_memory,
-    may_rescue,
     persist_plainly,
     prepare_cluster,
     require_client,
@@ -80,7 +79,7 @@ async def _replicate(client: Client, arrays: list[np.ndarray | Array], redundanc
     empties = _without_rows(arrays)
     if not fits_in_graph(memory, sum(a.nbytes for a in arrays if not isinstance(a, Array))):
         arrays = [a if isinstance(a, Array) else await send_rows(client, a, heights) for a in arrays]
-    lease = Lease(client, "replicated", may_rescue=may_rescue)
+    lease = Lease(client, "replicated")
     sources = client.persist([partitioned(a, heights) for a in arrays])
     keys = list(zip(*[flatten(source.__dask_keys__()) for source in sources]))
     spec = ReplicatedSpec(redundancy, workers, arrays[0].shape, heights, keys, row_bytes)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
@@ -20,11 +19,8 @@ class Lease:
     Dask ends it if the client dies.
     """
 
-    def __init__(
-        self, client: Client, kind: str, patience: float = 0.0, may_rescue: Callable[[], bool] = lambda: True
-    ) -> None:
+    def __init__(self, client: Client, kind: str, patience: float = 0.0) -> None:
         self.client = client
-        self.may_rescue = may_rescue  # asked as each lazy array is built
         self.name = f"{kind}-{new_id()[:16]}"
         self.last_status: DatasetStatus | None = None
         self._patience = patience

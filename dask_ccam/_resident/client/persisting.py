@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -24,38 +24,35 @@ def has_parity(client: Client, key: Key) -> bool:
     return known is not None and not known.cancelled()  # a restart cancels it, and its key can come back
 
 
-def members(x: Any) -> Iterator[Any]:
-    """The collections and futures of `x`, in order."""
+def _map_members(func: Callable[[Any], Any], x: Any) -> Any:
+    """The same lists, tuples and dicts, around `func` of each collection and future."""
     if isinstance(x, Future) or dask.is_dask_collection(x):
-        yield x
-    elif type(x) in (list, tuple, dict):
-        for item in x.values() if isinstance(x, dict) else x:
-            yield from members(item)
-    else:
-        raise TypeError(
-            f"persist takes Dask collections and futures, alone or in a list, tuple or dict, not "
-            f"{type(x).__name__}. For data on the client, use client.scatter or dask.array.from_array first."
-        )
+        return func(x)
+    if type(x) is dict:
+        return {name: _map_members(func, item) for name, item in x.items()}
+    if type(x) in (list, tuple):
+        return type(x)(_map_members(func, item) for item in x)
+    raise TypeError(
+        f"persist takes Dask collections and futures, alone or in a list, tuple or dict, not "
+        f"{type(x).__name__}. For data on the client, use client.scatter or dask.array.from_array first."
+    )
 
 
-def _replace_collections(x: Any, persisted: Iterator[Any]) -> Any:
-    if isinstance(x, Future):
-        return x
-    if dask.is_dask_collection(x):
-        return next(persisted)
-    if isinstance(x, dict):
-        return {name: _replace_collections(item, persisted) for name, item in x.items()}
-    return type(x)(_replace_collections(item, persisted) for item in x)
+def _members(x: Any) -> list[Any]:
+    found: list[Any] = []
+    _map_members(found.append, x)
+    return found
 
 
 def start(client: Client, x: Any) -> Any:
     """`x` with each collection persisted by Dask."""
-    collections = [member for member in members(x) if not isinstance(member, Future)]
-    return _replace_collections(x, iter(client.persist(collections) if collections else ()))
+    collections = [member for member in _members(x) if not isinstance(member, Future)]
+    persisted = iter(client.persist(collections) if collections else ())
+    return _map_members(lambda member: member if isinstance(member, Future) else next(persisted), x)
 
 
 def futures_in(x: Any) -> list[Future]:
-    return list({future.key: future for member in members(x) for future in futures_of(member)}.values())
+    return list({future.key: future for member in _members(x) for future in futures_of(member)}.values())
 
 
 def _array_shape(x: Any) -> tuple[int, ...] | None:

@@ -15,6 +15,7 @@ from dask.array.core import Array
 from dask.base import tokenize
 from dask.highlevelgraph import HighLevelGraph, MaterializedLayer
 
+from dask_ccam._config import read_flag
 from dask_ccam._protocol.marks import Mark, MarkedTask, Terms
 from dask_ccam._protocol.summary import Summary, json_shape
 from dask_ccam._resident.client.lease import Lease
@@ -29,7 +30,7 @@ class PlaceholderLayer(MaterializedLayer):
         """`identity` is all that tells this operation from others of its kind on the same data."""
         self.mapping: dict[Any, MarkedTask]
         super().__init__({})
-        rescue = lease.may_rescue()
+        rescue = read_flag("enabled") and read_flag("rescue")
         token = tokenize(lease, identity, rescue)
         self.name = f"{prefix}-{token}"
         self._lease = lease
