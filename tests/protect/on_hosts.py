@@ -19,6 +19,7 @@ from distributed import Client, LocalCluster
 from protect_tools import is_stopped, journal, note, on, overlaps, protected, report, settle, waited_for
 
 import dask_ccam
+from dask_ccam._protect.nannies import Nannies
 
 HOSTS = range(2, 5)
 
@@ -115,7 +116,7 @@ def a_worker_that_must_live_is_suspended_and_then_resumed(client, folder):
 def a_job_without_such_a_write_leaves_the_worker_alone(client, folder):
     address, pid = victim(client)
     plugin = client.cluster.scheduler.plugins["ccam"]
-    states = next(each for each in plugin.extensions if hasattr(each, "_nannies"))._nannies.states
+    states = plugin.extension(Nannies).states
     wait_until(lambda: not states[address].lease)
     with protected("1s"):
         future = client.submit(dask_ccam.once(write), folder, pid, **on(address))
