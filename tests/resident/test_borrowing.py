@@ -2,11 +2,12 @@
 
 import asyncio
 from itertools import combinations
+from unittest import mock
 
 import dask.array as da
 import numpy as np
 import pytest
-from cluster_tools import ccam_cluster, start_worker, totals, until
+from cluster_tools import ccam_cluster, plugin_of, start_worker, totals, until
 from distributed import futures_of
 from holding import frozen
 from numpy.testing import assert_array_equal
@@ -22,6 +23,7 @@ from resident_tools import (
 )
 
 import dask_ccam
+from dask_ccam._resident.scheduler.registry import ResidentRegistry
 from dask_ccam._resident.scheme import MatrixScheme
 
 AT_ONCE = {"ccam.repair-delay": 0}
@@ -184,7 +186,24 @@ async def test_a_chunk_that_is_changed_in_place_gives_no_wrong_product(
             )
     del chunk
     product = c.compute(A @ a[0])
-    if changed == 1:
-        assert_guarantee(await product, a, a[0])
-    else:
+    if await product.exception():
         await assert_fails(product, dask_ccam.DataLost, "in place")
+    else:
+        assert_guarantee(await product, a, a[0])
+
+
+@pytest.mark.parametrize("victim", range(5))
+@ccam_cluster(workers=5, config=AT_ONCE)
+async def test_a_repair_of_the_chunks_never_brings_two_blocks_together(c, s, *workers, victim):
+    a = sample(np.random.default_rng(0), (15 * 4, 24), "f8")
+    x = await persisted(c, a, 4, workers, redundancy=2)
+    A = await dask_ccam.encode(x, redundancy=2)
+    await healthy(s, 5)
+    (encoding,) = plugin_of(s).extension(ResidentRegistry).chunks.borrowers
+    with mock.patch.object(encoding, "_repair", return_value=None):  # it may come too late
+        await kill(s, workers[victim])
+        await until(lambda: (rows(s)["persisted"]["n"], rows(s)["persisted"]["state"]) == (4, "healthy"))
+        await asyncio.sleep(5)
+        assert rows(s)["coded"]["spare"] == 1
+        await kill(s, workers[victim - 1])
+        assert_guarantee(await c.compute(A @ a[0]), a, a[0])

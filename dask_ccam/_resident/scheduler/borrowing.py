@@ -32,7 +32,7 @@ class BorrowingEncoding(Encoding):
         self._chunks = chunks
         self._group_of = {key: group for group in self.groups for key in self.source.inputs[group.index]}
         self._arranged = False
-        chunks.watchers[context.name] = self._give_back
+        chunks.borrowers.append(self)
         for key in self._group_of:
             self._digest(key)
 
@@ -49,10 +49,20 @@ class BorrowingEncoding(Encoding):
         return (key for key in self.keys() if key not in self._group_of)
 
     def close(self) -> None:
-        del self._chunks.watchers[self.context.name]
+        self._chunks.borrowers.remove(self)
         super().close()
 
-    def _give_back(self, key: Key) -> None:
+    def relies_on(self, key: Key, worker: str) -> bool:
+        """Whether this replica keeps a stripe spread. The chunk's own data set may have moved it."""
+        if (group := self._group_of.get(key)) is None:
+            return False
+        holders, workers = self.holders(group), self.context.store.workers()
+        without = {
+            i: [w for w in held if (group.blocks[i], w) != (key, worker)] for i, held in holders.items()
+        }
+        return len(distinct_homes(without, workers)) < len(distinct_homes(holders, workers))
+
+    def give_back(self, key: Key) -> None:
         if group := self._group_of.get(key):
             if not group.coded:
                 self._cancel(group)

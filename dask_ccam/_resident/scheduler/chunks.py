@@ -46,6 +46,15 @@ class ChunkOwner(Protocol):
     def keep_together(self, chunks: list[PersistedChunk], workers: WorkerSets) -> None: ...
 
 
+class Borrower(Protocol):
+    """Another data set, to which some chunks are blocks."""
+
+    def give_back(self, key: Key) -> None:
+        """The chunk is lost, or let go."""
+
+    def relies_on(self, key: Key, worker: str) -> bool: ...
+
+
 @dataclass(eq=False, kw_only=True)
 class ChunkStripe(BlockGroup):
     """Blocks 0 to k - 1 are the user's chunks, and the others their parities."""
@@ -88,7 +97,7 @@ class PersistedChunks(Part, Extension):
 
     def __post_init__(self) -> None:
         self.by_key: dict[Key, PersistedChunk] = {}
-        self.watchers: dict[str, Callable[[Key], None]] = {}  # hear of each chunk that is lost or let go
+        self.borrowers: list[Borrower] = []
 
     def add(self, key: Key, owner: ChunkOwner, rescue: bool) -> PersistedChunk:
         if chunk := self.by_key.get(key):
@@ -172,11 +181,11 @@ class PersistedChunks(Part, Extension):
                 self._remove(chunk)
 
     def must_keep(self, key: Key, worker: str) -> bool:
-        if (chunk := self.by_key.get(key)) is None or chunk.home != worker:
+        chunk = self.by_key.get(key)
+        if chunk is None or self.scheduler.workers[worker] not in self.scheduler.running:
             return False
-        home = self.scheduler.workers[worker]
-        if home not in self.scheduler.running:
-            return False
+        if chunk.home != worker:
+            return any(borrower.relies_on(key, worker) for borrower in self.borrowers)
         self.defer(partial(self.drop_surplus, chunk))
         return True
 
@@ -184,7 +193,7 @@ class PersistedChunks(Part, Extension):
         if (chunk := self.by_key.get(ts.key)) is None:
             return
         if start == "memory" and finish != "memory":
-            self._tell_watchers(chunk)
+            self._take_back(chunk)
         if finish == "forgotten":
             self._remove(chunk)
         elif finish == "memory":
@@ -216,9 +225,9 @@ class PersistedChunks(Part, Extension):
         elif ts.state == "released" and not recomputable:
             self.store.forget(ts)
 
-    def _tell_watchers(self, chunk: PersistedChunk) -> None:
-        for watcher in self.watchers.values():
-            self.defer(partial(watcher, chunk.key))
+    def _take_back(self, chunk: PersistedChunk) -> None:
+        for borrower in self.borrowers:
+            self.defer(partial(borrower.give_back, chunk.key))
 
     def _review(self, chunk: PersistedChunk) -> None:
         for stripe in filter(None, (chunk.stripe, *chunk.coded_in)):
@@ -230,7 +239,7 @@ class PersistedChunks(Part, Extension):
 
     def _remove(self, chunk: PersistedChunk) -> None:
         self._unsettle(chunk)
-        self._tell_watchers(chunk)
+        self._take_back(chunk)
         del self.by_key[chunk.key]
         chunk.owner.disown(chunk)
         if chunk.lineage:
