@@ -7,6 +7,7 @@ import contextlib
 import gc
 import itertools
 import logging
+import math
 import random
 import sys
 from collections.abc import Callable, Coroutine, Iterator, Mapping, Sequence
@@ -229,7 +230,7 @@ class VirtualCluster:
         logging.getLogger("distributed").removeHandler(self._logged)
         self.scheduler.plugins.pop("tracer")
         self._nannies.clear()
-        self.loop.deadline = self.loop.now + 600
+        self.loop.deadline, self.loop.steps_at_once = self.loop.now + 600, math.inf
         for process in self._pids.values():
             process.check = None
         self.run(self._close_servers())

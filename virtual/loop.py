@@ -17,7 +17,6 @@ from greenlet import GreenletExit, getcurrent, greenlet
 
 STEP = 1e-7  # seconds that a callback takes, so that no two see the same time
 START = 1000.0
-MAX_STEPS_AT_ONCE = 500_000
 
 
 class Hang(BaseException):
@@ -110,6 +109,7 @@ class Loop(asyncio.AbstractEventLoop):
 
     def __init__(self) -> None:
         self.now, self.deadline, self.steps = START, math.inf, 0
+        self.steps_at_once: float = 500_000  # more without a pause is a spin
         self.hub, self.first, self.real_thread = greenlet(self._run), getcurrent(), threading.get_ident()
         self.threads: dict[Thread, None] = {}
         self.unhandled: list[BaseException] = []
@@ -135,7 +135,7 @@ class Loop(asyncio.AbstractEventLoop):
                 if not timers or timers[0][0] > self.deadline:
                     raise Hang(f"still waiting at {self.now - START:.1f} s")
                 self.now, rested = max(self.now, timers[0][0]), self.steps
-            elif self.steps > rested + MAX_STEPS_AT_ONCE:
+            elif self.steps > rested + self.steps_at_once:
                 raise Hang(f"the event loop spins at {self.now - START:.1f} s")
             while timers and timers[0][0] <= self.now:
                 ready.append(heapq.heappop(timers)[2])

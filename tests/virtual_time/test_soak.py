@@ -32,8 +32,3 @@ def test_a_seed_gives_the_same_trace_whatever_ran_before(seed):
 
 def test_a_seed_gives_the_same_trace_in_another_process():
     assert virtual("replay", 3, PYTHONHASHSEED="1") == virtual("replay", 3, PYTHONHASHSEED="2")
-
-
-@pytest.mark.slow
-def test_a_thousand_workers_do_not_wait_for_one_that_is_frozen():
-    assert "stuck" not in virtual("fleet", "sweep", "--workers", 1000, "--weather", "freeze")

@@ -92,3 +92,15 @@ def test_what_is_left_behind_is_named():
         wait(future := cluster.client.submit(abs, 1))
         with pytest.raises(AssertionError, match=future.key):
             cluster.assert_clean(patience=1)
+
+
+@pytest.mark.slow
+def test_a_thousand_workers_do_not_wait_for_one_that_is_frozen():
+    with VirtualCluster(1000, validate=False) as cluster:
+        dask_ccam.install()
+        start = cluster.now
+        cluster.after(1, cluster.workers[0].process.stop)
+        with dask_ccam.protect():
+            wait(cluster.client.map(compute, [2] * 2000, pure=False))
+        assert cluster.now - start < 15
+        assert dask_ccam.report().to_dict()["rescued_tasks"] == 1
