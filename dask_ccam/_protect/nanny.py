@@ -126,6 +126,7 @@ class NannyAgent(NannyPlugin):
             return False
         if self._lease:
             self._lease.cancel()
+        self._suspended = [each for each in self._suspended if not _has_ended(each)]  # of an earlier worker
         self._lease = asyncio.ensure_future(self._hold(worker, process, seconds))
         return True
 
