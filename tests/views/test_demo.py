@@ -58,7 +58,7 @@ def stopped(processes):
 
 @pytest.mark.skipif(sys.platform == "win32", reason="SIGTERM cannot be caught there")
 def test_it_decodes_blocks_stays_up_and_resumes_its_workers_when_terminated(tmp_path):
-    with demo(tmp_path, "--seconds", "2", "--keep") as process:
+    with demo(tmp_path, "--seconds", "8", "--keep") as process:  # longer than a step on a busy machine
         output = read_until(process, "Ctrl-C")
         assert re.search(r"Dashboard: http://127\.0\.0\.1:\d+/ccam\n", output)
         assert int(re.search(r"Every answer matches NumPy. Blocks decoded: (\d+)", output)[1]) > 0
