@@ -546,6 +546,7 @@ class SchedulerAdapter:
     def adopt(self, ts: TaskState, ws: WorkerState, stored: Mapping[str, Any]) -> None:
         """Accept the value that `ws` has filed under `ts`'s key, and cancel what was computing it."""
         s, stimulus_id = self.scheduler, stimulus("adopt")
+        ts.run_id = -1  # or a late word from the first attempt would make its worker a holder
         if ts.state == "memory":
             s.add_replica(ts, ws)
             return

@@ -119,7 +119,8 @@ class Dispatcher(Part):
         assert ts.processing_on and ts.run_id is not None
         if record.attempt:  # it has been stolen, which is no transition
             self.placer.unbook(ts, record.attempt.worker)
-        record.attempt = attempt = TaskAttempt(ts.processing_on.address, ts.run_id)
+        worker = ts.processing_on.address
+        record.attempt = attempt = TaskAttempt(worker, ts.run_id, self.agents.is_hired(worker))
         self.placer.book(ts, attempt.worker)
         if original := self.repeats.original(ts, record):
             self.repeats.brief(record, original, orders)
@@ -209,6 +210,8 @@ class Dispatcher(Part):
                 if not record.side:
                     self.versions.made(ts, record, worker, findings.get("digest"))
                     self.versions.read(ts, record.submission, ts.dependencies)
+                    if record.attempt and not record.attempt.watched:
+                        self.versions.catch_up(ts, worker)
         self.permits.left_worker(ts, record, details.get("stimulus_id", ""))
         if span:
             return
@@ -280,6 +283,7 @@ class Dispatcher(Part):
     def tick(self) -> None:
         now, before = monotonic(), self.adapter.sidelined
         self.agents.review(self.busy)
+        self.versions.ask_for_digests()
         for extension in self.extensions:
             extension.tick()
         if not self.busy:

@@ -85,6 +85,7 @@ class TaskAttempt:
 
     worker: str
     id: int
+    watched: bool  # by an agent, which carries out its orders
     state: AttemptState = "free"
 
 

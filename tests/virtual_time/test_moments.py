@@ -1,12 +1,18 @@
 """Faults at moments that only virtual time can hit."""
 
+import random
+from unittest.mock import patch
+
+import dask
 import dask.array as da
 import numpy as np
 import pytest
 from distributed import SchedulerPlugin, wait
 
 import dask_ccam
+from dask_ccam._protocol import messages
 from virtual import VirtualCluster, compute
+from virtual.cluster import HEAD
 
 
 class When(SchedulerPlugin):
@@ -42,3 +48,89 @@ def test_a_chunk_that_is_released_while_it_is_rebuilt_leaves_no_lineage():
         cluster.sleep(0.05)
         del kept
         cluster.assert_clean()
+
+
+def test_a_direct_gather_does_not_knock_at_a_holder_that_has_just_died():
+    with VirtualCluster(2, limit=10) as cluster, dask_ccam.protect():
+        wait(result := cluster.client.submit(abs, -1))
+        holder = next(worker for worker in cluster.workers if result.key in worker.data)
+        cluster.network.link(holder.process.host, HEAD).delay = 0.05  # so the scheduler still names it
+        cluster.kill(holder.process)
+        assert cluster.client.gather(result, direct=True) == 1
+
+
+def total(block):
+    compute(0.1)
+    return block.sum()
+
+
+def test_a_reader_that_freezes_with_its_permit_in_hand_gets_a_copy():
+    with VirtualCluster(2, limit=10) as cluster, dask_ccam.protect():
+        dask_ccam.install(cluster.client)
+        (holder, reader), grant = cluster.workers, cluster.scheduler.handlers[messages.PERMIT]
+
+        async def freeze_and_grant(worker, key, run_id):
+            reader.process.stop()
+            return await grant(worker, key, run_id)
+
+        cluster.scheduler.handlers[messages.PERMIT] = freeze_and_grant
+        with dask.annotate(workers=[holder.address]):
+            source = dask.delayed(np.ones)(4)
+        with dask.annotate(workers=[reader.address], allow_other_workers=True):
+            result = dask.delayed(total)(source)
+        assert result.compute(optimize_graph=False) == 4
+        assert reader.process.stopped
+
+
+def test_a_block_with_a_finished_panel_on_a_frozen_worker_is_not_counted_on():
+    a, b = np.arange(576.0).reshape(24, 24), np.ones((24, 8))
+    with VirtualCluster(4, flops=5e3, limit=20) as cluster:
+        dask_ccam.install(cluster.client)
+        plugin = cluster.scheduler.plugins["ccam"]
+        product = dask_ccam.matmul(da.from_array(a, 8), da.from_array(b, 8), redundancy=1).persist()
+
+        def finished_panels():
+            members = ((ts, block) for race in plugin.races for ts, block in race.members.items())
+            return [(ts, block) for ts, block in members if ts.key != block and ts.who_has]
+
+        while not finished_panels():
+            cluster.sleep(0.01)
+        (panel, block), race = finished_panels()[0], next(iter(plugin.races))
+        elsewhere = object()  # a straggler that has this result, and no task
+        with (
+            patch.object(panel, "who_has", {elsewhere}),
+            patch.object(plugin.adapter, "sidelined", {elsewhere}),
+        ):
+            assert block in race._troubled()
+        np.testing.assert_allclose(product.compute(), a @ b)
+
+
+def draw(seconds):
+    compute(seconds)
+    return random.random()
+
+
+def test_a_first_attempt_that_reports_after_its_copy_was_adopted_is_no_holder():
+    with VirtualCluster(2, limit=20) as cluster, dask_ccam.protect():
+        dask_ccam.install(cluster.client)
+        late, other = cluster.workers
+        result = cluster.client.submit(draw, 1.0, workers=[late.address], allow_other_workers=True)
+        cluster.sleep(0.3)
+        cluster.network.link(late.process.host, HEAD).delay = 2.0
+        wait(result)
+        for _ in range(50):
+            assert cluster.client.who_has([result])[result.key] == (other.address,)
+            cluster.sleep(0.1)
+
+
+def test_a_result_from_before_its_workers_agent_can_be_replaced():
+    with VirtualCluster(1, limit=20) as cluster, dask_ccam.protect():
+        client = cluster.client
+        results = client.map(total, [np.full(2, i) for i in range(6)])
+        cluster.sleep(0.1)
+        new = cluster.run(cluster.new_worker().start())
+        wait(results)
+        cluster.sleep(0.5)
+        assert new.data
+        new.process.stop()
+        assert client.gather(results, direct=True) == [0, 2, 4, 6, 8, 10]

@@ -65,8 +65,7 @@ class Permits:
             orders["ask"] = True
             # A worker that is still running an earlier attempt goes on with that one.
             resumed = ts.key in self.earlier and self.earlier[ts.key].attempt.worker == attempt.worker
-            agent = self.agents.states.get(attempt.worker)
-            if agent and agent.hired and not resumed:
+            if attempt.watched and not resumed:
                 attempt.state = "asking"
         record.has_started |= attempt.state != "asking"
         if identity.verdict == "restartable":

@@ -119,6 +119,9 @@ class Agents:
         agent = self.states.get(ts.processing_on.address) if ts.processing_on else None
         return agent.running if agent else {}
 
+    def is_hired(self, address: str) -> bool:
+        return address in self.states and self.states[address].hired
+
     def can_run(self, address: str, adopting: bool) -> bool:
         """Whether a worker can run our tasks and, if asked, file a result under another key."""
         return address not in self.failed or not (adopting or self.states[address].lacks_package)

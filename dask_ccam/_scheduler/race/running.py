@@ -127,12 +127,14 @@ class RunningRace:
         return [ts for key in keys if (ts := self.adapter.scheduler.tasks.get(key))]
 
     def _troubled(self) -> set[Key]:
-        """The blocks with a task on a straggler, or held back for one."""
+        """The blocks with a task or a finished part on a straggler, or with a task held back for one."""
         sidelined = self.adapter.sidelined
         return {
             block
             for ts, block in self.members.items()
-            if ts.processing_on in sidelined or (ts.state == "no-worker" and ts.key in self.race.homes)
+            if ts.processing_on in sidelined
+            or (ts.state == "no-worker" and ts.key in self.race.homes)
+            or (ts.key != block and ts.waiters and self.adapter.stranded(ts))
         }
 
     def covered(self) -> bool:

@@ -33,9 +33,8 @@ class Routes(Part):
 
     def worker_removed(self, address: str) -> None:
         # Dask ends the transfers that have begun. One that was about to would go on knocking for 30 s.
-        for peer, agent in self.agents.states.items() if self.tasks.active else ():
-            if agent.hired:
-                self.adapter.send(peer, messages.HANG_UP, peer=address)
+        for peer in filter(self.agents.is_hired, self.agents.states) if self.tasks.active else ():
+            self.adapter.send(peer, messages.HANG_UP, peer=address)
         self._until = monotonic() + tuning.AFTERMATH
         self._sent.clear()
 
@@ -58,18 +57,18 @@ class Routes(Part):
                 continue
             self._sent[ws.address] = (now, sources)
             self.adapter.refresh_sources(ws, needs)
-            if stragglers and (agent := self.agents.states.get(ws.address)) and agent.hired:
+            if stragglers and self.agents.is_hired(ws.address):
                 keys = [ts.key for ts in needs if self.adapter.available(ts)]
                 self.adapter.send(ws.address, messages.ABANDON, senders=stragglers, keys=keys)
 
     def stuck(self, holders: Collection[tuple[Key, Collection[str]]]) -> bool:
-        """Whether a client that fetches these results by itself may be waiting for a sidelined worker."""
+        """Whether a client that fetches these results by itself may wait for a sidelined or dead worker."""
         known = self.scheduler.tasks
         ours = [addresses for key, addresses in holders if known.get(key) in self.tasks.records]
         if ours:
             self._watch_until = monotonic() + tuning.LAPSE
-        sidelined = {ws.address for ws in self.adapter.sidelined}
-        return any(sidelined.intersection(addresses) for addresses in ours)
+        workers = map(self.scheduler.workers.get, {address for addresses in ours for address in addresses})
+        return any(ws is None or ws in self.adapter.sidelined for ws in workers)
 
     def who_has(self, keys: Collection[Key] | None = None) -> Any:
         """A client asks this before it fetches results by itself. So does a worker that misses an input."""

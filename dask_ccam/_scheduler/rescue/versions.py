@@ -33,6 +33,7 @@ class Versions(Part):
 
     def __post_init__(self) -> None:
         self._digesting: dict[str, asyncio.Future[None]] = {}
+        self._undigested: defaultdict[str, list[Key]] = defaultdict(list)  # by their holders
 
     def of(self, ts: TaskState) -> Version:
         record = self.tasks.record(ts)
@@ -95,10 +96,16 @@ class Versions(Part):
         library = self.hazards.is_library(ts)
         for dep in () if library else ts.dependencies:
             self.of(dep).untouched = False
-        if not library or self.digest(ts) is not None or (not record.mark and self._is_shared(ts)):
+        if not library or self.digest(ts) is not None or self._will_need_digest(ts, record):
             orders["digest"] = "if cheap"
         if witness := [dep.key for dep in ts.dependencies if self._lacks_digest(dep, library)]:
             orders["witness"] = witness
+
+    def _will_need_digest(self, ts: TaskState, record: TaskRecord) -> bool:
+        """Its reader could take it too, but may fall silent between getting its permit and saying so."""
+        if not record.mark and self._is_shared(ts):
+            return True
+        return len(ts.dependents) == 1 and not self.hazards.is_library(next(iter(ts.dependents)))
 
     def _lacks_digest(self, dep: TaskState, read_by_library: bool) -> bool:
         if dep.actor or is_barrier(dep) or self.digest(dep) is not None:
@@ -116,17 +123,28 @@ class Versions(Part):
 
     async def take_digests(self) -> None:
         """Of the results that clients hold, so that a recomputed one can be shown to be equal."""
-        batches: defaultdict[str, list[Key]] = defaultdict(list)
         for ts in {ts for client in self.scheduler.clients.values() for ts in client.wants_what}:
-            if ts.who_has and ts.run_spec is not None and self._lacks_digest(ts, read_by_library=True):
-                batches[self.adapter.sources(ts)[0]].append(ts.key)
-        asked = []
-        for worker, keys in batches.items():
-            if worker not in self._digesting and self.agents.states[worker].hired:
-                asked.append(asyncio.ensure_future(self._ask_for_digests(worker, keys)))
-                self._digesting[worker] = asked[-1]
-        if asked:
+            if ts.who_has and ts.run_spec is not None:
+                self.catch_up(ts, self.adapter.sources(ts)[0])
+        if asked := self.ask_for_digests():
             await asyncio.wait(asked, timeout=tuning.HICCUP)
+
+    def catch_up(self, ts: TaskState, worker: str) -> None:
+        """Have the digest taken of a result that was made while no agent looked."""
+        if self._lacks_digest(ts, read_by_library=True):
+            self._undigested[worker].append(ts.key)
+
+    def ask_for_digests(self) -> list[asyncio.Future[None]]:
+        asked = []
+        for worker in list(self._undigested):
+            if (agent := self.agents.states.get(worker)) is None or agent.error:
+                del self._undigested[worker]
+            elif agent.hired and worker not in self._digesting:
+                asked.append(
+                    asyncio.ensure_future(self._ask_for_digests(worker, self._undigested.pop(worker)))
+                )
+                self._digesting[worker] = asked[-1]
+        return asked
 
     async def _ask_for_digests(self, worker: str, keys: list[Key]) -> None:
         try:
