@@ -10,7 +10,6 @@ from contextlib import contextmanager
 from typing import Any
 
 from distributed import Scheduler, Worker
-from distributed.scheduler import SchedulerState
 
 from dask_ccam._protocol.messages import NAME
 
@@ -30,9 +29,10 @@ class SchedulerCheck:
 
     def __call__(self) -> None:
         scheduler = self._scheduler
-        if self._transitions != scheduler.transition_counter:
+        joining = scheduler.workers.keys() != scheduler.stream_comms.keys()  # which Dask's check would refuse
+        if self._transitions != scheduler.transition_counter and not joining:
             self._transitions = scheduler.transition_counter
-            SchedulerState.validate_state(scheduler)
+            scheduler.validate_state()
         plugin: Any = scheduler.plugins.get(NAME)
         if plugin and not plugin.boundary.errors:  # one leaves it half way, and is raised at the end
             plugin.validate_state()

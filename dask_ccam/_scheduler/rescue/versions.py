@@ -135,7 +135,7 @@ class Versions(Part):
             self._undigested[worker].append(ts.key)
 
     def ask_for_digests(self) -> list[asyncio.Future[None]]:
-        asked = []
+        asked: list[asyncio.Future[None]] = []
         for worker in list(self._undigested):
             if (agent := self.agents.states.get(worker)) is None or agent.error:
                 del self._undigested[worker]
