@@ -158,6 +158,7 @@ class SchedulerAdapter:
         try:
             self._hook_transitions(hooks)
             self._hook_messages(hooks)
+            self._hook_late_reports()
             self._hook_sidelining(hooks)
         except Exception:
             self.unhook()
@@ -208,6 +209,21 @@ class SchedulerAdapter:
             return msg
 
         self._patches.set(self.scheduler, "_task_to_msg", with_orders)
+
+    def _hook_late_reports(self) -> None:
+        """Dask has a worker drop a key whose earlier attempt it reports, even if it is fetching that key.
+
+        Its reader there would wait for ever. The attempt's own result went when its task was taken away.
+        """
+        s, by_dask = self.scheduler, self.scheduler.stream_handlers["task-finished"]
+
+        def finished(key: Key, worker: str, run_id: int, **message: Any) -> None:
+            ts = s.tasks.get(key)
+            readers = ts.waiters if ts and ts.state == "memory" and ts.run_id != run_id else None
+            if not any(each.processing_on and each.processing_on.address == worker for each in readers or ()):
+                by_dask(key=key, worker=worker, run_id=run_id, **message)
+
+        self._patches.put(s.stream_handlers, "task-finished", finished)
 
     def _hook_sidelining(self, hooks: Hooks) -> None:
         s = self.scheduler

@@ -134,3 +134,17 @@ def test_a_result_from_before_its_workers_agent_can_be_replaced():
         assert new.data
         new.process.stop()
         assert client.gather(results, direct=True) == [0, 2, 4, 6, 8, 10]
+
+
+def test_a_late_report_does_not_take_the_adopted_result_from_a_reader_on_that_worker():
+    with VirtualCluster(2, limit=20) as cluster, dask_ccam.protect():
+        dask_ccam.install(cluster.client)
+        late = cluster.workers[0]
+        source = cluster.client.submit(draw, 1.0, workers=[late.address], allow_other_workers=True)
+        reader = cluster.client.submit(repr, source, workers=[late.address])
+        cluster.sleep(0.3)
+        mend = cluster.network.cut([cluster.network.link(late.process.host, HEAD)])
+        wait(source)
+        cluster.sleep(0.5)
+        mend()
+        assert reader.result() == repr(source.result())
