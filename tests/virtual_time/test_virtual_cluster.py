@@ -103,4 +103,6 @@ def test_a_thousand_workers_do_not_wait_for_one_that_is_frozen():
         with dask_ccam.protect():
             wait(cluster.client.map(compute, [2] * 2000, pure=False))
         assert cluster.now - start < 15
-        assert dask_ccam.report().to_dict()["rescued_tasks"] == 1
+        events = dask_ccam.report().to_dict()["events"]
+        assert {event["worker"] for event in events} == {cluster.workers[0].address}
+        assert sum("second copy" in event["message"] for event in events) >= 1
