@@ -7,7 +7,7 @@ import dask
 import dask.array as da
 import numpy as np
 import pytest
-from distributed import SchedulerPlugin, wait
+from distributed import SchedulerPlugin, futures_of, wait
 
 import dask_ccam
 from dask_ccam._protocol import messages
@@ -148,3 +148,16 @@ def test_a_late_report_does_not_take_the_adopted_result_from_a_reader_on_that_wo
         cluster.sleep(0.5)
         mend()
         assert reader.result() == repr(source.result())
+
+
+def test_a_paused_worker_keeps_its_chunk_of_a_stripe():
+    with VirtualCluster(3, limit=20) as cluster:
+        wait(kept := dask_ccam.persist(da.ones(8, chunks=4), redundancy=1))
+        chunks = [cluster.scheduler.tasks[key] for key in kept.__dask_keys__()]
+        (home,), (other,) = (chunk.who_has for chunk in chunks)
+        cluster.pause(next(worker for worker in cluster.workers if worker.address == home.address))
+        cluster.sleep(0.1)
+        future = next(future for future in futures_of(kept) if future.key == chunks[0].key)
+        wait(cluster.client.submit(len, future, workers=[other.address]))
+        cluster.sleep(5)  # Dask's memory manager drops a paused worker's replica first
+        assert home in chunks[0].who_has

@@ -12,6 +12,7 @@ from functools import partial
 from typing import Protocol
 
 from dask.typing import Key
+from distributed import Status
 from distributed.scheduler import TaskState
 
 from dask_ccam._compat.resident import Lineage
@@ -182,7 +183,8 @@ class PersistedChunks(Part, Extension):
 
     def must_keep(self, key: Key, worker: str) -> bool:
         chunk = self.by_key.get(key)
-        if chunk is None or self.scheduler.workers[worker] not in self.scheduler.running:
+        # A paused worker can spill its chunk. One that retires has to be rid of it.
+        if chunk is None or self.scheduler.workers[worker].status not in (Status.running, Status.paused):
             return False
         if chunk.home != worker:
             return any(borrower.relies_on(key, worker) for borrower in self.borrowers)
