@@ -85,10 +85,7 @@ ON_FILES: dict[str, Callable[..., str]] = {
 # A library's reader of remote data does these too.
 ON_SOCKETS = {
     **_for_all("socket.connect socket.bind", _always("it opened a socket")),
-    **_for_all(
-        "socket.sendto socket.sendmsg http.client.send smtplib.send ftplib.sendcmd",
-        _always("it sent to a socket"),
-    ),
+    **_for_all("socket.sendto socket.sendmsg smtplib.send ftplib.sendcmd", _always("it sent to a socket")),
 }
 EFFECTS = ON_FILES | ON_SOCKETS
 

@@ -28,7 +28,7 @@ _DATA_PACKAGES = (
 # Whatever these keep in their modules and classes is their own affair, such as caches and registries.
 _SELF_CONTAINED = _DATA_PACKAGES | names("""
     numba llvmlite sklearn joblib threadpoolctl statsmodels skimage PIL shapely matplotlib tornado tlz
-    xgboost lightgbm torch polars tqdm
+    xgboost lightgbm torch polars tqdm requests urllib3 aiohttp httpx httpcore certifi boto3 botocore
 """)
 # Objects of the standard library through which a task reaches code, or something that outlives it.
 _NO_DATA = names("""

@@ -19,6 +19,7 @@ from distributed import Worker
 
 from dask_ccam._compat.numba_cache import stop_caching
 from dask_ccam._effects.audit_events import EFFECTS, describe_effect
+from dask_ccam._worker.confined.downloads import Downloads
 from dask_ccam._worker.confined.state import NamedState, Opaque
 
 # Libraries start these to read, and leave them idle.
@@ -33,6 +34,10 @@ class Mishap(Spoiled):
     """The run failed for a reason that may not hold on another worker."""
 
 
+class Raised(Mishap):
+    """The task's own code did."""
+
+
 @dataclass(frozen=True)
 class Job:
     """One call to make under confinement."""
@@ -43,7 +48,7 @@ class Job:
     worker: Worker | None = None
 
 
-def main(job: Job, pipe: int, parent: int) -> NoReturn:
+def main(job: Job, pipe: int, channel: int, parent: int) -> NoReturn:
     """It sends a pickled `Spoiled`, or the pickled sizes of the result's frames and then those."""
     try:
         from dask_ccam._worker.confined import kernel
@@ -51,8 +56,9 @@ def main(job: Job, pipe: int, parent: int) -> NoReturn:
         gc.freeze()  # the worker's garbage is not ours to finalise
         _drop_what_is_harmless()
         _reseed()
-        pipe = kernel.lock_in(pipe, parent)
-        sys.addaudithook(lambda event, args: _explain(pipe, event, args))
+        pipe, channel = kernel.lock_in([pipe, channel], parent)
+        downloads = Downloads(channel, lambda why: _give_up(pipe, Spoiled(why)))
+        sys.addaudithook(lambda event, args: _explain(pipe, downloads, event, args))
         state = NamedState(job.lasting, job.private, job.worker)
         environment = dict(os.environ)
         result = job.call()
@@ -73,7 +79,7 @@ def main(job: Job, pipe: int, parent: int) -> NoReturn:
     except Opaque as error:
         _give_up(pipe, Spoiled(f"it uses {error}, in which a change could not be seen"))
     except BaseException as error:
-        _give_up(pipe, Mishap(f"its second copy raised {type(error).__name__}"))
+        _give_up(pipe, Raised(f"its second copy raised {type(error).__name__}"))
     finally:
         os._exit(1)
 
@@ -88,9 +94,11 @@ def _give_up(pipe: int, reason: Spoiled) -> NoReturn:
     _send(pipe, pickle.dumps(reason))
 
 
-def _explain(pipe: int, event: str, args: tuple[Any, ...]) -> None:
+def _explain(pipe: int, downloads: Downloads, event: str, args: tuple[Any, ...]) -> None:
     """The kernel would stop most of these too, but could not say what it stopped."""
-    if event in EFFECTS and (description := describe_effect(event, args)):
+    if event == "http.client.send":  # its TLS may not be Python's
+        downloads.check(*args)
+    elif event in EFFECTS and (description := describe_effect(event, args)):
         _give_up(pipe, Spoiled(description))
 
 

@@ -50,8 +50,8 @@ MAX_KEPT_FILES = 256  # a filter's length is limited
 _libc = ctypes.CDLL(None, use_errno=True)
 
 
-def lock_in(way_out: int, parent: int) -> int:
-    """Returns the new number of `way_out`, the one descriptor through which anything can still leave."""
+def lock_in(ways_out: list[int], parent: int) -> list[int]:
+    """Returns the new numbers of `ways_out`, the descriptors through which anything can still leave."""
     _libc.prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     if os.getppid() != parent:
         os._exit(1)
@@ -61,11 +61,11 @@ def lock_in(way_out: int, parent: int) -> int:
     with contextlib.suppress(OSError):
         Path("/proc/self/oom_score_adj").write_text("1000")
     own_from = max(map(int, os.listdir("/proc/self/fd"))) + 1
-    way_out = fcntl.fcntl(way_out, fcntl.F_DUPFD, own_from)
+    ways_out = [fcntl.fcntl(way_out, fcntl.F_DUPFD, own_from) for way_out in ways_out]
     readable = _part_from_descriptors(own_from)
     _protect_shared_memory()
     _filter(own_from, readable).load()
-    return way_out
+    return ways_out
 
 
 def flush_c_streams() -> None:
@@ -135,6 +135,7 @@ def _filter(own_from: int, readable: list[int]) -> seccomp.SyscallFilter:
     allow("open", equal(1, 0, _OPENS_FOR_WRITING))
     allow("openat", equal(2, 0, _OPENS_FOR_WRITING))
     allow(f"{_READING} {_WRITING} {_ON_OWN_SOCKETS} fcntl close", own())
+    allow("dup2 dup3", own(), own(1))
     allow(f"{_READING} {_WRITING}", standard)
     for number in readable:
         allow(_READING, seccomp.Arg(0, seccomp.EQ, number))

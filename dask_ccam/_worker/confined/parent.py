@@ -9,6 +9,7 @@ import os
 import pickle
 import select
 import signal
+import socket
 import sys
 from pathlib import Path
 from time import monotonic
@@ -19,7 +20,7 @@ import psutil
 
 from dask_ccam import _events
 from dask_ccam._compat.spilling import memory_limit
-from dask_ccam._worker.confined import child, forking
+from dask_ccam._worker.confined import child, downloads, forking
 from dask_ccam._worker.confined.child import Job, Mishap, Spoiled
 
 POLL = 0.01
@@ -58,7 +59,9 @@ def run(job: Job) -> Any:
     with forking.only_waiting():
         for _ in range(FORKS):
             try:
-                return _run_once(job)
+                ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
+                with ours, theirs:
+                    return _run_once(job, ours, theirs)
             except _Deadlock:
                 continue
             except OSError as error:
@@ -66,15 +69,15 @@ def run(job: Job) -> Any:
     raise Mishap("it waits for another thread of its worker")
 
 
-def _run_once(job: Job) -> Any:
+def _run_once(job: Job, channel: socket.socket, its_end: socket.socket) -> Any:
     import fcntl
 
     parent = os.getpid()
     limit = memory_limit(job.worker) if job.worker else 0
     pid, pipe = forking.fork(job.worker.thread_id if job.worker else None, _events.checkpoint)
     if not pid:
-        child.main(job, pipe, parent)
-    with contextlib.closing(_Child(pid, pipe, limit)) as process:
+        child.main(job, pipe, its_end.fileno(), parent)
+    with contextlib.closing(_Child(pid, pipe, channel, limit)) as process:
         with contextlib.suppress(OSError):  # a larger pipe is only faster
             fcntl.fcntl(pipe, fcntl.F_SETPIPE_SZ, PIPE_BYTES)
         header = pickle.loads(process.read(int.from_bytes(process.read(8))))
@@ -91,10 +94,11 @@ def _run_once(job: Job) -> Any:
 class _Child:
     """A confined process, which is killed when its task is cancelled or it takes too much memory."""
 
-    def __init__(self, pid: int, pipe: int, memory_limit: int) -> None:
-        self._pid, self._pipe, self._memory_limit = pid, pipe, memory_limit
+    def __init__(self, pid: int, pipe: int, channel: socket.socket, memory_limit: int) -> None:
+        self._pid, self._pipe, self._channel, self._memory_limit = pid, pipe, channel, memory_limit
         self._poller = select.poll()
         self._poller.register(pipe, select.POLLIN)
+        self._poller.register(channel, select.POLLIN)
         self._status: int | None = None
         self._next_measure = 0.0
         self._inherited = 0  # bytes of its memory that it shares with the worker
@@ -116,7 +120,9 @@ class _Child:
     def read(self, size: int) -> memoryview:
         whole = rest = memoryview(np.empty(size, np.uint8))  # type: ignore[arg-type]
         while rest:
-            while not self._poller.poll(POLL * 1000):
+            while self._pipe not in (ready := dict(self._poller.poll(POLL * 1000))):
+                if ready:
+                    downloads.serve(self._channel)
                 self._watch()
             if not (count := os.readv(self._pipe, [rest])):
                 status = self._end()
