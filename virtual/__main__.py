@@ -10,6 +10,8 @@ from concurrent.futures import ProcessPoolExecutor
 
 import click
 
+from benchmarks.fleet.jobs import JOBS
+from benchmarks.fleet.weather import WEATHERS
 from virtual import fleet, soak
 
 
@@ -59,16 +61,16 @@ def replay(seed: int) -> None:
 
 
 @main.command("fleet")
-@click.argument("jobs", nargs=-1, type=click.Choice(list(fleet.JOBS)))
-@click.option("-w", "--weather", "weathers", multiple=True, type=click.Choice(fleet.WEATHERS))
+@click.argument("jobs", nargs=-1, type=click.Choice(list(JOBS)))
+@click.option("-w", "--weather", "weathers", multiple=True, type=click.Choice(list(WEATHERS)))
 @click.option("--workers", default=16, show_default=True)
 @click.option("--runs", default=1, show_default=True)
 def fleet_command(jobs: tuple[str, ...], weathers: tuple[str, ...], workers: int, runs: int) -> None:
     """Time whole jobs under protect(), as multiples of plain Dask's calm time."""
-    for job in jobs or fleet.JOBS:
+    for job in jobs or JOBS:
         calm = fleet.seconds(job, workers, protected=False)
         click.echo(f"{job}: plain Dask takes {calm:.1f} s when calm")
-        for weather in weathers or fleet.WEATHERS:
+        for weather in weathers or WEATHERS:
             ratios = (fleet.seconds(job, workers, True, weather, calm, seed) / calm for seed in range(runs))
             words = (f"{ratio:.2f}".replace("inf", "stuck").replace("nan", "failed") for ratio in ratios)
             click.echo(f"  {weather:7} {' '.join(words)}")

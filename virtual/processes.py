@@ -6,12 +6,13 @@ import contextlib
 import errno
 import math
 import os
+import random
 from collections.abc import Iterator
 from contextvars import Context
 
+from benchmarks.fleet.weather import BROKEN as BROKEN
+from benchmarks.fleet.weather import STALL_FACTOR
 from virtual.loop import Loop, Owner, Waiter, owner, running
-
-BROKEN = -1.0  # in place of a speed
 
 
 class Resource:
@@ -19,7 +20,7 @@ class Resource:
 
     def __init__(self, loop: Loop) -> None:
         self._loop, self._since = loop, loop.now
-        self.speed, self._halted = 1.0, False
+        self.speed, self._halted, self.stall_chance = 1.0, False, 0.0
         self._progress = self._used = 0.0  # seconds at full speed: of any one thread, and of all together
         self._users = 0
         self._waiters: dict[Waiter, None] = {}
@@ -52,6 +53,8 @@ class Resource:
             self._users -= 1
 
     def use(self, seconds: float) -> None:
+        if self.stall_chance and random.random() < self.stall_chance:  # the attempt's luck, not the task's
+            seconds *= STALL_FACTOR
         with self.busy():
             goal = self._progress + seconds
             while (left := goal - self._progress) > 1e-9:

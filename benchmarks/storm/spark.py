@@ -8,68 +8,26 @@ from __future__ import annotations
 
 import contextlib
 import itertools
-import os
-import sys
-import tempfile
 from pathlib import Path
 from typing import TYPE_CHECKING
-from unittest import mock
 
 import numpy as np
 import psutil
 
-from benchmarks.harness.paced import HOST
+from benchmarks.harness import spark
 from benchmarks.harness.pacer import PacedWorkers
 from benchmarks.storm.workload import Draw, Job
 
 if TYPE_CHECKING:
     from pyspark import SparkContext
 
-EXECUTOR_MIB = 1024
-EXECUTOR = "org.apache.spark.executor.CoarseGrainedExecutorBackend"
-SETTINGS = {
-    "spark.speculation": "true",
-    "spark.speculation.interval": "50ms",
-    "spark.speculation.quantile": "0.5",
-    "spark.speculation.multiplier": "1.5",
-    "spark.speculation.efficiency.enabled": "false",  # it judges by records read, and a task here has one
-    "spark.locality.wait": "500ms",
-    "spark.executor.memory": f"{EXECUTOR_MIB}m",
-    "spark.executor.extraJavaOptions": "-XX:+UseSerialGC",
-    "spark.deploy.maxExecutorRetries": "-1",
-    "spark.driver.host": HOST,
-    "spark.ui.enabled": "false",
-    "spark.ui.showConsoleProgress": "false",
-    "spark.log.level": "OFF",
-}
-
 
 class PacedSpark(PacedWorkers):
     """`with PacedSpark() as cluster:` gives `cluster.context`. A worker is a JVM and its Python processes."""
 
     def _start(self, stack: contextlib.ExitStack) -> None:
-        import pyspark
-
-        scratch = stack.enter_context(tempfile.TemporaryDirectory())
-        # Executors keep their files in SPARK_HOME/work, which is not to be inside the installed package.
-        for name in "bin", "jars", "python":
-            os.symlink(os.path.join(pyspark.__path__[0], name), os.path.join(scratch, name))
-        environment = {
-            "SPARK_HOME": scratch,
-            "SPARK_LOCAL_IP": HOST,
-            "SPARK_LOCAL_HOSTNAME": HOST,
-            "SPARK_LOCAL_DIRS": scratch,
-            "PYSPARK_PYTHON": sys.executable,
-            "OPENBLAS_NUM_THREADS": "1",
-            "OMP_NUM_THREADS": "1",
-        }
-        stack.enter_context(mock.patch.dict(os.environ, environment))
-        settings = pyspark.SparkConf().setAll(list(SETTINGS.items()))
-        # The master runs inside the driver, and starts a new executor for each that dies.
-        master = f"local-cluster[{self.size},1,{EXECUTOR_MIB}]"
-        self.context = stack.enter_context(pyspark.SparkContext(master, "storm", conf=settings))
-        self._driver = self.context._gateway.proc.pid
-        self._tracker = self.context._jsc.sc().statusTracker()
+        self.context = spark.start(stack, self.size, 1, {})
+        self._driver = spark.driver(self.context)
         self._executors: list[int | None] = [None] * self.size
         self._daemons: dict[int, list[int]] = {}
 
@@ -77,7 +35,7 @@ class PacedSpark(PacedWorkers):
         """A JVM has so many threads to ask for children that it is asked only while one is missing."""
         self._executors = [pid if pid and psutil.pid_exists(pid) else None for pid in self._executors]
         if None in self._executors:
-            new = filter(_is_executor, set(_children(self._driver)) - set(self._executors))
+            new = filter(spark.is_executor, set(_children(self._driver)) - set(self._executors))
             self._executors = [pid or next(new, None) for pid in self._executors]
         return [self._family(pid) if pid else [] for pid in self._executors]
 
@@ -87,16 +45,12 @@ class PacedSpark(PacedWorkers):
         self._daemons[executor] = daemons
         return [executor, *daemons, *(pid for daemon in daemons for pid in _children(daemon))]
 
-    def _running_tasks(self) -> dict[int, int]:
-        """By the port of each registered executor, and of the driver."""
-        return {info.port(): info.numRunningTasks() for info in self._tracker.getExecutorInfos()}
-
     def _settled(self) -> bool:
-        running = self._running_tasks()
+        running = spark.running_tasks(self.context)
         return len(running) == self.size + 1 and not any(running.values())
 
     def busy(self) -> list[int]:
-        ports = {port for port, tasks in self._running_tasks().items() if tasks}
+        ports = {port for port, tasks in spark.running_tasks(self.context).items() if tasks}
         busy = [worker for worker, pid in enumerate(self._executors) if pid and ports & _ports(pid)]
         return busy or list(range(self.size))
 
@@ -109,12 +63,6 @@ def _children(pid: int) -> list[int]:
             with contextlib.suppress(OSError):
                 found += map(int, (thread / "children").read_text().split())
     return found
-
-
-def _is_executor(pid: int) -> bool:
-    with contextlib.suppress(psutil.Error):
-        return EXECUTOR in psutil.Process(pid).cmdline()
-    return False
 
 
 def _ports(pid: int) -> set[int]:

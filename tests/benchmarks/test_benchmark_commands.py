@@ -10,6 +10,7 @@ ROOT = Path(__file__).parents[2]
 sys.path.insert(0, str(ROOT))  # the benchmarks are not installed
 
 from benchmarks import __main__ as entry  # noqa: E402
+from benchmarks.fleet import command as fleet  # noqa: E402
 from benchmarks.storm.command import table  # noqa: E402
 from benchmarks.storm.measure import Cell  # noqa: E402
 
@@ -68,3 +69,19 @@ def test_a_target_bounds_the_median_and_the_worst_run():
     assert not Cell(1.0, [0.9, 1.1, 1.2], 0).meets(1.0)
     assert not Cell(1.0, [0.9, 1.0, 1.6], 0).meets(1.0)
     assert not Cell(1.0, [0.9, 1.0], 1).meets(1.0)
+
+
+@pytest.mark.parametrize(
+    ("ratios", "text"),
+    [
+        ([1.0, 1.5, 1.1], "1.10"),
+        ([1.0, 1.2, 3.5], "1.20 (1 of 3 stuck)"),
+        ([3.1], "stuck"),
+        ([1.0, math.nan], "1 of 2 fail"),
+        ([math.nan], "fails"),
+    ],
+)
+def test_the_fleets_table_hides_no_stuck_or_failed_run(ratios, text):
+    assert list(fleet.table({("sweep", "dask"): {"hang": ratios}}, ["calm", "hang"]))[2:] == [
+        f"| `sweep` | plain Dask |  | {text} |"
+    ]
