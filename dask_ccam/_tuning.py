@@ -89,7 +89,16 @@ JAM_FLOOR, JAM_FACTOR = 0.5, 3.0  # below OVERDUE's, as moving a task that waits
 # Rescue
 PRICE_ON_IDLE_THREAD = 0.1  # share of a second copy's time to wait first; it runs beside the first
 PRICE_ON_BUSY_THREAD = 0.35  # more, as it takes the thread from other work
-OVERDUE_FLOOR, OVERDUE_FACTOR = 2.0, 4.0  # of a task against its like, beyond what its data explains
+SAMPLES = 64  # of a kind of work: enough for its quartiles, and soon replaced when it changes
+LATE_MARGIN = 1.15  # beyond the spread of its like; a copy that starts too soon is soon cancelled
+LATE_FLOOR = 1.0  # as HICCUP: any task on a busy machine may take so long
+OVERDUE_FLOOR, OVERDUE_FACTOR = 2.0, 4.0  # against the longest of its like; then even a busy task is stuck
+WASTE_SHARE = 0.015  # of all work, for copies that lose; two more of them still keep it under 3%
+FORK_ALLOWANCE = 0.2  # that a confined run takes beyond its task, on a busy machine
+QUICK_FAILURE = 2.0  # a task that fails so soon is tried twice more, and its error is still prompt
+WAITING_THREADS = 0.5  # busy ones that use no CPU time; from here on a task waits, for all we know
+MAX_LOST = 2  # attempts for each thread that may give up their slots, since they keep their memory
+PAUSE_GRACE = 0.5  # most pauses end sooner, with a spill
 MIN_PEERS_DONE = 3  # fewer say too little of what is usual
 STORMY_CHANCE = 0.03  # from here on "auto" does not wait for a verdict on a late block's worker
 LATE_FACTOR = 1.3  # of a block against its peers, which have the same size and so differ little

@@ -12,7 +12,7 @@ import cloudpickle
 from dask_ccam import _events
 from dask_ccam._effects import gate
 from dask_ccam._worker.confined import parent
-from dask_ccam._worker.confined.child import Job, Mishap, Spoiled
+from dask_ccam._worker.confined.child import Job, Mishap, Raised, Spoiled
 from virtual import processes
 from virtual.loop import Thread, running
 from virtual.processes import Process
@@ -66,7 +66,7 @@ def run_confined(job: Job) -> Any:
             outcome.append(Spoiled(str(stopped)))
         except Exception as error:
             spoiled = isinstance(error, Spoiled)
-            outcome.append(error if spoiled else Mishap(f"its second copy raised {type(error).__name__}"))
+            outcome.append(error if spoiled else Raised(f"its second copy raised {type(error).__name__}"))
         finally:
             ended.set()
 

@@ -10,7 +10,7 @@ from typing import Any
 import dask
 import dask.array as da
 import numpy as np
-from distributed import Client, as_completed, wait
+from distributed import Client, Future, as_completed, wait
 from numpy.testing import assert_allclose, assert_array_equal
 
 import dask_ccam
@@ -125,17 +125,25 @@ def _by_number(effects: list[Effect], number: Callable[[Any], int]) -> dict[int,
     return found
 
 
+def _finished(futures: list[Future], storm: Storm) -> set[int]:
+    """The numbers of those that a broken device has not failed. Each returns its own."""
+    wait(futures)
+    numbers = [n for n, future in enumerate(futures) if not storm.explains(future.exception())]
+    assert storm.cluster.client.gather([futures[n] for n in numbers]) == numbers
+    return set(numbers)
+
+
 def appends(client: Client, rng: random.Random, storm: Storm) -> None:
     """An effect is repeated only where Dask repeats it, after its worker has died."""
     seconds, count = _seconds(rng), rng.randint(1, 12)
     effects, append = rng.choice([1, count]), rng.choice([_append, _append, _append_once])
     storm.begin(abs(seconds) * count / 2, lasting=False)
     options = {"effects": effects, "in_python": rng.random() < 0.5}
-    assert client.gather(client.map(append, [seconds] * count, range(count), **options)) == list(range(count))
+    finished = _finished(client.map(append, [seconds] * count, range(count), **options), storm)
     storm.end()
     storm.cluster.sleep(4 * abs(seconds) + 0.2)  # for an attempt that has lost
     made = _by_number(storm.cluster.effects, int)
-    assert sorted(made) == list(range(effects))
+    assert finished.intersection(range(effects)) <= made.keys() <= set(range(effects))
     for number, each in made.items():
         assert all(earlier.process in storm.killed for earlier in each[:-1]), f"{number} was repeated"
 
@@ -146,17 +154,17 @@ def writes(client: Client, rng: random.Random, storm: Storm) -> None:
     numbers = client.map(_echo, [0.05] * count, range(count))
     storm.begin(abs(seconds) * count)
     written = client.map(_write, [seconds] * count, numbers, in_python=rng.random() < 0.5)
-    assert client.gather(written) == list(range(count))
+    finished = _finished(written, storm)
     on_return = len(storm.cluster.effects)
     storm.end()
     storm.cluster.sleep(4 * abs(seconds) + 0.2)
     assert len(storm.cluster.effects) == on_return, "something was written after the job"
     made = _by_number(storm.cluster.effects, lambda what: what[0])
-    assert sorted(made) == list(range(count))
+    assert finished <= made.keys()
     for number, each in made.items():
         attempts = [effect.what[2] for effect in each]
         assert attempts == sorted(attempts, key=attempts.index), f"attempts of {number} overlapped"
-        assert each[-1].what[1] == 2, f"{number} is half written"
+        assert each[-1].what[1] == 2 or number not in finished, f"{number} is half written"
 
 
 def products(client: Client, rng: random.Random, storm: Storm) -> None:

@@ -48,8 +48,13 @@ def run(seed: int) -> Outcome:
         try:
             if rng.random() < 0.7:
                 dask_ccam.install(cluster.client)
-            with dask_ccam.protect():
-                job(cluster.client, rng, storm)
+            try:
+                with dask_ccam.protect():
+                    job(cluster.client, rng, storm)
+            except OSError as error:
+                if not storm.explains(error):
+                    raise
+                traceback.clear_frames(error.__traceback__)  # or its future and the job's keep each other
             storm.end()
             cluster.assert_clean()
             for error in cluster.surprises():

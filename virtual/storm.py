@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import math
 import random
 from collections.abc import Callable
@@ -11,7 +12,7 @@ from typing import Any
 from distributed import SchedulerPlugin
 
 from virtual.cluster import HEAD, VirtualCluster
-from virtual.processes import Process
+from virtual.processes import BROKEN, Process
 from virtual.servers import VirtualWorker
 
 Undo = Callable[[], None]
@@ -29,6 +30,7 @@ class Storm(SchedulerPlugin):
     def __init__(self, cluster: VirtualCluster, rng: random.Random) -> None:
         self.cluster, self._rng = cluster, rng
         self.killed: list[Process] = []
+        self.broke_a_device = False  # then a job may fail with its error, as it does in plain Dask
         self._losses, self._lasting = 0, False
         self._timers: list[Any] = []
         self._undo: dict[Undo, None] = {}
@@ -55,6 +57,9 @@ class Storm(SchedulerPlugin):
         for undo in list(self._undo):
             self._lift(undo)
 
+    def explains(self, error: BaseException | None) -> bool:
+        return self.broke_a_device and isinstance(error, OSError) and error.errno == errno.EIO
+
     def transition(self, key: Any, start: str, finish: str, *args: Any, **details: Any) -> None:
         if "processing" in (start, finish) and self._countdowns:
             ws = self.cluster.scheduler.tasks[key].processing_on
@@ -77,7 +82,7 @@ class Storm(SchedulerPlugin):
             return
         victim, fault, seconds = rng.choice(spared), rng.choice(FAULTS), rng.choice(LENGTHS)
         process = victim.process
-        if fault is _kill or (fault in (_freeze, _vanish) and self._lasting and rng.random() < 0.6):
+        if fault is _kill or (fault in (_freeze, _vanish, _pause) and self._lasting and rng.random() < 0.6):
             if not self._losses or len(workers) < 4:
                 return
             self._losses, seconds = self._losses - 1, math.inf
@@ -85,6 +90,7 @@ class Storm(SchedulerPlugin):
             self.killed += [process] * (fault is _kill)
         self.cluster.note(f"FAULT {fault.__name__[1:]} {process.name} for {seconds} s")
         self._troubled.add(process)
+        self.broke_a_device |= fault is _break
         if rng.random() < 0.5:  # the victim may then have the last copies of what it has fetched
             tidy = self.cluster.scheduler.extensions["amm"].run_once
             self.cluster.loop.call_soon(tidy, context=self.cluster.scheduler.process.context())
@@ -122,6 +128,11 @@ def _hang(cluster: VirtualCluster, worker: VirtualWorker, rng: random.Random) ->
     return partial(worker.process.device.change, 1.0)
 
 
+def _break(cluster: VirtualCluster, worker: VirtualWorker, rng: random.Random) -> Undo:
+    worker.process.device.change(BROKEN)
+    return partial(worker.process.device.change, 1.0)
+
+
 def _pause(cluster: VirtualCluster, worker: VirtualWorker, rng: random.Random) -> Undo:
     cluster.pause(worker)
     return partial(cluster.pause, worker, False)
@@ -151,4 +162,4 @@ def _vanish(cluster: VirtualCluster, worker: VirtualWorker, rng: random.Random) 
     return cluster.network.cut(cluster.links_of(worker.process.host))
 
 
-FAULTS = [*[_freeze] * 5, _kill, _kill, _slow, _slow, _hang, _pause, _add, _delay, _cut, _vanish, _vanish]
+FAULTS = [*[_freeze] * 5, *[_kill, _slow, _hang, _break, _vanish] * 2, _pause, _add, _delay, _cut]

@@ -339,14 +339,16 @@ class SchedulerAdapter:
         stranded = (ts for ts in ws.has_what if suspects.issuperset(ts.who_has or ()))
         return any(waiter.state != "no-worker" for ts in stranded for waiter in ts.waiters or ())
 
-    def eligible(self, ts: TaskState) -> Collection[WorkerState]:
-        """The workers that the task's restrictions allow."""
+    def eligible(self, ts: TaskState, straggler: WorkerState | None = None) -> Collection[WorkerState]:
+        """The workers that the task's restrictions allow. Loose ones yield if only stragglers are left."""
         valid = self.scheduler.valid_workers(ts)
-        if valid is None or (
-            ts.loose_restrictions and not ts.resource_restrictions and valid <= self.sidelined
-        ):
+        if valid is None:
             return self.scheduler.running
-        return valid
+        sound = (
+            ws for ws in valid if not (ws is straggler or ws in self.sidelined or ws.address in self.doubted)
+        )
+        loose = ts.loose_restrictions and not ts.resource_restrictions
+        return self.scheduler.running if loose and not any(sound) else valid
 
     def would_queue(self, ts: TaskState) -> bool:
         """Whether Dask holds this task back until a thread is free, which bounds memory."""

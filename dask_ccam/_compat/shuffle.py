@@ -5,15 +5,16 @@ from __future__ import annotations
 import asyncio
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, cast
 from weakref import WeakSet
 
 from dask.typing import Key
-from distributed import Scheduler
+from distributed import Scheduler, Worker
 from distributed.core import error_message
 from distributed.scheduler import TaskState
 from distributed.shuffle._core import P2PBarrierTask, barrier_key, id_from_key
-from distributed.shuffle._exceptions import P2PConsistencyError
+from distributed.shuffle._exceptions import P2PConsistencyError, P2POutOfDiskError
 
 from dask_ccam._clock import time
 from dask_ccam._compat.patches import Patches
@@ -35,9 +36,15 @@ PRIVATE_NAMES = (
     "distributed.shuffle._core:ShuffleRunSpec.worker_for",
     "distributed.shuffle._core:ShuffleSpec.disk",
     "distributed.shuffle._exceptions:P2PConsistencyError",
+    "distributed.shuffle._exceptions:P2POutOfDiskError",
+    "distributed.shuffle._worker_plugin:ShuffleWorkerPlugin.shuffle_runs",
+    "distributed.shuffle._worker_plugin:_ShuffleRunManager._active_runs",
+    "distributed.shuffle._core:ShuffleRun._disk_buffer",
+    "distributed.shuffle._buffer:ShardsBuffer._exception",
     "distributed.scheduler:Scheduler.handle_task_erred(key, stimulus_id, ...)",
 )
 _SHUFFLE_ERRORS = ("P2PConsistencyError(", "RuntimeError('P2P ")  # how their text starts
+_OUT_OF_DISK = "P2POutOfDiskError("
 
 
 def is_barrier(ts: TaskState) -> bool:
@@ -56,7 +63,18 @@ def keeps_shards(barrier: TaskState) -> bool:
 
 
 def is_own_error(error: BaseException) -> bool:
-    return repr(error).startswith(_SHUFFLE_ERRORS)
+    return repr(error).startswith((*_SHUFFLE_ERRORS, _OUT_OF_DISK))
+
+
+def is_out_of_disk(worker: Worker) -> bool:
+    """The error itself strikes whichever worker next sends to this one, and does not name it."""
+    plugin = cast(Any, worker.plugins.get("shuffle"))
+    runs = plugin.shuffle_runs._active_runs.values() if plugin else ()
+    return any(isinstance(run._disk_buffer._exception, P2POutOfDiskError) for run in runs)
+
+
+def barriers_of(ts: TaskState) -> set[TaskState]:
+    return set(filter(is_barrier, (ts, *ts.dependencies, *ts.dependents)))
 
 
 @dataclass(frozen=True)
@@ -77,13 +95,15 @@ class ShuffleAdapter:
         is_ours: Callable[[TaskState], bool],
         receivers: Callable[[TaskState], list[str] | None],
         start_over: Callable[[TaskState, set[TaskState]], None],
+        keep_back: Callable[[TaskState, Callable[[], None]], bool | None],
     ) -> None:
         """The first two functions take a barrier.
 
         `start_over` may restart the shuffles in which a task has failed, which spares the job the error.
+        `keep_back` may put off the call that reports a full disk, and the task then seems to run on.
         """
         self._scheduler, self._is_ours, self._receivers = scheduler, is_ours, receivers
-        self._start_over = start_over
+        self._start_over, self._keep_back = start_over, keep_back
         self._restarted: WeakSet[TaskState] = WeakSet()
         self._plugin = cast(Any, scheduler.plugins.get("shuffle"))
         self._patches = Patches()
@@ -170,12 +190,13 @@ class ShuffleAdapter:
         Each restart excuses one error, so a shuffle that is really broken still fails.
         """
         ts, run_id = self._scheduler.tasks.get(key), message.get("run_id")
-        suspect = self._restarted and message["exception_text"].startswith(_SHUFFLE_ERRORS)
-        if suspect and ts and ts.processing_on and ts.run_id == run_id:
-            barriers = set(filter(is_barrier, (ts, *ts.dependencies, *ts.dependents)))
-            if self._restarted & barriers:
+        report, text = partial(self._by_dask["task-erred"], key=key, **message), message["exception_text"]
+        if ts and ts.processing_on and ts.run_id == run_id:
+            if text.startswith(_OUT_OF_DISK) and self._keep_back(ts, report):
+                return
+            if text.startswith(_SHUFFLE_ERRORS) and self._restarted & (barriers := barriers_of(ts)):
                 self._start_over(ts, barriers)
                 self._restarted -= barriers
                 if not ts.processing_on or ts.run_id != run_id:
                     return
-        self._by_dask["task-erred"](key=key, **message)
+        report()

@@ -7,6 +7,7 @@ import logging
 import sys
 from collections.abc import Awaitable, Callable, Collection, Mapping
 from dataclasses import dataclass
+from types import FrameType
 from typing import Any
 
 from dask.typing import Key
@@ -18,12 +19,14 @@ from distributed.worker_state_machine import (
     GatherDepNetworkFailureEvent,
     GatherDepSuccessEvent,
     RescheduleEvent,
+    SecedeEvent,
     TaskState,
     UnpauseEvent,
 )
 
 from dask_ccam._clock import monotonic, time
 from dask_ccam._compat.patches import Patches
+from dask_ccam._compat.pool import allow_threads
 
 PRIVATE_NAMES = (
     "distributed.worker:Worker.execute(key, stimulus_id=)",
@@ -32,6 +35,9 @@ PRIVATE_NAMES = (
     "distributed.worker:Worker.batched_send(msg, ...)",
     "distributed.worker:Worker.transfer_outgoing_count",
     "distributed.worker_state_machine:WorkerState.in_flight_tasks",
+    "distributed.worker:Worker.active_threads",
+    "distributed.worker_state_machine:SecedeEvent",
+    "distributed.worker_state_machine:WorkerState.long_running",
     "distributed.worker_state_machine:WorkerState.nthreads",
     "distributed.worker_state_machine:WorkerState.ready",
     "distributed.worker_state_machine:TaskState.run_spec",
@@ -81,6 +87,7 @@ class WorkerAdapter:
     ) -> None:
         self.worker = worker
         self.fetches: dict[str, Fetch] = {}
+        self.unreachable: set[str] = set()  # senders, until the agent has told of them
         self._fetched = fetched
         self._gather_dep = worker.gather_dep
         self._patches = Patches()
@@ -120,6 +127,8 @@ class WorkerAdapter:
             del self.fetches[worker]
         if isinstance(event, GatherDepSuccessEvent) and len(event.data) == len(to_gather):
             self._fetched(worker, fetch, event.data)
+        elif isinstance(event, GatherDepNetworkFailureEvent):
+            self.unreachable.add(worker)
         return event
 
     def abandon(self, sender: str) -> None:
@@ -187,6 +196,23 @@ class WorkerAdapter:
             self.worker.handle_stimulus(UnpauseEvent(stimulus_id=f"ccam-spare-{time()}"))
         finally:
             state.nthreads -= 1
+
+    def has_slot(self, ts: TaskState) -> bool:
+        return ts not in self.worker.state.long_running
+
+    def step_aside(self, ts: TaskState) -> None:
+        """Do for a cancelled task what `secede` does, which only its own thread can call."""
+        state = self.worker.state
+        pool = self.worker.executors.get((ts.annotations or {}).get("executor", "default"))
+        if pool is self.worker.executor and isinstance(pool, ThreadPoolExecutor):
+            allow_threads(pool, state.nthreads + len(state.long_running) + 1)
+            event = SecedeEvent(key=ts.key, compute_duration=0.0, stimulus_id=f"ccam-aside-{time()}")
+            self.worker.handle_stimulus(event)
+
+    def frames(self) -> dict[Key, FrameType]:
+        """The innermost one of each running task."""
+        frames, threads = sys._current_frames(), dict(self.worker.active_threads)
+        return {key: frames[thread] for thread, key in threads.items() if thread in frames}
 
     def in_memory(self, key: Key) -> tuple[TaskState, Any] | None:
         """A result that can be had without reading it from disk."""

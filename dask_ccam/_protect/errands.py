@@ -36,8 +36,12 @@ class Errands(Part, Extension):
                 on_done=lambda _, ok: self._tried(ts, ok),
                 like=ts.key,
                 repeats=ts.key,
+                prepare=lambda trial: setattr(self.tasks.record(trial), "avoid", self.tasks.record(ts).avoid),
             )
         return False
+
+    def trial_of(self, ts: TaskState) -> Key | None:
+        return self._trials[ts][0] if ts in self._trials else None
 
     def _tried(self, ts: TaskState, ok: bool) -> None:
         if not ok:

@@ -11,6 +11,7 @@ from dask_ccam._config import read_flag, read_seconds
 from dask_ccam._protect import label as labels
 from dask_ccam._protect import policy
 from dask_ccam._protect.errands import Errands
+from dask_ccam._protect.failures import Failures
 from dask_ccam._protect.fences import Fences
 from dask_ccam._protect.losses import Losses
 from dask_ccam._protect.nannies import Nannies
@@ -63,7 +64,7 @@ class ProtectExtension(Part, Extension):
         if self._running:
             self._look_into_late_workers()
         self.shuffles.review(self.fences.evicted)
-        self.fences.review()
+        self.fences.review(self._running)
         self.errands.review()
         self._next_review = now + min(0.5, (monotonic() - now) / tuning.UPKEEP_SHARE)
 
@@ -87,5 +88,6 @@ def extension(plugin: StragglerPlugin) -> list[Extension]:
     basics, rescuer, waits = plugin.basics, plugin.rescuer, plugin.waits
     errands, losses = Errands(*basics), Losses(*basics, plugin.permits, plugin.versions)
     shuffles, nannies = Shuffles(*basics, rescuer, waits, errands), Nannies(*basics, losses)
-    fences = Fences(*basics, rescuer, waits, nannies, losses, shuffles, errands)
-    return [ProtectExtension(*basics, nannies, fences, shuffles, errands), nannies, fences, shuffles, errands]
+    fences = Fences(*basics, plugin.copies, waits, nannies, losses, shuffles, errands)
+    parts = nannies, fences, shuffles, errands
+    return [ProtectExtension(*basics, *parts), *parts, Failures(*basics, plugin.copies, errands)]

@@ -1,12 +1,16 @@
-"""Free a write that has started on a silent worker, by making sure that its process never goes on."""
+"""Free a write that hangs or whose worker is silent, by making sure that its process never goes on."""
 
 from __future__ import annotations
 
+import math
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Literal
 
 from distributed.scheduler import TaskState, WorkerState
 
 from dask_ccam import _tuning as tuning
+from dask_ccam._clock import monotonic
 from dask_ccam._compat.leases import free_leases, leases_of
 from dask_ccam._config import read_seconds
 from dask_ccam._protect import nanny, policy
@@ -18,8 +22,9 @@ from dask_ccam._protocol import messages
 from dask_ccam._scheduler.effects.policy import Hazard
 from dask_ccam._scheduler.extension import Extension
 from dask_ccam._scheduler.part import Part
-from dask_ccam._scheduler.rescue.rescuer import Rescuer
+from dask_ccam._scheduler.rescue.copies import Copies
 from dask_ccam._scheduler.rescue.waits import Waits
+from dask_ccam._scheduler.tasks import Submission
 
 
 def _allowed() -> bool:
@@ -32,9 +37,9 @@ def _allowed() -> bool:
 
 @dataclass(eq=False)
 class Fences(Part, Extension):
-    """Has a silent worker ended by its nanny, or waits out its lease, once that is known to be harmless."""
+    """Has a worker ended by its nanny, or waits out its lease, once that is known to be harmless."""
 
-    rescuer: Rescuer
+    copies: Copies
     waits: Waits
     nannies: Nannies
     losses: Losses
@@ -44,6 +49,8 @@ class Fences(Part, Extension):
     def __post_init__(self) -> None:
         self._signatures: tuple[str, ...] = ()  # of the fenced workers
         self.evicted: dict[WorkerState, list[TaskState]] = {}  # those to end, and their results to save
+        self._hung: WorkerState | None = None  # it answers, and is being emptied
+        self._last_end, self._ends = -math.inf, 0  # of such workers
 
     def to_save(self, ws: WorkerState) -> list[TaskState]:
         return self.evicted.get(ws, [])
@@ -55,38 +62,92 @@ class Fences(Part, Extension):
         if _allowed() and (fence_after := self.tasks.record(ts).submission.fence_after):
             await self.nannies.lease(worker, policy.lease_seconds(fence_after, len(self.nannies.states)))
 
-    def review(self) -> None:
+    def review(self, jobs: Sequence[Submission]) -> None:
         self.evicted.clear()
         if self._signatures:  # also those that are granted only now, to a request of one that is dead
             free_leases(self.scheduler, self._signatures)
         silent = {ws for ws in self.adapter.sidelined if self.profiles.state(ws.address) == "unresponsive"}
         for ws in silent:
             if writes := [ts for ts in self.losses.writes(ws) if self._can_go_elsewhere(ts, ws)]:
-                obstacle = self._free(ws, writes, silent)
-                for ts in writes:
-                    if wait := self.waits.current.get(ts):
-                        wait.obstacle = obstacle
+                self._explain(writes, self._free(ws, writes, silent))
+        self._replace_a_hung_worker(silent, any(job.fence_after for job in jobs))
+
+    def _explain(self, writes: list[TaskState], obstacle: str) -> None:
+        for ts in writes:
+            if wait := self.waits.current.get(ts):
+                wait.obstacle = obstacle
+
+    def _hung_writes(self) -> list[TaskState]:
+        """The oldest first. Those that wait for its lock look hung too, until a while after each end."""
+        now, found = monotonic(), {}
+        self._ends *= now < self._last_end + tuning.LONGEST_PAUSE * 2**self._ends
+        for ts, wait in self.waits.current.items():
+            record, began = self.tasks.peek(ts), self.agents.running(ts).get(ts.key)
+            if not (wait.overdue and began and ts in self.losses.writes(wait.worker)):
+                continue
+            estimate, waited = self.costs.estimate(ts), now - max(began, self._last_end)
+            fence_after = record.submission.fence_after or 0.0
+            if estimate and policy.is_hung(waited, estimate.longest, fence_after, self._ends):
+                agent = self.agents.states[wait.worker.address]
+                if agent.waiting and self._can_go_elsewhere(ts, wait.worker):
+                    found[ts] = not leases_of(self.scheduler, (agent.signature,)), began
+        return sorted(found, key=found.__getitem__)
+
+    def _is_clogged(self, ws: WorkerState) -> bool:
+        lost = self.agents.states[ws.address].lost
+        return sum(age > tuning.LONGEST_WAIT for age in lost) >= messages.most_lost(ws.nthreads)
+
+    def _replace_a_hung_worker(self, silent: set[WorkerState], some_job_allows: bool) -> None:
+        """One at a time, since the cause may be common to all."""
+        writes = self._hung_writes()
+        clogged = [ws for ws in self.scheduler.running if self._is_clogged(ws)] if some_job_allows else []
+        hung = [ws for ws in (*(ts.processing_on for ts in writes), *clogged) if ws and ws not in silent]
+        for ws in dict.fromkeys(sorted(hung, key=lambda ws: ws is not self._hung)):
+            here = [ts for ts in writes if ts.processing_on is ws]
+            obstacle = self._forbidden(ws, here) or self.losses.bill(ws, silent | {ws}).obstacle
+            self._explain(here, obstacle or self._empty_and_end(ws, here, silent))
+            if not obstacle:
+                self._hung = ws
+                return
+        self._hung = None
+
+    def _empty_and_end(self, ws: WorkerState, writes: list[TaskState], silent: set[WorkerState]) -> str:
+        reason = "a write hangs on it" if writes else "ever more tasks hang on it"
+        self.profiles.workers[ws.address].accuse("slow", reason, monotonic() + tuning.LAPSE)
+        if ws not in self.adapter.sidelined:
+            return "its worker is needed"
+        if obstacle := self._prepare(ws, silent | {ws}):
+            return obstacle
+        running = map(self.scheduler.tasks.get, self.agents.states[ws.address].running)
+        if any(ts in ws.processing and not (ts in writes or self.tasks.side(ts)) for ts in running):
+            return "its worker's other tasks have to finish first"
+        self.nannies.start(self.nannies.states[ws.address], self._fence, "answers")
+        return "its worker is being ended"
 
     def _can_go_elsewhere(self, ts: TaskState, ws: WorkerState) -> bool:
         identity = self.tasks.record(ts).identity
-        return self.rescuer.has_elsewhere(ts, ws) or bool(identity and identity.shuffles)
+        return self.copies.has_elsewhere(ts, ws) or bool(identity and identity.shuffles)
+
+    def _forbidden(self, ws: WorkerState, writes: list[TaskState]) -> str:
+        if not _allowed():
+            return "ccam.fence-after is null on the scheduler"
+        if writes and not any(self.tasks.active[ts].submission.fence_after for ts in writes):
+            return "ccam.fence-after is null"
+        state = self.nannies.states.get(ws.address)
+        return "" if state and state.hired else "its worker has no nanny that could end it"
 
     def _free(self, ws: WorkerState, writes: list[TaskState], silent: set[WorkerState]) -> str:
         """Returns what the writes wait for."""
+        if obstacle := self._forbidden(ws, writes):
+            return obstacle
         limits = [limit for ts in writes if (limit := self.tasks.active[ts].submission.fence_after)]
-        if not _allowed():
-            return "ccam.fence-after is null on the scheduler"
-        if not limits:
-            return "ccam.fence-after is null"
-        state = self.nannies.states.get(ws.address)
-        if state is None or not state.hired:
-            return "its worker has no nanny that could end it"
+        state = self.nannies.states[ws.address]
         if obstacle := self._prepare(ws, silent):
             return obstacle
         if state.out_of_reach is not None:
             if not self.nannies.lease_is_over(state):
                 return "its host is out of reach, and its lease is running out"
-            self.nannies.start(state, self._fence, False)
+            self.nannies.start(state, self._fence, "is cut off")
         elif self.profiles.workers[ws.address].silence < min(limits):
             return f"its worker is ended after {min(limits):g} s of silence"
         elif state.stirred is None:
@@ -94,7 +155,7 @@ class Fences(Part, Extension):
         elif state.still_for < tuning.MIN_STILL:
             return "its worker is busy, perhaps under the GIL"
         else:
-            self.nannies.start(state, self._fence, True)
+            self.nannies.start(state, self._fence, "is still")
         return "its worker is being ended"
 
     def _prepare(self, ws: WorkerState, silent: set[WorkerState]) -> str:
@@ -121,20 +182,36 @@ class Fences(Part, Extension):
             return f"{bill.to_prove[0].key} has to be shown to be pure first"
         return f"{bill.to_save[0].key} has to be copied first" if bill.to_save else ""
 
-    async def _fence(self, state: NannyState, reachable: bool) -> None:
+    async def _fence(self, state: NannyState, how: Literal["is cut off", "is still", "answers"]) -> None:
         ws, agent = state.worker, self.agents.states.get(state.worker.address)
-        if agent is None or not (state.stirred if reachable else self.nannies.lease_is_over(state)):
+        if agent is None:
             return
+        if how != "answers":
+            if state.stirred if how == "is still" else self.nannies.lease_is_over(state):
+                await self._end(state, agent.signature, how)
+            return
+        try:
+            # Another client's task may have been sent to it since the last look.
+            await self.adapter.ask(ws.address, messages.HALT)
+            self.boundary.flush()
+            if ws is self._hung and ws in self.adapter.sidelined and not self._prepare(ws, {ws}):
+                self._last_end, self._ends = monotonic(), self._ends + 1
+                await self._end(state, agent.signature, how)
+        finally:
+            self.adapter.send(ws.address, messages.GO_ON)
+
+    async def _end(self, state: NannyState, signature: str, how: str) -> None:
+        ws, since = state.worker, tuple(state.stirred or ()) if how == "is still" else None
         with self.adapter.innocent([ts for ts in ws.processing if not self.tasks.side(ts)]):
-            if not reachable:  # its nanny has suspended it, and is told to end it when it next asks
+            if how == "is cut off":  # its nanny has suspended it, and is told to end it when it next asks
                 message = "its lease has run out, so its writes start over elsewhere"
-            elif await self.adapter.ask(
-                state.address, nanny.FENCE, pid=ws.pid, since=tuple(state.stirred or ())
-            ):
-                message = "ended by its nanny, so that its writes can start over"
+            elif await self.adapter.ask(state.address, nanny.FENCE, pid=ws.pid, since=since):
+                message = (
+                    f"ended by its nanny, so that {'its writes' if since else 'what hangs'} can start over"
+                )
             else:
                 return
             self.history.totals["fenced_workers"] += 1
             self.history.note(ws.address, message)
-            self._signatures += (agent.signature,)
+            self._signatures += (signature,)
             await self.adapter.remove_worker(ws)

@@ -50,7 +50,10 @@ class Losses(Part):
         ]
 
     def bill(self, ws: WorkerState, gone: Collection[WorkerState]) -> Bill:
-        """For the end of `ws`, were the workers that are `gone` never to come back."""
+        """For the end of `ws`, were the workers that are `gone` never to come back.
+
+        One that still answers is to hand over all that it alone has.
+        """
         bill = Bill()
         bill.obstacle = (
             ("its worker holds an actor" if ws.actors else "")
@@ -93,6 +96,9 @@ class Losses(Part):
                 continue
             side = self.tasks.side(ts)
             verdicts = [v for e in self.extensions if (v := e.survives(ts, gone)) is not None]
+            if self.profiles.answers(ws.address) and not (side or verdicts):
+                bill.to_save.append(ts)
+                continue
             if not (
                 all(verdicts)
                 if verdicts

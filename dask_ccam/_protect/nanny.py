@@ -112,12 +112,15 @@ class NannyAgent(NannyPlugin):
                 return monotonic(), sum(process.cpu_times()[:2]), sum(process.num_ctx_switches())
         return None
 
-    async def _fence(self, pid: int, since: tuple[float, float, int]) -> bool:
+    async def _fence(self, pid: int, since: tuple[float, float, int] | None) -> bool:
         """End the worker, unless it has stirred `since` or stands still only for want of a renewal."""
         process, now = self._process(pid), self._activity(pid)
-        if self._suspended or not (process and now and policy.is_still(Activity(*since), Activity(*now))):
+        if self._suspended or not (process and now):
             return False
-        logger.warning("Ending worker %s: it is silent in the middle of a write", self._nanny.worker_address)
+        if since and not policy.is_still(Activity(*since), Activity(*now)):
+            return False
+        why = "it is silent in the middle of a write" if since else "its tasks hang"
+        logger.warning("Ending worker %s: %s", self._nanny.worker_address, why)
         await end(process)
         return True
 

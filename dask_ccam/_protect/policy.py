@@ -30,6 +30,12 @@ def longest_excuse(usual_seconds: float) -> float:
     return max(tuning.GIL_EXCUSE, tuning.OVERDUE_FACTOR * usual_seconds)
 
 
+def is_hung(waited: float, longest: float, fence_after: float, ends: int) -> bool:
+    """Whether a write is worth its worker. Each end doubles the patience, so a long write gets done."""
+    stuck = max(fence_after, tuning.OVERDUE_FLOOR + tuning.OVERDUE_FACTOR * longest)
+    return waited > stuck * 2.0 ** min(ends, 30)
+
+
 def lease_seconds(fence_after: float, workers: int) -> float:
     return max(fence_after, tuning.MIN_LEASE, tuning.RENEWALS * workers / tuning.RENEWALS_PER_SECOND)
 

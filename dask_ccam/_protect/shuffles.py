@@ -7,15 +7,16 @@ once the shuffle has restarted they get second copies like any other result.
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from distributed.scheduler import TaskState, WorkerState
 
 from dask_ccam import _tuning as tuning
 from dask_ccam._clock import monotonic
 from dask_ccam._compat.scheduler import UNFINISHED, has_run
-from dask_ccam._compat.shuffle import ActiveShuffle, ShuffleAdapter, is_barrier, keeps_shards
+from dask_ccam._compat.shuffle import ActiveShuffle, ShuffleAdapter, barriers_of, is_barrier, keeps_shards
 from dask_ccam._protect import policy
 from dask_ccam._protect.errands import Errands
 from dask_ccam._protocol import messages
@@ -27,7 +28,16 @@ from dask_ccam._scheduler.rescue.rescuer import Rescuer
 from dask_ccam._scheduler.rescue.waits import Waits
 from dask_ccam._scheduler.tasks import Note
 
-AGAIN = "its inputs are being computed again"
+CANNOT = "the shuffle cannot restart"  # how an obstacle starts that will not pass
+AGAIN = "the shuffle's inputs are being computed again"
+
+
+class KeptError(NamedTuple):
+    """Of a task that has met a full disk. A restart makes it void."""
+
+    run_id: int | None
+    since: float
+    report: Callable[[], None]
 
 
 @dataclass(slots=True)
@@ -40,6 +50,13 @@ class ShuffleTimes:
 
 
 _TIMES = Note[ShuffleTimes]()
+
+
+def _is_bound_to(output: TaskState, ws: WorkerState) -> bool:
+    """Dask sends nothing to a paused worker, so such an output waits on the scheduler."""
+    return output.processing_on is ws or (
+        output.state == "no-worker" and output.worker_restrictions == {ws.address}
+    )
 
 
 @dataclass(eq=False)
@@ -56,12 +73,22 @@ class Shuffles(Part, Extension):
             self._is_protected,
             lambda barrier: self.boundary.call(self._receivers, barrier),
             lambda failed, barriers: self.boundary.call(self._start_over, failed, barriers),
+            lambda failed, report: self.boundary.call(self._keep_back, failed, report),
         )
+        self._errors: dict[TaskState, KeptError] = {}
         self._next_attempt = 0.0
         self._obstacles: dict[WorkerState, str] = {}
 
     def close(self) -> None:
+        self.stand_down()
         self._dask.close()
+
+    def stand_down(self) -> None:
+        while self._errors:
+            self._errors.popitem()[1].report()
+
+    def leftovers(self) -> list[object]:
+        return [*self._errors]
 
     def _is_protected(self, ts: TaskState) -> bool:
         record = self.tasks.peek(ts)
@@ -72,17 +99,42 @@ class Shuffles(Part, Extension):
         times.started, times.transferred = monotonic(), None
         workers = self.scheduler.workers
         allowed = [workers[w] for w in barrier.worker_restrictions or workers if w in workers]
-        speeds = {ws.address: self._speed(ws) for ws in allowed if ws not in self.adapter.sidelined}
+        able = (ws for ws in allowed if ws not in self.adapter.sidelined)
+        speeds = {ws.address: min(self._speed(ws), self.profiles.workers[ws.address].speed) for ws in able}
         return None if self.agents.alike or not speeds else policy.output_slots(speeds)
 
     def _times(self, barrier: TaskState) -> ShuffleTimes:
         return self.tasks.record(barrier).notes.setdefault(_TIMES, ShuffleTimes(monotonic()))
 
     def _speed(self, ws: WorkerState) -> float:
+        """At moving shards, for which a worker whose own tasks are stuck may do well enough."""
         profile = self.profiles.workers[ws.address]
-        if profile.state == "unresponsive":
+        if profile.state in ("unresponsive", "paused") or self._is_full(ws):
             return 0.0
-        return min(profile.speed, self.costs.link(ws) / self.costs.bandwidth)
+        return min(profile.vigour, self.costs.link(ws) / self.costs.bandwidth)
+
+    def _is_full(self, ws: WorkerState) -> bool:
+        return monotonic() < self.agents.states[ws.address].disk_full_until
+
+    def _keep_back(self, ts: TaskState, report: Callable[[], None]) -> bool:
+        barriers = barriers_of(ts)
+        if not barriers or not all(map(self._is_protected, barriers)):
+            return False
+        if any(self._times(barrier).restarts >= tuning.MAX_MISHAPS for barrier in barriers):
+            return False
+        self._errors[ts] = KeptError(ts.run_id, monotonic(), report)
+        return True
+
+    def _review_errors(self, active: list[ActiveShuffle]) -> None:
+        """Report those that no restart will spare the user."""
+        full = filter(self._is_full, self.adapter.sidelined)
+        to_shed = {ws.address for ws in full if not self._obstacles.get(ws, "").startswith(CANNOT)}
+        restarting = {shuffle.barrier for shuffle in active if not to_shed.isdisjoint(shuffle.receivers)}
+        for ts, error in list(self._errors.items()):
+            if not ts.processing_on or ts.run_id != error.run_id:
+                del self._errors[ts]
+            elif monotonic() > error.since + tuning.LAPSE and not restarting & barriers_of(ts):
+                self._errors.pop(ts).report()
 
     def can_unpack(self, barrier: TaskState) -> bool:
         if not (self._is_protected(barrier) and keeps_shards(barrier)):
@@ -110,6 +162,14 @@ class Shuffles(Part, Extension):
             ):
                 times.transferred = monotonic()
         self._obstacles = {ws: why for ws, why in self._obstacles.items() if ws in self.adapter.sidelined}
+        self.waits.keep_shuffles(
+            (shuffle.barrier, ws, why)
+            for ws, why in self._obstacles.items()
+            for shuffle in active
+            if ws.address in shuffle.receivers and shuffle.barrier.state in UNFINISHED
+        )
+        if self._errors:
+            self._review_errors(active)
         for ws in self.adapter.sidelined:
             if ws.address in self.profiles.workers and self._relieve(ws, active, ws in evicted):
                 return
@@ -162,7 +222,7 @@ class Shuffles(Part, Extension):
         if evicted and ws.address in shuffle.participants:
             return True
         if barrier.state == "memory":
-            unpacking = any(ts in ws.processing for ts in barrier.dependents)
+            unpacking = any(_is_bound_to(ts, ws) for ts in barrier.dependents)
             lost = not speed and self.adapter.stranded(barrier)
             return lost or (unpacking and ws.address in shuffle.receivers)
         if speed:
@@ -200,19 +260,24 @@ class Shuffles(Part, Extension):
         outputs = {ts for barrier in barriers for ts in barrier.dependents}
         transfers = [ts for barrier in barriers for ts in barrier.dependencies]
         for ts in outputs:
-            if ts is ended or not ts.processing_on or self.tasks.record(ts).awaits_permit:
+            if (
+                ts is ended
+                or ts in self._errors
+                or not ts.processing_on
+                or self.tasks.record(ts).awaits_permit
+            ):
                 continue
             # What comes of such a first attempt counts, unless another is shown to be harmless.
             withdrawable = ts.processing_on is ws and not speed and self._can_withdraw(ts)
             if not (withdrawable or self.hazards.is_harmless(ts)):
                 return f"a restart would cut {ts.key} short"
         if not all(map(keeps_shards, barriers)) and any(map(self.adapter.stranded, outputs)):
-            return "the shuffle keeps its shards in memory, so its outputs cannot be copied"
+            return f"{CANNOT}: it keeps its shards in memory, so its outputs cannot be copied"
         redo = self.costs.redo(transfers, through_shuffles=True)
-        why = redo.reason if isinstance(redo, Hazard) else self._vet(transfers, any(map(has_run, outputs)))
         if isinstance(redo, Hazard):
             self._next_attempt = monotonic() + tuning.RECONSIDER
-        return why and f"the shuffle cannot restart: {why}"
+            return f"{CANNOT}: {redo.reason}"
+        return self._vet(transfers, any(map(has_run, outputs)))
 
     def _can_withdraw(self, ts: TaskState) -> bool:
         hazard = self.hazards.of(ts)
@@ -230,7 +295,7 @@ class Shuffles(Part, Extension):
         for ts in self.costs.lineage(transfers, stop=lambda ts: is_doubtful(ts) and not sends_shards(ts)):
             name = self.hazards.identity(ts).unknown
             if partly_read and any(map(self.hazards.has_differed, (ts, *ts.dependencies))):
-                return f"an input of {ts.key} has come out differently, and some outputs have been read"
+                return f"{CANNOT}: an input of {ts.key} has come out differently, and some outputs are read"
             for dep in filter(self.errands.is_kept, ts.dependencies):
                 self.errands.keep(dep)
                 obstacle = obstacle if self.adapter.available(dep) else AGAIN
@@ -240,7 +305,7 @@ class Shuffles(Part, Extension):
                 self.errands.keep(ts)
                 obstacle = AGAIN
             elif partly_read and name:
-                return f"{name} cannot be shown to give the same rows again, and some outputs have been read"
+                return f"{CANNOT}: {name} may not give the same rows again, and some outputs are read"
             elif not self.errands.prove(ts):
                 obstacle = f"{name} is being tried under confinement"
         return obstacle
@@ -259,7 +324,7 @@ class Shuffles(Part, Extension):
         self._restart(barriers, f"worker {ws.address} is a straggler")
         self.adapter.redo([barrier for barrier in barriers if barrier.state == "memory"])
         # Shards on their way to it would hold a sender's thread and buffer for as long as it is silent.
-        if not (self._speed(ws) or ws.actors):
+        if not (self.profiles.answers(ws.address) or ws.actors):
             for peer in peers - {ws.address}:
                 if (agent := self.agents.states.get(peer)) and agent.hired:
                     self.adapter.send(peer, messages.HANG_UP, peer=ws.address)

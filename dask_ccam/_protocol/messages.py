@@ -6,6 +6,8 @@ from typing import Any, Literal, NotRequired, TypedDict
 
 from dask.typing import Key
 
+from dask_ccam import _tuning as tuning
+
 NAME = "ccam"
 
 # Stream operations to a worker
@@ -15,6 +17,8 @@ HANG_UP = "ccam-hang-up"
 DISMISS = "ccam-dismiss"
 TELL = "ccam-tell"  # a running task something, by way of its `Listener`
 MAKE_ROOM = "ccam-make-room"  # for second copies and trials, if every thread is taken
+LOST = "ccam-lost"  # an attempt has, so it need not keep its slot
+GO_ON = "ccam-go-on"  # after HALT
 # Stream operations to the scheduler
 PULSE = "ccam-pulse"
 ADOPTED = "ccam-adopted"
@@ -22,7 +26,8 @@ SPOILED = "ccam-spoiled"
 # Requests to the scheduler
 REPORT = "ccam_report"
 ALIVE = "ccam_alive"  # on a connection of its own
-PERMIT = "ccam_permit"  # to start
+PERMIT = "ccam_permit"  # to start, or to go on to a write
+FAILED = "ccam_failed"  # is its error to be kept back?
 EFFECT = "ccam_effect"  # may it go on to have one?
 OFFER = "ccam_offer"  # may a second copy's result be filed?
 WITNESSED = "ccam_witnessed"
@@ -31,8 +36,11 @@ TAKE_DIGESTS = "ccam_take_digests"
 # Requests to a worker
 AWAIT_END = "ccam_await_end"
 DIGEST = "ccam_digest"
+STACKS = "ccam_stacks"
+HALT = "ccam_halt"  # start no task
 
 LEASE = 5.0  # seconds of pulses that one LISTEN buys
+REPEATING = "ccam-rescue"  # the kind of work of a copy or a trial, whose CPU time says nothing of its task
 ANY_WORK = ""  # the kind of work of a probe, or of a process that stalled as a whole
 
 
@@ -43,6 +51,7 @@ class Orders(TypedDict, total=False):
     parts: list[Key]  # the result is a list, whose items are filed under these keys instead
     offer: bool  # ask before filing it
     ask: bool  # for a permit, just before starting
+    announce: bool  # and for another, between the user's code and the write
     gate: Literal["first", "each"]  # ask before these of the effects that Python can see
     confine: Literal["whole", "unpacking", "trial"]  # a trial stops short of the task's write
     lasting: list[Key]  # inputs that a confined run must not change
@@ -72,9 +81,18 @@ class Pulse(TypedDict):
     cpu: float
     lag: float  # how late its event loop was for this pulse
     busy: float  # thread seconds spent in tasks
-    kind: str  # the prefix of the task that ran longest
+    kind: str  # the prefix of the task that ran longest, or REPEATING if any was
     running: list[tuple[Key, float]]  # with the seconds so far
     cancelled: list[tuple[Key, float]]  # the same for cancelled tasks that still hold a thread
-    strangers: NotRequired[list[Key]]  # those of both kinds that came without orders
+    aside: NotRequired[list[tuple[Key, float]]]  # and for those that have given up their slots
+    lost: NotRequired[list[float]]  # the seconds so far of all that have lost to a copy
+    strangers: NotRequired[list[Key]]  # those of any kind that came without orders
+    unreachable: NotRequired[list[str]]  # the senders of transfers that have failed
+    disk_full: NotRequired[bool]  # a shuffle has found it so
     transfers: list[tuple[str, float, float, bool]]  # sender, bytes, seconds, finished
     statuses: NotRequired[list[tuple[Key, Any]]]  # of the running tasks that have a `Listener`
+
+
+def most_lost(threads: int) -> int:
+    """How many attempts that have lost may give up their slots on one worker."""
+    return tuning.MAX_LOST * max(threads, 2)

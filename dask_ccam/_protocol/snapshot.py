@@ -8,7 +8,7 @@ from typing import Any, Literal, NotRequired, TypedDict, cast, get_type_hints
 
 from dask_ccam._clock import time
 
-WorkerState = Literal["healthy", "slow", "unresponsive"]
+WorkerState = Literal["healthy", "slow", "failing", "paused", "unresponsive"]
 SpanKind = Literal["plain", "parity", "decode", "cancelled", "rescued", "other"]
 
 
@@ -88,13 +88,14 @@ class ResidentRow(TypedDict):
 
 
 class WaitRow(TypedDict):
-    """A task that a straggler holds up, and that the plugin may not run elsewhere."""
+    """A task that is overdue or that a straggler holds up, and that the plugin may not run elsewhere."""
 
     task: str
     worker: str  # address
     since: float
     reason: str
     remedy: str  # what the user could change, or ""
+    stack: NotRequired[list[str]]  # where it is, the innermost call last, if its worker can say
 
 
 class Event(TypedDict):

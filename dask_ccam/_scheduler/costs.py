@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Collection, Hashable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import replace
 
 from distributed.scheduler import TaskState, WorkerState
 
 from dask_ccam import _tuning as tuning
+from dask_ccam._clock import monotonic
 from dask_ccam._compat.scheduler import UNFINISHED, SchedulerAdapter
 from dask_ccam._protocol.marks import Mark
 from dask_ccam._scheduler.effects.hazards import Hazards
 from dask_ccam._scheduler.effects.policy import SHUFFLE, Hazard
+from dask_ccam._scheduler.health.durations import Estimate, Work
 from dask_ccam._scheduler.health.profiles import Profiles
 from dask_ccam._scheduler.tasks import mark_of
 
@@ -20,8 +22,14 @@ _ERRED = Hazard("fixed", "it has failed")
 _TOO_DEEP = Hazard("fixed", f"making it again takes over {tuning.MAX_LINEAGE} tasks")
 
 
-def _size_class(mark: Mark) -> Hashable:
-    return mark.role, mark.terms.dtype.char, int(math.log(mark.flops + 1, 4))
+def _among_all_jobs(mark: Mark) -> Work:
+    return Work(
+        (mark.role, mark.terms.dtype.char, int(math.log(mark.flops + 1, 4))), mark.flops, counted=True
+    )
+
+
+def _within_its_job(mark: Mark) -> Work:
+    return Work((mark.terms.token, mark.role), mark.flops, counted=mark.flops > 0)
 
 
 class Costs:
@@ -31,19 +39,31 @@ class Costs:
         self._hazards = hazards
         self._adapter = adapter
         self._profiles = profiles
-        self._rates: dict[Hashable, float] = {}
 
-    def learn(self, mark: Mark, seconds: float) -> None:
-        if mark.flops > 0 and seconds > tuning.LATENCY:
-            rate = mark.flops / seconds
-            self._rates[_size_class(mark)] = (self._rates.get(_size_class(mark), rate) + rate) / 2
+    def work(self, ts: TaskState) -> Work:
+        if mark := mark_of(ts):
+            return _within_its_job(mark)
+        return Work(ts.group.name, sum([dep.nbytes for dep in ts.dependencies]))
+
+    def estimate(self, ts: TaskState) -> Estimate | None:
+        """None until one of the task's like has finished."""
+        return self._profiles.durations.estimate(self.work(ts))
+
+    def learn(self, ts: TaskState, worker: str, seconds: float, own_fault: bool) -> None:
+        profile, mark = self._profiles.workers[worker], mark_of(ts)
+        self._profiles.record_work(monotonic(), worker, self.work(ts), seconds, own_fault)
+        if mark and mark.flops > 0 and seconds > tuning.LATENCY and profile.state == "healthy":
+            self._profiles.durations.record(_among_all_jobs(mark), seconds * profile.speed)
 
     def mark_seconds(self, mark: Mark) -> float:
-        return tuning.LATENCY + mark.flops / self._rates.get(_size_class(mark), tuning.FIRST_GUESS_FLOPS)
+        works = (_within_its_job(mark), _among_all_jobs(mark)) if mark.flops > 0 else ()
+        estimate = next(filter(None, map(self._profiles.durations.estimate, works)), None)
+        return tuning.LATENCY + (estimate.usual if estimate else mark.flops / tuning.FIRST_GUESS_FLOPS)
 
     def seconds(self, ts: TaskState) -> float:
-        mark = mark_of(ts)
-        return self.mark_seconds(mark) if mark else self._adapter.usual_seconds(ts)
+        if mark := mark_of(ts):
+            return self.mark_seconds(mark)
+        return estimate.usual if (estimate := self.estimate(ts)) else self._adapter.usual_seconds(ts)
 
     @property
     def bandwidth(self) -> float:
@@ -53,7 +73,7 @@ class Costs:
         if slow := self._profiles.links.slow.get(ws.address):
             return slow.likely_bandwidth
         profile = self._profiles.workers.get(ws.address)
-        return self.bandwidth * (profile.speed if profile else 1.0)
+        return self.bandwidth * (profile.vigour if profile else 1.0)
 
     def fetch_seconds(self, dep: TaskState, link: float = math.inf) -> float:
         """To move a result from its best holder, over a `link` of so many bytes a second."""
@@ -95,7 +115,7 @@ class Costs:
                 if task in first:
                     return hazard
                 # What only a slow worker holds can still be fetched from it.
-                if all(self._profiles.state(ws.address) != "slow" for ws in task.who_has or ()):
+                if not any(self._profiles.answers(ws.address) for ws in task.who_has or ()):
                     return replace(hazard, reason=f"it needs {task.key} again, and {hazard.reason}")
                 seconds += self.fetch_seconds(task)
                 continue

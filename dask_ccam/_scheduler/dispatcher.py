@@ -13,7 +13,14 @@ from distributed.scheduler import TaskState
 from dask_ccam import _tuning as tuning
 from dask_ccam._clock import monotonic
 from dask_ccam._compat.holds import Hold
-from dask_ccam._compat.scheduler import QUEUE, UNFINISHED, Placement, failure_from, has_run
+from dask_ccam._compat.scheduler import (
+    QUEUE,
+    UNFINISHED,
+    Placement,
+    came_from_its_worker,
+    failure_from,
+    has_run,
+)
 from dask_ccam._protocol import messages
 from dask_ccam._protocol.messages import Findings, Orders
 from dask_ccam._scheduler.effects.permits import Permits
@@ -23,8 +30,12 @@ from dask_ccam._scheduler.observer import Interval, Observer, computing
 from dask_ccam._scheduler.part import Part
 from dask_ccam._scheduler.placement.placer import Placer
 from dask_ccam._scheduler.race.races import Races
+from dask_ccam._scheduler.rescue.comebacks import Comebacks
+from dask_ccam._scheduler.rescue.copies import Copies
+from dask_ccam._scheduler.rescue.late import LateTasks
 from dask_ccam._scheduler.rescue.rescuer import Rescuer
 from dask_ccam._scheduler.rescue.routes import Routes
+from dask_ccam._scheduler.rescue.stacks import Stacks
 from dask_ccam._scheduler.rescue.versions import Versions
 from dask_ccam._scheduler.tasks import Submission, TaskAttempt, TaskRecord
 
@@ -36,7 +47,11 @@ class Dispatcher(Part):
     races: Races
     placer: Placer
     observer: Observer
+    copies: Copies
     rescuer: Rescuer
+    late: LateTasks
+    comebacks: Comebacks
+    stacks: Stacks
     routes: Routes
     versions: Versions
     permits: Permits
@@ -101,7 +116,7 @@ class Dispatcher(Part):
         home = self.scheduler.workers.get(record.side.home) if record.side and record.side.home else None
         if home in self.adapter.sidelined and self.profiles.state(home.address) == "unresponsive":
             return Hold.HOME
-        if self.rescuer.is_being_replaced(ts):
+        if self.copies.is_being_replaced(ts):
             return Hold.COPY
         if self.permits.must_wait(ts):
             return Hold.EARLIER
@@ -173,8 +188,8 @@ class Dispatcher(Part):
             self.side.transition(key, record, start, finish)
         if finish != "processing" and self.races.of(ts):
             self.races.transition(ts, record)
-        if finish != "processing" and ts in self.rescuer.copies:
-            self.defer(partial(self.rescuer.reconsider, ts))
+        if finish != "processing" and ts in self.copies.running:
+            self.defer(partial(self.copies.reconsider, ts))
         if finish == "forgotten":
             self.tasks.forget(ts)
 
@@ -215,7 +230,9 @@ class Dispatcher(Part):
         self.permits.left_worker(ts, record, details.get("stimulus_id", ""))
         if span:
             return
-        record.hit |= self.rescuer.overtaken(ts)
+        if came_from_its_worker(details.get("stimulus_id", "")):
+            record.avoid |= {worker}
+        record.hit |= self.copies.overtaken(ts)
         self.observer.interrupted(ts, record, worker)
         if worker not in self.scheduler.workers:
             if record.side:
@@ -259,12 +276,20 @@ class Dispatcher(Part):
             if race and race.credit(task, key):  # it has read the whole group, by way of parity
                 inputs = {ts for key in race.inputs if (ts := self.scheduler.tasks.get(key))}
             else:
-                self.rescuer.credit(task, target)
+                self.copies.credit(task, target)
             self._accept(target, record, findings)
             record.seen_made |= first
             if not record.side:
                 self.versions.adopted(target, findings.get("digest"))
                 self.versions.read(target, record.submission, inputs)
+
+    def spoiled(self, worker: str, key: Key, run_id: int, reason: str, final: bool, raised: bool) -> None:
+        # A suspect's mishap says nothing of the task.
+        trial = worker in self.comebacks.trials and self.comebacks.trials[worker].key == key
+        if final or not trial:
+            self.repeats.spoiled(worker, key, run_id, reason, final)
+        if trial:
+            self.comebacks.spoiled(worker, raised)
 
     def worker_removed(self, address: str) -> None:
         self.history.note(address, "left the cluster")
@@ -288,6 +313,7 @@ class Dispatcher(Part):
             extension.tick()
         if not self.busy:
             self.rescuer.clear()
+            self.comebacks.clear()
             self.races.review_all()
             self.adapter.retire_owner()
         elif now >= self._next_review or before != self.adapter.sidelined:
@@ -301,6 +327,9 @@ class Dispatcher(Part):
             self.races.review_all()
             adapter.redo([ts for ts, record in active.items() if record.urgent and ts.state == "queued"])
         self.rescuer.review(self.routes.gathered)
+        self.late.review()
+        self.comebacks.review()
+        self.stacks.review()
         self.adapter.retry_held(self.adapter.holds.polled())
         # A queued task may have gone to the worker that has its inputs, and left the free slot open.
         adapter.fill_slots()
@@ -316,11 +345,12 @@ class Dispatcher(Part):
                 extension.stand_down()
             self.races.clear()
             self.rescuer.clear()
+            self.comebacks.clear()
         finally:
             self.adapter.retry_all_held()
 
     def leftovers(self) -> list[object]:
         return [
-            *self.tasks.records, *self.races, *self.placer.load, *self.rescuer.copies,
+            *self.tasks.records, *self.races, *self.placer.load, *self.copies.running,
             *self.adapter.holds.reasons, *self._victims, *self.routes.gathered, *self.permits.earlier,
         ]  # fmt: skip

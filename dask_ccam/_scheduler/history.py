@@ -16,7 +16,7 @@ class History:
     def __init__(self) -> None:
         self.totals: Counter[str] = Counter()
         self.groups: deque[GroupRow] = deque(maxlen=tuning.HISTORY)
-        self._useful = self._redundant = 0.0
+        self.useful_seconds = self._redundant = 0.0
         self._departed: dict[str, str] = {}
         self._timeline: deque[Span] = deque(maxlen=tuning.LONG_HISTORY)
         self._events: deque[Event] = deque(maxlen=tuning.HISTORY)
@@ -29,7 +29,7 @@ class History:
             Span(worker=worker, task=str(task), kind=kind, start=start, stop=stop, running=False)
         )
         if kind in ("plain", "other"):
-            self._useful += stop - start
+            self.useful_seconds += stop - start
         else:
             self._redundant += stop - start
 
@@ -41,7 +41,7 @@ class History:
     def snapshot(self, workers: dict[str, WorkerRow], running: list[Span]) -> Snapshot:
         result = snapshot.empty()
         result.update(self.totals)  # type: ignore[typeddict-item]
-        result["useful_seconds"] = self._useful
+        result["useful_seconds"] = self.useful_seconds
         result["redundant_seconds"] = self._redundant
         result["departed"] = dict(self._departed)
         result["groups"] = [row.copy() for row in self.groups]

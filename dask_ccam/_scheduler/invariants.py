@@ -13,7 +13,7 @@ from dask_ccam._scheduler.health.agents import Agents
 from dask_ccam._scheduler.health.profiles import Profiles
 from dask_ccam._scheduler.placement.placer import Placer
 from dask_ccam._scheduler.race.races import Races
-from dask_ccam._scheduler.rescue.rescuer import Rescuer
+from dask_ccam._scheduler.rescue.copies import Copies
 from dask_ccam._scheduler.tasks import TrackedTasks
 
 
@@ -60,15 +60,19 @@ def check_holds(adapter: SchedulerAdapter, tasks: TrackedTasks, races: Races) ->
         assert group.states["no-worker"] == lacking[group], f"the dashboard miscounts {group}"
 
 
-def check_side_tasks(scheduler: Scheduler, tasks: TrackedTasks, rescuer: Rescuer, races: Races) -> None:
+def check_side_tasks(scheduler: Scheduler, tasks: TrackedTasks, copies: Copies, races: Races) -> None:
     def is_wanted(ts: TaskState) -> bool:
         return bool((side := tasks.side(ts)) and side.wanted)
 
     for ts in scheduler.clients[OWNER].wants_what if OWNER in scheduler.clients else ():
         assert is_wanted(ts), f"{ts} is kept for nobody"
-    for ts, copy in rescuer.copies.items():
-        if task := scheduler.tasks.get(copy.key):
-            assert is_wanted(task) and tasks.records[task].adopt_as == ts.key, f"{task} is no copy of {ts}"
+    for ts, youngest in copies.running.items():
+        for copy in filter(None, (youngest, youngest.elder)):
+            if task := scheduler.tasks.get(copy.key):
+                target = None if copy.trial else ts.key
+                assert is_wanted(task) and tasks.records[task].adopt_as == target, (
+                    f"{task} is no copy of {ts}"
+                )
     running = set(races)
     for ts, record in tasks.records.items():
         if race := races.of(ts):

@@ -13,6 +13,7 @@ from dask_ccam._protocol.snapshot import Span, SpanKind
 from dask_ccam._scheduler.health.frequency import StragglerRate
 from dask_ccam._scheduler.part import Part
 from dask_ccam._scheduler.race.races import RACE
+from dask_ccam._scheduler.rescue.copies import Copies
 from dask_ccam._scheduler.tasks import TaskRecord
 
 _KINDS: dict[str, SpanKind] = {"encode": "parity", "parity": "parity", "decode": "decode", "help": "rescued"}
@@ -33,6 +34,7 @@ class Observer(Part):
     """Learns from each tracked task as it leaves its worker."""
 
     straggler_rate: StragglerRate
+    copies: Copies
 
     def _kind(self, ts: TaskState, record: TaskRecord) -> SpanKind:
         side, running = record.side, record.notes.get(RACE)
@@ -49,12 +51,13 @@ class Observer(Part):
     def finished(self, ts: TaskState, record: TaskRecord, worker: str, span: Interval, steered: bool) -> None:
         mark, seconds = record.mark, span[1] - span[0]
         self.history.add_span(worker, ts.key, self._kind(ts, record), *span)
-        if mark and not steered and worker in self.profiles.workers:
-            self.profiles.record_throughput(
-                monotonic(), worker, (mark.terms.token, mark.role), mark.flops, seconds
-            )
-            if not record.hit:
-                self.costs.learn(mark, seconds * self.profiles.workers[worker].speed)
+        # The plugin's own tasks are no user's like, and a confined run takes longer.
+        if (
+            (mark or not (record.side or record.is_repeating))
+            and not steered
+            and worker in self.profiles.workers
+        ):
+            self.costs.learn(ts, worker, seconds, own_fault=self.copies.may_be_long_by_nature(ts))
         self._learn_rate(record, record.hit)
 
     def interrupted(self, ts: TaskState, record: TaskRecord, worker: str) -> None:

@@ -32,9 +32,12 @@ from dask_ccam._scheduler.history import History
 from dask_ccam._scheduler.observer import Observer
 from dask_ccam._scheduler.placement.placer import Placer
 from dask_ccam._scheduler.race.races import Races
-from dask_ccam._scheduler.rescue.overdue import OverdueTasks
+from dask_ccam._scheduler.rescue.comebacks import Comebacks
+from dask_ccam._scheduler.rescue.copies import Copies
+from dask_ccam._scheduler.rescue.late import LateTasks
 from dask_ccam._scheduler.rescue.rescuer import Rescuer
 from dask_ccam._scheduler.rescue.routes import Routes
+from dask_ccam._scheduler.rescue.stacks import Stacks
 from dask_ccam._scheduler.rescue.versions import Versions
 from dask_ccam._scheduler.rescue.waits import Waits
 from dask_ccam._scheduler.side import SideTasks
@@ -77,19 +80,20 @@ class StragglerPlugin(SchedulerPlugin):
         self.waits = waits = Waits()
         self.races = races = Races(*basics)
         self.placer = placer = Placer(*basics, races)
-        self.observer = observer = Observer(*basics, rate)
         self.repeats = repeats = Repeats(adapter, tasks, side, hazards)
         self.permits = permits = Permits(adapter, tasks, hazards, repeats, agents, boundary, self.extensions)
         self.versions = versions = Versions(*basics, races)
         self.routes = routes = Routes(*basics, versions)
-        self.rescuer = rescuer = Rescuer(
-            *basics, permits, versions, waits, placer, OverdueTasks(*basics, rate)
-        )
+        self.copies = copies = Copies(*basics, permits, versions)
+        self.observer = observer = Observer(*basics, rate, copies)
+        self.rescuer = rescuer = Rescuer(*basics, permits, waits, placer, copies)
+        late, stacks = LateTasks(*basics, rate, placer, copies, waits), Stacks(*basics, waits)
         for feature in features:
             self.extensions += feature(self)
         self._dispatcher = Dispatcher(
-            *basics, races, placer, observer, rescuer, routes, versions, permits, repeats
-        )
+            *basics, races, placer, observer, copies, rescuer, late, Comebacks(*basics), stacks,
+            routes, versions, permits, repeats,
+        )  # fmt: skip
         agents.modules = [module for each in self.extensions for module in each.worker_modules]
 
     def extension(self, kind: type[E]) -> E:
@@ -120,7 +124,7 @@ class StragglerPlugin(SchedulerPlugin):
         # These stay for good: an unknown message would close the stream of the worker that sent it.
         scheduler.stream_handlers[messages.PULSE] = guarded(self.agents.pulse)
         scheduler.stream_handlers[messages.ADOPTED] = self._adopted
-        scheduler.stream_handlers[messages.SPOILED] = guarded(self.repeats.spoiled)
+        scheduler.stream_handlers[messages.SPOILED] = guarded(self._dispatcher.spoiled)
         scheduler.add_plugin(self, name=self.name)
         for address in scheduler.workers:
             self.add_worker(scheduler, address)
@@ -175,7 +179,7 @@ class StragglerPlugin(SchedulerPlugin):
             invariants.check_records(self.scheduler, self.tasks)
             invariants.check_attempts(self.scheduler, self.tasks, self.permits, self.placer)
             invariants.check_holds(self.adapter, self.tasks, self.races)
-            invariants.check_side_tasks(self.scheduler, self.tasks, self.rescuer, self.races)
+            invariants.check_side_tasks(self.scheduler, self.tasks, self.copies, self.races)
             invariants.check_workers(self.adapter, self.agents, self.profiles)
 
     def _wake(self, delay: float) -> None:
@@ -206,7 +210,7 @@ class StragglerPlugin(SchedulerPlugin):
 
     def _offer(self, worker: str, source: Key, digest: int | None) -> bool:
         self.boundary.flush()
-        return bool(self.boundary.call(self.rescuer.offer, source, digest))
+        return bool(self.boundary.call(self.copies.offer, source, digest))
 
     def _adopted(self, worker: str, source: Key, filed: list[tuple[Key, dict[str, Any] | None]]) -> None:
         self.boundary.flush()  # what came before this message may have made the value unwanted

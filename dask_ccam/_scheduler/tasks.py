@@ -19,6 +19,7 @@ OnDone = Callable[[Key, bool], None]
 
 AttemptState = Literal[
     "asking",  # it has yet to get its permit, so it has surely not started
+    "preparing",  # it has that for the user's code, and has yet to get one for the write that follows
     "free",  # it has its permit or needs none, so it may have started
     "repeating",  # it runs a task again for the plugin's sake alone
     "confined",  # it does that in a fork, where it can have no effect
@@ -87,6 +88,7 @@ class TaskAttempt:
     id: int
     watched: bool  # by an agent, which carries out its orders
     state: AttemptState = "free"
+    announces: bool = False  # its write
 
 
 @dataclass(eq=False, slots=True)
@@ -104,6 +106,7 @@ class TaskRecord:
     queues: bool = False  # it waits on the scheduler for a free thread
     urgent: bool = False  # a second copy waits for it, so it skips the queue
     destination: WorkerState | None = None  # for when it is next placed
+    avoid: frozenset[str] = frozenset()  # workers on which it has failed, or has been overtaken
     # Effects
     identity: Identity | None = None
     has_started: bool = False  # some attempt that was not confined may have
@@ -127,6 +130,10 @@ class TaskRecord:
     @property
     def awaits_permit(self) -> bool:
         return self.attempt is not None and self.attempt.state == "asking"
+
+    @property
+    def is_preparing(self) -> bool:
+        return self.attempt is not None and self.attempt.state == "preparing"
 
     @property
     def is_repeating(self) -> bool:

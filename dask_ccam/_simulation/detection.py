@@ -52,7 +52,7 @@ class WorkerMonitor:
     @property
     def bandwidth(self) -> float:
         link = self._profiles.links.slow.get(WORKER)
-        return link.likely_bandwidth if link else self._bandwidth * self.profile.speed
+        return link.likely_bandwidth if link else self._bandwidth * self.profile.vigour
 
     def _is_settled(self, pulse: SimulatedPulse) -> bool:
         quiet = pulse.cpu_rate and not pulse.working and not pulse.read

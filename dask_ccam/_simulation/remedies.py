@@ -125,7 +125,9 @@ class RescueRemedy:
             silent_pulses = monitor.profile.silence / detector.interval if monitor else 0.0
             stuck = rescue.overdue(elapsed, usual)
             if stuck or (
-                job.hasty and not task.group.parities and rescue.late(elapsed, usual, silent_pulses)
+                job.hasty
+                and not task.group.parities
+                and rescue.behind_in_a_storm(elapsed, usual, silent_pulses)
             ):
                 task.hit |= stuck
                 job.submit(task, urgent=True)

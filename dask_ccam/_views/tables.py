@@ -13,6 +13,7 @@ from dask_ccam._protocol.snapshot import Event, ResidentRow, Snapshot
 from dask_ccam._views.wording import by_urgency, count, seconds, short_key, short_names, short_tokens, urgency
 
 _MOST_WORKERS = 64
+_MOST_CALLS = 3  # of a stack
 _MOST_ROWS = 5
 _KEY = re.compile(r"\('.*\)|\S+-[0-9a-f]{12,}\S*")
 
@@ -82,13 +83,14 @@ def _waiting(snapshot: Snapshot, names: dict[str, str]) -> Iterator[TableRow]:
     for row in sorted(snapshot["waiting"], key=lambda row: row["since"]):
         alike[row["worker"], row["reason"], row["remedy"]].append(row)
     for (address, reason, remedy), (first, *others) in alike.items():
+        place = " < ".join(reversed(first.get("stack", [])[-_MOST_CALLS:]))
         yield TableRow(
             {
                 "task": short_key(first["task"]) + (f" and {len(others):,} more" if others else ""),
                 "worker": names[address],
                 "for": seconds(max(0, snapshot["time"] - first["since"])),
             },
-            (reason and f"Why: {reason}", remedy and f"Remedy: {remedy}"),
+            (reason and f"Why: {reason}", place and f"At: {place}", remedy and f"Remedy: {remedy}"),
         )
 
 

@@ -18,6 +18,8 @@ TONES: dict[str, Tone] = {  # the most urgent first
     "recomputing": "warning",
     "degraded": "warning",
     "repairing": "warning",
+    "failing": "warning",
+    "paused": "warning",
     "slow": "warning",
     "healthy": "good",
 }

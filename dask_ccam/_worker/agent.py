@@ -21,13 +21,14 @@ from dask_ccam import _tuning as tuning
 from dask_ccam._clock import monotonic, process_time
 from dask_ccam._compat.client import watched_gathers
 from dask_ccam._compat.leases import signed_leases
+from dask_ccam._compat.shuffle import is_out_of_disk
 from dask_ccam._compat.worker import CANCELLED, Execute, Fetch, WorkerAdapter, rescheduled
 from dask_ccam._effects import gate
 from dask_ccam._protocol import messages
-from dask_ccam._protocol.messages import ANY_WORK, Orders, Pulse
-from dask_ccam._worker.attempt import Attempt, Outcome
+from dask_ccam._protocol.messages import ANY_WORK, Orders, Pulse, most_lost
+from dask_ccam._worker.attempt import Attempt, Outcome, calls_of_the_task
 from dask_ccam._worker.confined import parent as confined
-from dask_ccam._worker.confined.child import Mishap, Spoiled
+from dask_ccam._worker.confined.child import Mishap, Raised, Spoiled
 from dask_ccam._worker.permits import PermitClient
 from dask_ccam._worker.watchdog import Watchdog
 from dask_ccam._worker.witness import Digests, Witness
@@ -44,6 +45,11 @@ def _burn(seconds: float) -> None:
     data, deadline = bytes(1 << 18), monotonic() + seconds
     while monotonic() < deadline:
         hashlib.sha256(data)  # releases the GIL
+
+
+def _kind(ts: TaskState) -> str:
+    confined = "confine" in ((ts.annotations or {}).get(messages.NAME) or ())
+    return messages.REPEATING if confined else key_split(ts.key)
 
 
 class Agent(WorkerPlugin):
@@ -64,6 +70,9 @@ class Agent(WorkerPlugin):
         self._loop = asyncio.get_running_loop()
         self._adapter = WorkerAdapter(worker, self._execute, self._fetched)
         self._running: dict[Key, tuple[TaskState, float]] = {}
+        self._lost: set[Key] = set()  # of those that are running
+        self._may_start = asyncio.Event()
+        self._may_start.set()
         self._watches: dict[Key, _events.Watch] = {}
         self._background: set[asyncio.Future[None]] = set()
         self._transfers: list[tuple[str, float, float, bool]] = []
@@ -82,6 +91,8 @@ class Agent(WorkerPlugin):
         watched_gathers.acquire(worker.scheduler.address, messages.STUCK)  # for the clients that tasks use
         self._adapter.answer(messages.AWAIT_END, self._await_end)
         self._adapter.answer(messages.DIGEST, self._digest)
+        self._adapter.answer(messages.STACKS, self._stacks)
+        self._adapter.answer(messages.HALT, lambda: self._may_start.clear())
         self._handlers: dict[str, Callable[..., None]] = {
             messages.LISTEN: self._listen,
             messages.ABANDON: self._abandon,
@@ -89,12 +100,15 @@ class Agent(WorkerPlugin):
             messages.DISMISS: self._dismiss,
             messages.TELL: self._tell,
             messages.MAKE_ROOM: self._make_room,
+            messages.LOST: lambda key: self._lost.update({key} & self._running.keys()),
+            messages.GO_ON: lambda: self._may_start.set(),
         }
         worker.stream_handlers.update(self._handlers)
 
     def teardown(self, worker: Worker) -> None:
         if self._timer:
             self._timer.cancel()
+        self._may_start.set()
         self._watchdog.stop()
         self._adapter.close()
         signed_leases.release(self)
@@ -146,6 +160,7 @@ class Agent(WorkerPlugin):
         if self._timer is None and lease:
             self._last, self._last_cpu = now, process_time()
             self._busy.clear()
+            self._adapter.unreachable.clear()
             self._timer = self._loop.call_later(interval, self._beat)
             self._watchdog.wake()
 
@@ -153,30 +168,52 @@ class Agent(WorkerPlugin):
         now, cpu = monotonic(), process_time()
         self._timer = self._loop.call_later(self._interval, self._beat) if now < self._lease else None
         busy, self._busy = self._busy, defaultdict(float)
-        for key, (_, started) in self._running.items():
-            busy[key_split(key)] += now - max(started, self._last)
+        for key, (ts, started) in self._running.items():
+            if key not in self._lost or self._adapter.has_slot(ts):
+                busy[_kind(ts)] += now - max(started, self._last)
         if self._probe[1] > self._last:
             end = now if self._probe[1] > self._last + self._interval else self._probe[1]
             busy[ANY_WORK] += end - max(self._probe[0], self._last)
         transfers, self._transfers = self._transfers, []
         transfers += [self._describe(sender, fetch, False) for sender, fetch in self._adapter.fetches.items()]
-        running = [(key, ts.state, now - started) for key, (ts, started) in self._running.items()]
+        if sum(busy.values()) - (cpu - self._last_cpu) > tuning.WAITING_THREADS * (now - self._last):
+            self._free_a_slot()
+        ages = [(ts, now - started) for ts, started in self._running.values()]
+        cancelled = [(ts, age) for ts, age in ages if ts.state in CANCELLED]
         pulse = Pulse(
             wall=now - self._last,
             cpu=cpu - self._last_cpu,
             lag=now - self._last - self._interval,
             busy=sum(busy.values()),
-            kind=max(busy, key=busy.__getitem__, default=ANY_WORK),
-            running=[(key, age) for key, state, age in running if state not in CANCELLED],
-            cancelled=[(key, age) for key, state, age in running if state in CANCELLED],
+            kind=max(busy, key=lambda kind: (kind == messages.REPEATING, busy[kind]), default=ANY_WORK),
+            running=[(ts.key, age) for ts, age in ages if ts.state not in CANCELLED],
+            cancelled=[(ts.key, age) for ts, age in cancelled if self._adapter.has_slot(ts)],
             strangers=[
                 key for key, (ts, _) in self._running.items() if messages.NAME not in (ts.annotations or {})
             ],
             transfers=transfers,
             statuses=[(key, listener.status()) for key, listener in self._listeners().items()],
         )
+        if cancelled:
+            pulse["aside"] = [(ts.key, age) for ts, age in cancelled if not self._adapter.has_slot(ts)]
+            pulse["lost"] = [age for ts, age in cancelled if ts.key in self._lost]
+        if is_out_of_disk(self._worker):
+            pulse["disk_full"] = True
+        if self._adapter.unreachable:
+            pulse["unreachable"], self._adapter.unreachable = list(self._adapter.unreachable), set()
         self._last, self._last_cpu = now, cpu
         self._worker.batched_send({"op": messages.PULSE, "pulse": pulse})
+
+    def _free_a_slot(self) -> None:
+        """Of an attempt that has lost. A thread cannot be ended, but one that waits takes no CPU time."""
+        lost = [ts for key in self._lost if (ts := self._running[key][0]).state in CANCELLED]
+        holding = list(filter(self._adapter.has_slot, lost))
+        if holding and len(lost) - len(holding) < most_lost(self._worker.state.nthreads):
+            self._adapter.step_aside(holding[0])
+
+    def _stacks(self, keys: list[Key]) -> list[tuple[Key, list[str]]]:
+        frames = self._adapter.frames()
+        return [(key, calls_of_the_task(frames[key])) for key in keys if key in frames]
 
     def _describe(self, sender: str, fetch: Fetch, finished: bool) -> tuple[str, float, float, bool]:
         return sender, fetch.nbytes, monotonic() - fetch.started, finished
@@ -194,11 +231,13 @@ class Agent(WorkerPlugin):
             orders = (ts.annotations or {}).get(messages.NAME) or Orders()
             if "ask" in orders and not await self._permits.may_start(ts):
                 return rescheduled(ts.key)
+            await self._may_start.wait()
             return await self._execute_watched(ts, execute, orders)
         finally:
             del self._running[ts.key]
+            self._lost.discard(ts.key)
             if self._timer:
-                self._busy[key_split(ts.key)] += monotonic() - max(started, self._last)
+                self._busy[_kind(ts)] += monotonic() - max(started, self._last)
 
     async def _await_end(self, key: Key, run_id: int) -> bytes | None:
         """The attempt's pickled outcome, if that was kept."""
@@ -218,10 +257,8 @@ class Agent(WorkerPlugin):
         return found
 
     def _spoil(self, key: Key, run_id: int, why: Spoiled) -> None:
-        final = not isinstance(why, Mishap)
-        self._worker.batched_send(
-            {"op": messages.SPOILED, "key": key, "run_id": run_id, "reason": str(why), "final": final}
-        )
+        news = {"reason": str(why), "final": not isinstance(why, Mishap), "raised": isinstance(why, Raised)}
+        self._worker.batched_send({"op": messages.SPOILED, "key": key, "run_id": run_id, **news})
 
     async def _execute_watched(self, ts: TaskState, execute: Execute, orders: Orders) -> Any:
         spec, run_id = ts.run_spec, ts.run_id
@@ -241,6 +278,8 @@ class Agent(WorkerPlugin):
             watch.listener = None  # the thread's context may outlive the task
             if ts.run_spec is attempt:
                 ts.run_spec = spec
+        if attempt.machine_may_have_failed and messages.NAME in (ts.annotations or {}):
+            await self._permits.keep_error_back(ts, monotonic() - self._running[ts.key][1])
         findings = attempt.findings
         if watch.counts:
             findings["counts"] = dict(watch.counts)

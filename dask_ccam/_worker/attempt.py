@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import io
 import pickle
+import traceback
 from collections.abc import Callable
 from functools import partial
-from types import TracebackType
+from types import FrameType, TracebackType
 from typing import Any
 
 import cloudpickle
@@ -26,10 +27,13 @@ from dask_ccam._worker.confined import parent as confined
 from dask_ccam._worker.confined.child import Job, Mishap, Spoiled
 from dask_ccam._worker.confined.steps import Steps
 from dask_ccam._worker.fingerprint import fingerprint
+from dask_ccam._worker.mishaps import may_be_the_machines
 from dask_ccam._worker.permits import EffectPermit, PermitClient
 from dask_ccam._worker.witness import Witness
+from dask_ccam._worker.writes import announcing
 
 EMPTY_RECEIPT = 1000  # bytes
+MAX_CALLS = 30  # of a stack
 
 Outcome = tuple[bool, Any]  # whether the task returned, and what it returned or raised
 
@@ -38,11 +42,21 @@ class PermitRefused(BaseException):
     """This attempt may have no effect. No `except Exception` of the user's is to swallow that."""
 
 
-def _past_our_frames(traceback: TracebackType | None) -> TracebackType | None:
+def _past_our_frames(top: TracebackType | None) -> TracebackType | None:
     """Dask trims its own frames from the top of a traceback, and would stop at ours."""
-    while traceback and traceback.tb_frame.f_globals.get("__name__") in (__name__, gate.__name__):
-        traceback = traceback.tb_next
-    return traceback
+    while top and top.tb_frame.f_globals.get("__name__") in (__name__, gate.__name__):
+        top = top.tb_next
+    return top
+
+
+def calls_of_the_task(innermost: FrameType) -> list[str]:
+    """Of a running attempt, the innermost last."""
+    calls: list[str] = []
+    for frame, line in traceback.walk_stack(innermost):
+        if frame.f_globals.get("__name__") in (__name__, gate.__name__) or len(calls) == MAX_CALLS:
+            break
+        calls.append(f"{frame.f_code.co_name} ({frame.f_code.co_filename}:{line})")
+    return calls[::-1]
 
 
 class _SmallFile(io.BytesIO):
@@ -83,6 +97,8 @@ class Attempt:
         self.findings = Findings()
         self.spoiled: Spoiled | None = None
         self.outcome: Outcome | None = None
+        self.machine_may_have_failed = False
+        self._run_of = {"key": ts.key, "run_id": ts.run_id}
 
     def __repr__(self) -> str:
         return repr(self.spec)
@@ -104,6 +120,7 @@ class Attempt:
             raise Reschedule from None  # it may have been asked for again meanwhile
         except BaseException as error:
             error.__traceback__ = _past_our_frames(error.__traceback__)
+            self.machine_may_have_failed = may_be_the_machines(error)
             if "keep_outcome" in orders and not (isinstance(error, Reschedule) or is_own_error(error)):
                 self.outcome = False, error
             raise
@@ -127,11 +144,14 @@ class Attempt:
             return value
         if "confine" in self._orders:
             return self._run_confined(values)
-        return (
-            gate.call(self.spec, values, before_effect=self._before_effect)
-            if self._may
-            else self.spec(values)
-        )
+        spec = self.spec
+        if "announce" in self._orders and (spec := announcing(spec, self._announce)) is self.spec:
+            self._announce()
+        return gate.call(spec, values, before_effect=self._before_effect) if self._may else spec(values)
+
+    def _announce(self) -> None:
+        if self._permits.ask_from_thread(messages.PERMIT, writing=True, **self._run_of) is False:
+            raise PermitRefused
 
     def _run_confined(self, values: dict[Key, Any]) -> Any:
         call: Callable[[], Any] = partial(self.spec, values)

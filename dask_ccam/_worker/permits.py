@@ -45,6 +45,13 @@ class PermitClient:
                 return granted and ts.state not in CANCELLED
         return ts.state not in CANCELLED
 
+    async def keep_error_back(self, ts: TaskState, seconds: float) -> None:
+        """For as long as the scheduler has another worker try the task."""
+        while ts.state not in CANCELLED:
+            if not await self.ask(messages.FAILED, key=ts.key, run_id=ts.run_id, seconds=seconds):
+                return
+            await asyncio.sleep(tuning.TICK)
+
 
 class EffectPermit:
     """One attempt's leave to have effects."""

@@ -19,6 +19,7 @@ from dask_ccam._kernels import STRIPS, blas, strips
 from dask_ccam._kernels.strips import has_strips
 from dask_ccam._products.scheduler.shares import Volunteer, shares
 from dask_ccam._products.worker import multiply, multiply_strips
+from dask_ccam._scheduler.tasks import mark_of
 from virtual.threads import Event
 
 FLOAT = np.dtype(float)
@@ -175,7 +176,8 @@ async def test_an_idle_worker_does_the_last_rows(c, s, *workers, stall):
     product, expected, idle = await start(c, stall, workers)
     with mock.patch.object(plugin_of(s).costs, "learn") as learn, frozen(bystander(idle)):
         await wait(product)
-    assert "panel" not in [call.args[0].role for call in learn.mock_calls]  # its time is not a usual one
+    marks = [mark_of(call.args[0]) for call in learn.mock_calls]
+    assert "panel" not in [mark.role for mark in marks if mark]  # its time is not a usual one
     np.testing.assert_allclose(await c.compute(product), expected)
     assert stall.rows < 64
     assert any("gave" in event["message"] for event in totals(s)["events"])

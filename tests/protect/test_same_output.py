@@ -354,7 +354,7 @@ def test_a_copy_never_reads_an_input_that_the_first_attempt_has_changed(client, 
         del model
         wait_until(lambda: future.key in plugin.agents.states[address].running)
         ts = client.cluster.scheduler.tasks[future.key]
-        client.loop.add_callback(plugin.rescuer.copy, ts, ts.processing_on, True)
+        client.loop.add_callback(plugin.copies.start, ts, ts.processing_on, True)
         wait_until(lambda: plugin.tasks.record(ts).failed_copies or future.done())
     (tmp_path / "go").touch()
     assert future.result() == {"steps": 1}

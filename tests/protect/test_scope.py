@@ -18,9 +18,7 @@ from holding import Hold, frozen
 
 import dask_ccam
 from dask_ccam import _tuning as tuning
-from dask_ccam._scheduler.rescue import policy as rescue
 from dask_ccam._worker.confined import parent as confined
-from virtual.threads import Event
 
 calls = Counter()
 
@@ -118,34 +116,6 @@ async def test_a_worker_that_is_known_by_a_host_name_gets_its_permits(c, s):
         await until(lambda: all(agent.hired for agent in plugin_of(s).agents.states.values()))
         with dask_ccam.protect():
             assert await c.submit(dask_ccam.once(load_store_sales), 1) == -1
-
-
-big_chunk_done = Event()
-
-
-@dask_ccam.repeatable
-def skewed(number):
-    calls[number] += 1
-    if number == 0:
-        big_chunk_done.wait(60)
-    return number
-
-
-@ccam_cluster(workers=4)
-async def test_a_task_that_is_slow_for_its_data_is_copied_once(c, s, *workers, monkeypatch):
-    reviews = []
-    monkeypatch.setattr(rescue, "overdue", lambda elapsed, usual: reviews.append(usual) or elapsed > 0.2)
-    big_chunk_done.clear()
-    with dask_ccam.protect():
-        futures = c.map(skewed, range(8))
-    try:
-        await until(lambda: calls[0] == 2)
-        reviews.clear()
-        await until(lambda: len(reviews) > 60)
-        assert calls[0] == 2
-    finally:
-        big_chunk_done.set()
-    assert await c.gather(futures) == list(range(8))
 
 
 def fails_twice(number):

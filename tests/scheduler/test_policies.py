@@ -7,6 +7,7 @@ import pytest
 from dask_ccam import _tuning as tuning
 from dask_ccam._products.scheduler import grouping, redundancy, streaming
 from dask_ccam._products.scheduler.redundancy import Situation, choose_redundancy
+from dask_ccam._scheduler.health.durations import Work
 from dask_ccam._scheduler.health.frequency import StragglerRate
 from dask_ccam._scheduler.health.links import Links, Transfer, idle_seconds
 from dask_ccam._scheduler.health.profiles import Profile, Profiles
@@ -119,7 +120,7 @@ def test_skewed_sizes_are_not_slowness_but_low_throughput_is():
     clock = Clock()
     for _ in range(2):
         for name, flops, seconds in [("b", 1, 0.1), ("c", 1, 0.1), ("a", 50, 5.0), ("d", 1, 1.0)]:
-            clock.profiles.record_throughput(clock.now, name, "product", flops, seconds)
+            clock.profiles.record_work(clock.now, name, Work("product", flops, counted=True), seconds)
     assert clock.run(0.1) == {"d": "slow"}
 
 
@@ -212,10 +213,10 @@ def test_rescue_begins_once_waiting_has_cost_more_than_redoing():
 
 
 def test_a_block_is_late_behind_its_peers_or_on_a_quiet_worker():
-    assert not rescue.late(elapsed=1.2, usual=1.0, silent_pulses=1.0)
-    assert not rescue.late(elapsed=100.0, usual=None, silent_pulses=1.0)
-    assert rescue.late(elapsed=1.5, usual=1.0, silent_pulses=1.0)
-    assert rescue.late(elapsed=0.1, usual=None, silent_pulses=2.0)
+    assert not rescue.behind_in_a_storm(elapsed=1.2, usual=1.0, silent_pulses=1.0)
+    assert not rescue.behind_in_a_storm(elapsed=100.0, usual=None, silent_pulses=1.0)
+    assert rescue.behind_in_a_storm(elapsed=1.5, usual=1.0, silent_pulses=1.0)
+    assert rescue.behind_in_a_storm(elapsed=0.1, usual=None, silent_pulses=2.0)
 
 
 HEAVY = Situation(

@@ -166,7 +166,7 @@ async def test_a_copy_of_an_input_ranks_ahead_of_its_readers(c, s, *workers):
     with frozen(holder_of(s, workers, key)):
         with Hold(workers, lambda key, mark: "ccam-rescue" in str(key)):
             future = c.compute(dask_ccam.matmul(a, b))
-            copies = plugin_of(s).rescuer.copies
+            copies = plugin_of(s).copies.running
             await until(lambda: s.tasks[key] in copies)
             copy, readers = s.tasks[copies[s.tasks[key]].key], s.tasks[key].waiters
             assert copy.priority < min(reader.priority for reader in readers) < s.tasks[key].priority
@@ -219,6 +219,7 @@ async def test_the_gather_of_a_result_does_not_wait_for_its_frozen_holder(c, s, 
 @ccam_cluster(workers=7)
 async def test_in_stormy_weather_a_late_block_is_copied_without_a_verdict(c, s, *workers, monkeypatch):
     monkeypatch.setattr(tuning, "OVERDUE_FLOOR", 1e6)
+    monkeypatch.setattr(tuning, "LATE_FLOOR", 1e6)
     for _ in range(5):
         plugin_of(s).straggler_rate.record(monotonic(), hit=True)
     a, b, expected = operands()
@@ -232,6 +233,7 @@ async def test_in_stormy_weather_a_late_block_is_copied_without_a_verdict(c, s, 
 async def test_an_idle_worker_takes_a_long_ancestor_that_dask_leaves_waiting(c, s, busy, *, monkeypatch):
     monkeypatch.setattr(tuning, "JAM_FLOOR", 1e6)
     monkeypatch.setattr(tuning, "OVERDUE_FLOOR", 1e6)
+    monkeypatch.setattr(tuning, "LATE_FLOOR", 1e6)
     a, b, expected = operands(rows=1, columns=1)
     with Hold([busy], lambda key, mark: "copy" in str(key)) as hold:
         future = c.compute(dask_ccam.matmul(a, b), optimize_graph=False)

@@ -64,9 +64,9 @@ class Hazards:
             return _ACTOR
         if ts.annotations and not ts.annotations.get(ANNOTATION, True):
             return policy.EXEMPT
-        if ts.processing_on and ts in ts.processing_on.long_running:
+        record, ws = self._tasks.record(ts), ts.processing_on
+        if ws and ts in ws.long_running and ws.address not in record.avoid:  # or else we had it step aside
             return policy.SECEDED
-        record = self._tasks.record(ts)
         if record.side:  # it is confined if it has to be
             return None
         hazard = policy.hazard(self.identity(ts), record.spoiled)

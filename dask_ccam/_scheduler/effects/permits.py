@@ -70,6 +70,8 @@ class Permits:
         record.has_started |= attempt.state != "asking"
         if identity.verdict == "restartable":
             orders["gate"] = "each"
+            if identity.unknown and not identity.shuffles and attempt.state == "asking":
+                orders["announce"] = attempt.announces = True
         elif identity.verdict in ("pure", "unknown") and not identity.declared:
             orders["gate"] = "first"
         harmless = identity.verdict in ("pure", "shuffle")
@@ -88,7 +90,7 @@ class Permits:
         sidelined = self.adapter.scheduler.workers.get(earlier.attempt.worker) in self.adapter.sidelined
         return earlier.attempt.state == "withdrawn" or (earlier.writes and sidelined)
 
-    async def request(self, worker: str, key: Key, run_id: int) -> bool:
+    async def request(self, worker: str, key: Key, run_id: int, writing: bool = False) -> bool:
         if (earlier := self.earlier.get(key)) and earlier.writes and earlier.attempt.worker != worker:
             await asyncio.wait([earlier.ended])
         ts = self.adapter.scheduler.tasks.get(key)
@@ -104,8 +106,8 @@ class Permits:
             return False
         if (record := self.tasks.records.get(ts)) and record.attempt:
             record.has_started = True
-            if record.awaits_permit:
-                record.attempt.state = "free"
+            if record.awaits_permit or (writing and record.is_preparing):
+                record.attempt.state = "preparing" if record.attempt.announces and not writing else "free"
         self.agents.hear(worker)
         return True
 
@@ -133,9 +135,9 @@ class Permits:
         if came_from_its_worker(stimulus_id) or attempt.worker not in self.adapter.scheduler.workers:
             return
         by_us = caused_by_us(stimulus_id)
-        if self.hazards.is_harmless(ts):
+        if self.hazards.is_harmless(ts) or (by_us and record.is_preparing and record.shown_pure):
             if by_us or record.is_repeating:
-                self.agents.states[attempt.worker].given_up.append(attempt.id)
+                self._dismiss(ts.key, attempt)
             return
         verdict = self.hazards.identity(ts).verdict
         restartable = verdict == "restartable" and not self.hazards.is_unproven(ts)
@@ -157,9 +159,16 @@ class Permits:
 
     def give_up(self, key: Key) -> None:
         """A second copy stands for an earlier attempt, if there is one."""
-        if (earlier := self.earlier.get(key)) and (agent := self.agents.states.get(earlier.attempt.worker)):
-            agent.given_up.append(earlier.attempt.id)
+        if earlier := self.earlier.get(key):
+            self._dismiss(key, earlier.attempt)
         self.forget(key)
+
+    def _dismiss(self, key: Key, attempt: TaskAttempt) -> None:
+        """It may have no effect from now on, and need not keep its slot."""
+        if agent := self.agents.states.get(attempt.worker):
+            agent.given_up.append(attempt.id)
+            if agent.hired:
+                self.adapter.send(attempt.worker, messages.LOST, key=key)
 
     def forget(self, key: Key) -> None:
         if earlier := self.earlier.pop(key, None):

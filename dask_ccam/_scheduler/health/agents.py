@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import asyncio
+import math
 from collections import Counter, deque
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 from dask.typing import Key
+from distributed import Status
 from distributed.scheduler import TaskState, WorkerState
 
 from dask_ccam import _tuning as tuning
@@ -31,11 +33,16 @@ class AgentState:
     hired: bool = False
     error: str = ""
     lacks_package: bool = False
+    loading_since: float | None = None  # the package, which keeps it from answering
+    paused_since: float | None = None
+    disk_full_until: float = 0.0
+    waiting: bool = False  # some task of its waits, as for a device, and does not compute
     idle_for: float = 0.0  # seconds in which it has had CPU time to spare
     running: dict[Key, float] = field(default_factory=dict)  # since when
     statuses: dict[Key, Any] = field(default_factory=dict)  # what running tasks say of themselves
     clogs: list[float] = field(default_factory=list)  # seconds that cancelled tasks should still take
     ghosts: set[Key] = field(default_factory=set)  # tasks taken from it that it may still be running
+    lost: list[float] = field(default_factory=list)  # the ages of those whose copies have won
     strangers: set[Key] = field(default_factory=set)  # its running tasks that the plugin does not look after
     given_up: deque[int] = field(default_factory=lambda: deque(maxlen=tuning.LONG_HISTORY))  # ids of runs
     signature: str = field(default_factory=new_id)  # on its locks' leases
@@ -99,18 +106,21 @@ class Agents:
     async def _hire(self, address: str) -> None:
         agent = self.states[address]
         try:
+            await self._adapter.insist(address, "identity")
+            agent.loading_since = monotonic()
             await self._adapter.add_plugin(address, Agent(self._id, self.modules, address, agent.signature))
         except Exception as error:
             agent.error = repr(error)  # all that is left of a handler's error is its text
             agent.lacks_package = "ModuleNotFoundError" in agent.error or "ImportError" in agent.error
             agent.lacks_package |= bool(version_in(agent.error))
         del self._hiring[address]
+        agent.loading_since = None
+        self._profiles.hear(monotonic(), address)
         if agent.error:
             self._complain(address)
             return
         agent.hired = True
         self._first_hired = self._first_hired or monotonic()
-        self._profiles.hear(monotonic(), address)
         if self._listening:
             self._listen(address, messages.LEASE)
 
@@ -149,7 +159,8 @@ class Agents:
 
     def _to_probe(self, address: str) -> bool:
         profile, ws = self._profiles.workers[address], self._scheduler.workers[address]
-        return profile.state == "slow" and profile.probe_due(monotonic(), self._adapter.holds_up_readers(ws))
+        starved = profile.state == "slow" and profile.vigour < 1
+        return starved and profile.probe_due(monotonic(), self._adapter.holds_up_readers(ws))
 
     def hear(self, address: str) -> None:
         if address in self.states:
@@ -171,12 +182,22 @@ class Agents:
         agent.running = {key: now - age for key, age in pulse["running"]}
         agent.statuses = dict(pulse.get("statuses", ()))
         agent.clogs = [max(age, self.interval) for _, age in pulse["cancelled"]]
-        agent.ghosts = {key for key, _ in pulse["cancelled"]}
+        agent.ghosts = {key for key, _ in (*pulse["cancelled"], *pulse.get("aside", ()))}
+        agent.lost = list(pulse.get("lost", ()))
+        slots = self._scheduler.workers[worker].nthreads
+        if len(agent.lost) >= slots + messages.most_lost(slots):
+            self._profiles.workers[worker].accuse(
+                "slow", "tasks hang in all of its threads", now + tuning.LAPSE
+            )
+        if pulse.get("disk_full"):  # only another shuffle can show that it has room again
+            agent.disk_full_until = now + tuning.LONGEST_PAUSE
+            self._profiles.workers[worker].accuse("failing", "its disk is full", agent.disk_full_until)
+        agent.waiting = pulse["busy"] - pulse["cpu"] > tuning.WAITING_THREADS * pulse["wall"]
         agent.strangers = set(pulse.get("strangers", ()))
         wall, stalled = pulse["wall"], pulse["lag"] > tuning.STALLED_SHARE * pulse["wall"]
         if stalled:
             self._profiles.workers[worker].record_stall(now, wall, pulse["lag"])
-        if stalled or pulse["busy"] > 0.9 * wall:
+        if stalled or (pulse["busy"] > 0.9 * wall and pulse["kind"] != messages.REPEATING):
             kind = ANY_WORK if stalled else pulse["kind"]
             threads = max(1.0, pulse["busy"] / wall)
             self._profiles.record_effort(worker, Effort(now, wall, pulse["cpu"], threads, kind))
@@ -189,6 +210,9 @@ class Agents:
                 waited = min(agent.idle_for, self._profiles.workers[sender].responsive_for(now))
                 pair = sender, worker
                 self._profiles.links.record(now, pair, nbytes * sharing, seconds, waited, finished)
+        for sender in pulse.get("unreachable", ()):
+            if sender in self.states and self._profiles.answers(sender):
+                self._profiles.links.record_failure(now, (sender, worker))
         load = 1.0 if stalled else self._profiles.load(now, pulse["cpu"] / wall)
         agent.idle_for = idle_seconds(agent.idle_for, wall, load)
 
@@ -208,14 +232,18 @@ class Agents:
             unasked = (
                 not (self._listening and agent.hired) and self._profiles.state(address) != "unresponsive"
             )
-            self._profiles.hear(now if unasked and now - seen < 2.5 * heartbeat else seen, address)
+            loading = agent.loading_since is not None and now < agent.loading_since + tuning.LONGEST_WAIT
+            self._profiles.hear(
+                now if loading or (unasked and now - seen < 2.5 * heartbeat) else seen, address
+            )
+            self._note_pause(address, agent, now)
         if listening != self._listening or (listening and now > self._renewed + tuning.LISTEN_AGAIN):
             self._listening, self._renewed = listening, now
             for address, agent in self.states.items():
                 self._listen(address, messages.LEASE if listening else 0.0, busy and self._to_probe(address))
                 if not listening:
                     agent.running, agent.statuses, agent.clogs, agent.ghosts = {}, {}, [], set()
-                    agent.strangers = set()
+                    agent.strangers, agent.lost = set(), []
         # After a stall of the scheduler's own, most pulses are still unread.
         self._unread = (
             now - self._reviewed > tuning.STALL + (self.interval - tuning.PULSE_INTERVAL) / 4
@@ -234,11 +262,20 @@ class Agents:
             or any(p.speed < 1 or p.state != "healthy" for p in self._profiles.workers.values())
         )
         suspects = frozenset(
-            ws for ws in self._scheduler.running if self._profiles.state(ws.address) != "healthy"
+            ws
+            for address, ws in self._scheduler.workers.items()
+            if self._profiles.state(address) != "healthy" and ws.status in (Status.running, Status.paused)
         )
-        self._adapter.sideline(
-            suspects if busy and len(suspects) < len(self._scheduler.running) else frozenset()
-        )
+        self._adapter.sideline(suspects if busy and not suspects >= self._scheduler.running else frozenset())
+
+    def _note_pause(self, address: str, agent: AgentState, now: float) -> None:
+        profile = self._profiles.workers[address]
+        if self._scheduler.workers[address].status == Status.paused:
+            agent.paused_since = agent.paused_since or now
+            if now > agent.paused_since + tuning.PAUSE_GRACE:
+                profile.accuse("paused", "it is short of memory", math.inf)
+        elif agent.paused_since:
+            agent.paused_since = profile.charge = None
 
     def _review_hosts(self) -> None:
         workers = self._scheduler.workers

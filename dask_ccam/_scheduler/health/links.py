@@ -20,6 +20,7 @@ class Transfer:
     bandwidth: float  # only an upper bound if it has not finished
     waited: float  # seconds that the receiver had nothing else to do
     finished: bool
+    dead: bool = False  # it has failed, or was small and has not come
 
     @property
     def likely_bandwidth(self) -> float:
@@ -27,7 +28,8 @@ class Transfer:
         return self.bandwidth if self.finished else self.bandwidth / 2
 
     def is_slow(self, typical: float) -> bool:
-        return self.bandwidth < typical * (tuning.SLOW_LINK if self.finished else tuning.SLOW_UNFINISHED_LINK)
+        share = tuning.SLOW_LINK if self.finished else tuning.SLOW_UNFINISHED_LINK
+        return self.dead or self.bandwidth < typical * share
 
 
 def idle_seconds(before: float, wall: float, load: float) -> float:
@@ -81,6 +83,11 @@ class Links:
         self, now: float, pair: Pair, nbytes: float, seconds: float, waited: float, finished: bool
     ) -> None:
         if nbytes < tuning.LINK_BYTES or seconds <= 0:
+            if not finished and min(seconds, waited) > tuning.HICCUP:
+                self.record_failure(now, pair)
+            elif finished and pair in self._transfers and self._transfers[pair].dead:
+                del self._transfers[pair]
+                self._changed = True
             return
         transfer = Transfer(now, nbytes / seconds, min(seconds, waited), finished)
         slow = transfer.is_slow(self.typical or 0)
@@ -91,6 +98,12 @@ class Links:
         # A transfer that was slow for another reason must not clear a link of an earlier complaint.
         if not complaint and (not finished or (slow and pair in self._transfers)):
             return
+        self._keep(pair, transfer)
+
+    def record_failure(self, now: float, pair: Pair) -> None:
+        self._keep(pair, Transfer(now, 1.0, tuning.LINK_WAIT, finished=False, dead=True))
+
+    def _keep(self, pair: Pair, transfer: Transfer) -> None:
         self._transfers.pop(pair, None)
         self._transfers[pair] = transfer
         if len(self._transfers) > tuning.LONG_HISTORY:
@@ -108,13 +121,18 @@ class Links:
         self.slow.pop(worker, None)
 
     def review(self, now: float) -> None:
+        # A link that is still dead is soon reported again. Left here, it would make fetches look hopeless.
+        if any(t.dead and now - t.time > tuning.LINK_SUSPICION for t in self.slow.values()):
+            fresh = now - tuning.LINK_SUSPICION
+            self._transfers = {pair: t for pair, t in self._transfers.items() if not t.dead or t.time > fresh}
+            self._changed = True
         while self._transfers and now - next(iter(self._transfers.values())).time > tuning.MEMORY:
             del self._transfers[next(iter(self._transfers))]
             self._changed = True
         if self._changed:
             self._changed = False
             self.typical = typical_bandwidth(self._transfers.values()) or self.typical
-            self.slow = blame(self._transfers, self.typical) if self.typical else {}
+            self.slow = blame(self._transfers, self.typical or 0.0)
 
     def bandwidths(self) -> dict[str, float]:
         """What each worker has been seen to send or receive."""

@@ -1,17 +1,28 @@
-"""What is known about each worker, and the verdict on it: healthy, slow or unresponsive."""
+"""What is known about each worker, and the verdict on it."""
 
 from __future__ import annotations
 
 import statistics
 from collections import deque
-from collections.abc import Hashable
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from dask_ccam import _tuning as tuning
 from dask_ccam._protocol.snapshot import WorkerState
+from dask_ccam._scheduler.health import progress
 from dask_ccam._scheduler.health import speed as speeds
+from dask_ccam._scheduler.health.durations import Durations, Work
 from dask_ccam._scheduler.health.links import Links
+from dask_ccam._scheduler.health.progress import Timing
 from dask_ccam._scheduler.health.speed import ANY_WORK, Effort, PeerRates
+
+
+class Charge(NamedTuple):
+    """A verdict that rests on no measurement."""
+
+    state: WorkerState
+    reason: str
+    until: float
 
 
 @dataclass
@@ -22,12 +33,17 @@ class Profile:
     heard: float
     state: WorkerState = "healthy"
     reason: str = ""
-    speed: float = 1.0
+    speed: float = 1.0  # at its tasks
+    vigour: float = 1.0  # at all else, such as sending a result: its share of CPU time
     since: float = 0.0  # when it last kept up
     silence: float = 0.0
     accused: float = 0.0  # its last word before it was found unresponsive
     efforts: deque[Effort] = field(default_factory=lambda: deque(maxlen=12))
-    timings: deque[tuple[float, Hashable, float]] = field(default_factory=lambda: deque(maxlen=3))
+    timings: list[Timing] = field(default_factory=list)
+    evidence_until: float = 0.0  # then its timings no longer keep it out
+    on_trial: bool = False  # it is out for its work alone
+    relapses: int = 0  # the times that such evidence has expired since an attempt was last on time
+    charge: Charge | None = None
     latencies: deque[float] = field(default_factory=lambda: deque(maxlen=tuning.HISTORY))
     tasks: int = 0
     rescued_tasks: int = 0
@@ -49,6 +65,14 @@ class Profile:
         fresh = bool(self.efforts) and now - self.efforts[-1].time < tuning.EVIDENCE_LIFE / 2
         return not (holds_up_readers and fresh)
 
+    def renew_evidence(self, now: float) -> None:
+        life = tuning.EVIDENCE_LIFE * 2.0 ** min(self.relapses, 30)
+        self.evidence_until = now + min(life, tuning.LONGEST_PAUSE)
+
+    def accuse(self, state: WorkerState, reason: str, until: float) -> None:
+        if self.charge is None or until >= self.charge.until:
+            self.charge = Charge(state, reason, until)
+
     def responsive_for(self, now: float) -> float:
         return self.heard - self.punctual_since if now - self.heard < tuning.STALL else 0.0
 
@@ -67,10 +91,10 @@ class Profiles:
     def __init__(self, chosen_patience: float | None = None) -> None:
         self.workers: dict[str, Profile] = {}
         self.links = Links()
+        self.durations = Durations()
         self.patience = 0.0
         self._chosen_patience = chosen_patience
         self._cpu = PeerRates()
-        self._throughput = PeerRates()
         self._gaps: deque[tuple[float, float]] = deque(maxlen=16)
 
     def add(self, now: float, worker: str, name: str) -> None:
@@ -83,6 +107,12 @@ class Profiles:
     def state(self, worker: str) -> WorkerState:
         return self.workers[worker].state if worker in self.workers else "unresponsive"
 
+    def answers(self, worker: str) -> bool:
+        return self.state(worker) != "unresponsive"
+
+    def is_on_trial(self, worker: str) -> bool:
+        return self.answers(worker) and self.workers[worker].on_trial
+
     def hear(self, now: float, worker: str, cpu_rate: float = 0.0) -> None:
         profile = self.workers[worker]
         # A late answer from a worker that was computing all along is the cluster's habit, not a fault.
@@ -94,6 +124,8 @@ class Profiles:
         profile = self.workers[worker]
         profile.efforts.append(effort)
         rate = effort.cpu / effort.wall
+        if profile.state != "healthy" and rate > (self._cpu.usual(effort.time, effort.kind, worker) or 0.0):
+            return  # that may be its probe, which says nothing of what its tasks need
         if effort.kind != ANY_WORK:
             self._cpu.record(effort.time, effort.kind, worker, rate)
             self._cpu.record(effort.time, (effort.kind, "thread"), worker, rate / effort.threads)
@@ -117,24 +149,24 @@ class Profiles:
         profile.tasks += 1
         profile.latencies.append(seconds)
 
-    def record_throughput(
-        self, now: float, worker: str, kind: Hashable, flops: float, seconds: float
+    def record_work(
+        self, now: float, worker: str, work: Work, seconds: float, own_fault: bool = False
     ) -> None:
-        """Note a task of known size; `kind` tells which others it may be compared with."""
-        if seconds >= tuning.NOISE and flops > 0:
-            self.workers[worker].timings.append((now, kind, flops / seconds))
-            self._throughput.record(now, kind, worker, flops / seconds)
+        """An attempt has finished. If it was late, that may be known to be the task's `own_fault`."""
+        profile, pace = self.workers[worker], self.durations.pace(now, worker, work, seconds)
+        if profile.state == "healthy":
+            self.durations.record(work, seconds * (1.0 if pace == 1 else profile.speed))
+        if pace is not None and not own_fault and (pace < 1 or profile.timings or profile.relapses):
+            self.record_timing(worker, Timing(now - seconds, now, pace, work.counted or pace == 1, work.kind))
 
-    def usual_throughput(self, now: float, kind: Hashable, but: str) -> float | None:
-        return self._throughput.usual(now, kind, but, life=float("inf"))
-
-    def _timed_speed(self, now: float, worker: str) -> float | None:
-        ratios = [
-            rate / usual
-            for then, kind, rate in self.workers[worker].timings
-            if now - then < tuning.TIMING_LIFE and (usual := self._throughput.usual(then, kind, worker))
-        ]
-        return statistics.median_high(ratios) if len(ratios) >= 2 else None
+    def record_timing(self, worker: str, timing: Timing) -> None:
+        profile = self.workers[worker]
+        profile.timings = progress.latest([*profile.timings, timing], timing.ended)
+        profile.renew_evidence(timing.ended)
+        if profile.timings[-1].pace >= tuning.RECOVERED_ABOVE:
+            profile.relapses = 0
+        if all(timing.pace == 1 for timing in profile.timings):
+            profile.timings = []
 
     def review(self, now: float, interval: float) -> list[str]:
         """Judge every worker, given that each reports once an `interval`. Returns those that changed."""
@@ -143,10 +175,16 @@ class Profiles:
         # Silence counts from the last word of any worker, so a stalled scheduler accuses nobody.
         latest = max((profile.heard for profile in self.workers.values()), default=now)
         self.patience = patience(interval, gap, self._chosen_patience)
+        verdicts = {}
+        for worker, profile in self.workers.items():
+            profile.silence, was_on_trial, profile.on_trial = latest - profile.heard, profile.on_trial, False
+            verdicts[worker] = self._judge(now, worker, profile)
+            if was_on_trial and not profile.on_trial and profile.timings:
+                profile.relapses += profile.timings[-1].pace < tuning.RECOVERED_ABOVE
+        self._keep_half(verdicts)
         changed = []
         for worker, profile in self.workers.items():
-            profile.silence = latest - profile.heard
-            state, profile.reason = self._judge(now, worker, profile)
+            state, profile.reason = verdicts[worker]
             if state != profile.state:
                 if profile.state == "healthy":
                     profile.since = profile.heard if state == "unresponsive" else now - tuning.MIN_EVIDENCE
@@ -155,6 +193,14 @@ class Profiles:
         self._centre_speeds()
         return changed
 
+    def _keep_half(self, verdicts: dict[str, tuple[WorkerState, str]]) -> None:
+        """Of the workers that answer. Where more seem to be bad, the cause is likely to be common to all."""
+        heard = [worker for worker, (state, _) in verdicts.items() if state != "unresponsive"]
+        out = [worker for worker in heard if verdicts[worker][0] != "healthy"]
+        out.sort(key=lambda worker: (self.workers[worker].state == "healthy", self.workers[worker].speed))
+        for worker in out[len(heard) // 2 :]:
+            verdicts[worker], self.workers[worker].on_trial = ("healthy", ""), False
+
     def _centre_speeds(self) -> None:
         """Noise puts each worker a little behind the others, so measure from the middle one."""
         heard = [profile for profile in self.workers.values() if profile.state != "unresponsive"]
@@ -162,6 +208,9 @@ class Profiles:
         for profile in heard:
             speed = profile.speed / max(middle, tuning.MIN_SPEED)
             profile.speed = 1.0 if speed > tuning.LIKE_PEERS_ABOVE else max(speed, tuning.MIN_SPEED)
+            profile.vigour = (
+                1.0 if profile.vigour > tuning.LIKE_PEERS_ABOVE else max(profile.vigour, profile.speed)
+            )
 
     def _judge(self, now: float, worker: str, profile: Profile) -> tuple[WorkerState, str]:
         # Patience grows as the cluster falls idle, but only a sign of life is a recovery.
@@ -171,19 +220,24 @@ class Profiles:
             self.links.forget(worker)
             return "unresponsive", f"silent for {profile.silence:.1f} s"
         cpu = speeds.cpu_speed(worker, profile.efforts, self._cpu, now)
-        timed = self._timed_speed(now, worker)
-        profile.speed = min(1.0 if cpu is None else cpu, 1.0 if timed is None else timed)
+        timings = profile.timings = progress.latest(profile.timings, now) if profile.timings else []
+        profile.vigour = 1.0 if cpu is None else min(1.0, cpu)
+        profile.speed = min(profile.vigour, progress.likely_pace(timings)) if timings else profile.vigour
         threshold = tuning.SLOW_BELOW if profile.state == "healthy" else tuning.RECOVERED_ABOVE
-        if cpu is not None and cpu < threshold:
+        if profile.vigour < threshold:
             self.links.forget(worker)
             return "slow", f"gets {cpu:.0%} of the CPU time of its peers"
-        if (
-            timed is not None
-            and timed < tuning.SLOW_BELOW
-            and now - profile.timings[-1][0] < tuning.EVIDENCE_LIFE
-        ):
-            return "slow", f"its tasks take {1 / timed:.0f} times as long as its peers'"
+        if profile.charge and now < profile.charge.until:
+            return profile.charge.state, profile.charge.reason
+        if timings and (pace := progress.proven_pace(timings)) < threshold:
+            profile.on_trial = now < profile.evidence_until
+            if profile.on_trial and not pace:
+                return "failing", "it fails tasks that other workers can do"
+            if profile.on_trial:
+                return "slow", f"its tasks take {1 / pace:.0f} times as long as its peers', or longer"
         link = self.links.slow.get(worker)
         if link and now - link.time < tuning.LINK_SUSPICION:
+            if link.dead:
+                return "slow", "it and a peer cannot reach each other"
             return "slow", f"its link moves {link.bandwidth / 1e6:.1f} MB/s or less"
         return "healthy", ""

@@ -1,4 +1,4 @@
-"""A worker's speed against its peers, from the CPU time it gets and from how long its tasks take."""
+"""A worker's speed against its peers, from the CPU time that it gets."""
 
 from __future__ import annotations
 
@@ -23,25 +23,29 @@ class Effort:
 
 
 class PeerRates:
-    """The latest rate that some workers reached on each kind of work."""
+    """The rate that some workers have lately kept up on each kind of work.
+
+    One interval may be a burst, as when a task that waits has short ones beside it.
+    """
 
     def __init__(self) -> None:
-        self._rates: dict[Hashable, dict[str, tuple[float, float]]] = {}
+        self._rates: dict[Hashable, dict[str, tuple[float, float, tuple[float, ...]]]] = {}
 
     def record(self, now: float, kind: Hashable, worker: str, rate: float) -> None:
         rates = self._rates[kind] = self._rates.pop(kind, {})
-        then, before = rates.pop(worker, (now, rate))
-        rates[worker] = (now, (before + rate) / 2 if now - then < tuning.CONTEMPORARY else rate)
+        before = rates.pop(worker)[2] if worker in rates else (0.0,) * (rate < tuning.IDLE_BELOW)
+        latest = (*before[-2:], rate)
+        rates[worker] = now, statistics.median_low(latest), latest
         if len(rates) > tuning.SHORTLIST:
             del rates[next(iter(rates))]
         if len(self._rates) > tuning.HISTORY:
             del self._rates[next(iter(self._rates))]
 
-    def usual(self, now: float, kind: Hashable, but: str = "", life: float = tuning.MEMORY) -> float | None:
+    def usual(self, now: float, kind: Hashable, but: str = "") -> float | None:
         """The other workers' median, of the same moment if possible: all of them may have slowed."""
         others = [entry for worker, entry in self._rates.get(kind, {}).items() if worker != but]
-        for age in (tuning.CONTEMPORARY, life):
-            if rates := [rate for then, rate in others if now - then < age]:
+        for age in (tuning.CONTEMPORARY, tuning.MEMORY):
+            if rates := [rate for then, rate, _ in others if now - then < age]:
                 return statistics.median_high(rates)
         return None
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import heapq
+import math
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
@@ -30,6 +31,7 @@ class Placer(Part):
     def __post_init__(self) -> None:
         self.load: defaultdict[str, dict[TaskState, float]] = defaultdict(dict)  # seconds, by worker
         self._total: defaultdict[str, float] = defaultdict(float)
+        self._last_copy = -math.inf
 
     def book(self, ts: TaskState, worker: str) -> None:
         seconds = self.load[worker][ts] = self.costs.seconds(ts)
@@ -50,6 +52,8 @@ class Placer(Part):
             race.placed(ts, ts.processing_on)
         if record.mark or record.side or record.is_repeating:
             self.adapter.keep_from_thieves(ts)
+        if record.side and record.side.repeats:
+            self._last_copy = monotonic()
 
     def clear(self) -> None:
         self.load.clear()
@@ -96,6 +100,7 @@ class Placer(Part):
         rival, seconds = self._rival(record), self.costs.seconds(ts)
         # A host fails as a whole more often than not, and its other workers may only be a pulse behind.
         doubted_hosts = self.agents.silent_hosts | {rival.host} if rival else self.agents.silent_hosts
+        shunned = record.avoid | self.adapter.doubted if record.side and record.side.repeats else record.avoid
         return [
             Candidate(
                 address=ws.address,
@@ -104,7 +109,7 @@ class Placer(Part):
                 ),
                 speed=self.profiles.workers[ws.address].speed,
                 transfer=self.costs.transfer_seconds(ts, record.mark, ws),
-                sidelined=ws is rival or self._unfit(ws, ts),
+                sidelined=ws is rival or ws.address in shunned or self._unfit(ws, ts),
                 siblings=siblings[ws],
                 host_siblings=hosts[ws.host] + (ws.host in doubted_hosts),
             )
@@ -113,9 +118,11 @@ class Placer(Part):
 
     def _unfit(self, ws: WorkerState, ts: TaskState) -> bool:
         agent = self.agents.states[ws.address]
-        if ws in self.adapter.sidelined or not agent.hired:
-            return True
-        # A worker cannot fetch a key while it is still computing that key itself.
+        return ws in self.adapter.sidelined or not agent.hired or self._is_haunted(ws, ts)
+
+    def _is_haunted(self, ws: WorkerState, ts: TaskState) -> bool:
+        """A worker cannot fetch a key while it is still computing that key itself."""
+        agent = self.agents.states[ws.address]
         return any(
             (dep.key in agent.ghosts or dep.key in agent.running) and ws not in (dep.who_has or ())
             for dep in ts.dependencies
@@ -136,7 +143,7 @@ class Placer(Part):
 
     def _dask_can_place(self, ts: TaskState, record: TaskRecord) -> bool:
         """Ordinary tasks are left to Dask for as long as all workers are alike."""
-        if record.mark or record.urgent or record.side:
+        if record.mark or record.urgent or record.side or record.avoid:
             return False
         return self.agents.alike or self.adapter.would_queue(ts)
 
@@ -164,6 +171,7 @@ class Placer(Part):
             return None
         if (
             self._is_ordinary(record)
+            and not record.avoid
             and (ws := self.adapter.dask_choice(ts))
             and self._keeps_up(ws)
             and not self._unfit(ws, ts)
@@ -180,8 +188,11 @@ class Placer(Part):
     def ask_to_move(self, ts: TaskState) -> bool:
         """Have a task placed anew if its worker confirms that it has not started."""
         record = self.tasks.record(ts)
-        others = [ws for ws in self.usable(ts, record) if ws not in self.adapter.sidelined]
-        return bool(others) and self.adapter.ask_to_move(ts, self._best(ts, record, others))
+        others = {ws for ws in self.usable(ts, record) if ws not in self.adapter.sidelined} - {
+            ts.processing_on
+        }
+        thief = self._best(ts, record, others) if others else None
+        return bool(thief and not self._is_haunted(thief, ts) and self.adapter.ask_to_move(ts, thief))
 
     def with_agent(self, ts: TaskState, record: TaskRecord) -> WorkerState | None:
         """The best of the workers that follow orders."""
@@ -201,6 +212,10 @@ class Placer(Part):
     def rebalance(self) -> None:
         """Give each idle worker a task that would otherwise wait."""
         now = monotonic()
+        for address, load in list(self.load.items()):
+            if (agent := self.agents.states.get(address)) and agent.ghosts:  # Dask's own choices ignore them
+                for ts in [ts for ts in load if ts.processing_on and self._is_haunted(ts.processing_on, ts)]:
+                    self.ask_to_move(ts)
         crowded = [
             ws
             for address in self.load
@@ -229,7 +244,9 @@ class Placer(Part):
     def _move_last(self, victim: WorkerState, thief: WorkerState, now: float) -> bool:
         load, running = self.load[victim.address], self.agents.states[victim.address].running
         # Dask steals short ordinary tasks well enough, except that it sees neither a jam nor a slow worker.
-        jammed, behind = self._jammed(victim, now), not self._keeps_up(victim)
+        # Nor does it make up for a copy, which may leave one worker with more inputs than it has threads.
+        jammed = self._jammed(victim, now)
+        behind = not self._keeps_up(victim) or now < self._last_copy + tuning.MEMORY
         waiting = [
             ts
             for ts in load
@@ -242,7 +259,7 @@ class Placer(Part):
         for ts in heapq.nlargest(3, waiting, key=lambda ts: ts.priority or ()):
             record = self.tasks.active[ts]
             ordinary = self._is_ordinary(record) and not jammed
-            if (ordinary and self._keeps_up(victim)) or thief not in self.usable(ts, record):
+            if (ordinary and not behind) or thief not in self.usable(ts, record):
                 continue
             here, there = self._candidates(ts, record, (victim, thief))
             here.backlog = max(0.0, here.backlog - load[ts] / victim.nthreads)

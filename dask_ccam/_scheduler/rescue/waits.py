@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from distributed.scheduler import TaskState, WorkerState
 
 from dask_ccam._clock import time
 from dask_ccam._protocol.snapshot import WaitRow
-from dask_ccam._scheduler.effects.policy import Hazard
+from dask_ccam._scheduler.effects.policy import SHUFFLE, Hazard
 
 MAX_ROWS = 100
 
@@ -21,27 +22,41 @@ class Wait:
     hazard: Hazard
     since: float
     obstacle: str = ""  # what keeps a feature from ending the wait
+    overdue: bool = False  # it is running, and has taken far longer than its like
+    stack: Sequence[str] = ()
 
 
 class Waits:
     """Each review finds them anew."""
 
     def __init__(self) -> None:
+        self._shuffles: dict[TaskState, Wait] = {}
         self.current: dict[TaskState, Wait] = {}
         self._before: dict[TaskState, Wait] = {}
+
+    def keep_shuffles(self, barriers: Iterable[tuple[TaskState, WorkerState, str]]) -> None:
+        """Each with the worker that it cannot shed, and why. None of its tasks need be on that worker."""
+        before, self._shuffles = self._shuffles, {}
+        for ts, ws, obstacle in barriers:
+            self._shuffles[ts] = Wait(ws, SHUFFLE, before[ts].since if ts in before else time(), obstacle)
 
     def begin_review(self) -> None:
         self._before, self.current = self.current, {}
 
     def add(self, ts: TaskState, ws: WorkerState, hazard: Hazard) -> None:
         wait = self.current[ts] = self._before.get(ts) or Wait(ws, hazard, time())
-        wait.worker, wait.hazard = ws, hazard
+        wait.worker, wait.hazard, wait.overdue = ws, hazard, False
+
+    def add_overdue(self, ts: TaskState, ws: WorkerState, hazard: Hazard) -> None:
+        if ts not in self.current:
+            self.add(ts, ws, hazard)
+        self.current[ts].overdue = True
 
     def clear(self) -> None:
-        self._before, self.current = {}, {}
+        self._before, self.current, self._shuffles = {}, {}, {}
 
     def rows(self) -> list[WaitRow]:
-        oldest = sorted(self.current.items(), key=lambda item: item[1].since)[:MAX_ROWS]
+        oldest = sorted((self._shuffles | self.current).items(), key=lambda item: item[1].since)[:MAX_ROWS]
         return [
             WaitRow(
                 task=str(ts.key),
@@ -49,6 +64,7 @@ class Waits:
                 since=wait.since,
                 reason="; ".join(filter(None, (wait.hazard.reason, wait.obstacle))),
                 remedy=wait.hazard.remedy,
+                stack=list(wait.stack),
             )
             for ts, wait in oldest
         ]

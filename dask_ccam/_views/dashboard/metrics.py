@@ -33,7 +33,7 @@ _TOTALS = {
     "redundant_seconds": "Thread time spent on parities, decoding, second copies and cancelled tasks",
 }
 _PER_WORKER: dict[str, tuple[str, Callable[[Any], Any]]] = {
-    "straggling": ("1 if slow or unresponsive", lambda row: int(row["state"] != "healthy")),
+    "straggling": ("1 unless it is healthy", lambda row: int(row["state"] != "healthy")),
     "speed_ratio": ("Speed against its peers, which have 1", lambda row: row["speed"]),
     "silence_seconds": ("Time since it was last heard from", lambda row: row["silence"]),
     "task_median_seconds": ("Median time of its recent tasks", lambda row: row["latency"]["median"]),

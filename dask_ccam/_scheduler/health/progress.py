@@ -1,0 +1,43 @@
+"""What a worker's latest attempts say of it."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterable, Sequence
+from typing import NamedTuple
+
+from dask_ccam import _tuning as tuning
+
+KEPT = 3
+
+
+class Timing(NamedTuple):
+    """How one attempt went."""
+
+    started: float
+    ended: float
+    pace: float  # against its peers; 0 if it failed at what another worker could do
+    settled: bool  # the task is not to blame: its size is known, or it went better elsewhere
+    kind: Hashable
+
+
+def overtaken(started: float, now: float, elsewhere: float, kind: Hashable) -> Timing:
+    """An attempt that is still running will probably go on for as long again."""
+    return Timing(started, now, max(tuning.MIN_SPEED, min(1.0, elsewhere / (now - started)) / 2), True, kind)
+
+
+def latest(timings: Iterable[Timing], now: float) -> list[Timing]:
+    """In the order in which they began, since an old attempt that ends late is no news."""
+    live = (t for t in timings if now - t.ended < max(tuning.TIMING_LIFE, KEPT * (t.ended - t.started)))
+    return sorted(live, key=lambda timing: timing.started)[-KEPT:]
+
+
+def proven_pace(timings: Sequence[Timing]) -> float:
+    """The best of its last two attempts, or of three if the tasks may be to blame. One may be chance."""
+    count = 2 if all(timing.settled for timing in timings[-2:]) else KEPT
+    return max(timing.pace for timing in timings[-count:]) if len(timings) >= count else 1.0
+
+
+def likely_pace(timings: Sequence[Timing]) -> float:
+    """For placement, where one bad attempt is a reason to prefer another worker."""
+    doubt = bool(timings) and timings[-1].settled and timings[-1].pace < tuning.SLOW_BELOW
+    return min(proven_pace(timings), (1 + timings[-1].pace) / 2 if doubt else 1.0)
