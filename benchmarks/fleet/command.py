@@ -8,7 +8,6 @@ import math
 import random
 import statistics
 import sys
-import threading
 import time
 from collections.abc import Iterator, Mapping, Sequence
 
@@ -16,7 +15,8 @@ import dask_ccam
 from benchmarks.fleet.hosts import DaskHosts
 from benchmarks.fleet.jobs import JOBS
 from benchmarks.fleet.spark import SparkHosts
-from benchmarks.fleet.weather import STUCK, WEATHERS, Fault, forecast
+from benchmarks.fleet.weather import STUCK, WEATHERS, forecast
+from benchmarks.harness.faults import Fault, scheduled
 from benchmarks.harness.options import count, one_of, parser_for
 
 ENGINES = {"dask": "plain Dask", "dask_ccam": "`protect()`", "spark": "Spark"}
@@ -26,23 +26,18 @@ Cells = Mapping[str, Sequence[float]]  # by weather, the ratio of each run; NaN 
 
 def _timed(hosts: DaskHosts | SparkHosts, engine: str, job: str, faults: list[Fault]) -> float:
     run = hosts.job(job, random.randrange(1 << 30))  # so that no key is known from an earlier run
-    timers = [threading.Timer(*fault) for fault in faults]
     start = time.perf_counter()
     try:
-        for timer in timers:
-            timer.start()
-        with dask_ccam.protect() if engine == "dask_ccam" else contextlib.nullcontext():
-            run()
-        return time.perf_counter() - start
+        with scheduled(faults):
+            with dask_ccam.protect() if engine == "dask_ccam" else contextlib.nullcontext():
+                run()
+            return time.perf_counter() - start
     except AssertionError:
         raise
     except Exception as error:
         print(f"  {error!r:.150}", file=sys.stderr)
         return math.nan
     finally:
-        for timer in timers:
-            timer.cancel()
-            timer.join()
         hosts.settle()
 
 

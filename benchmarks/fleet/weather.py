@@ -8,6 +8,8 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Protocol
 
+from benchmarks.harness.faults import Fault
+
 BROKEN = -1.0  # in place of a device's speed
 STALL_FACTOR = 20
 KILL_EVERY = 5.0  # seconds
@@ -23,8 +25,6 @@ WEATHERS = {
     "freeze": "One frozen",
     "spot": "One killed every 5 s",
 }
-
-Fault = tuple[float, Callable[[], None]]  # seconds from the start, and what happens then
 
 
 class Hosts(Protocol):

@@ -14,11 +14,9 @@ import os
 import signal
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from multiprocessing.synchronize import Event
 from typing import Self
-
-Fault = tuple[float, Callable[[], None]]  # seconds from now, and what happens then
 
 TICK = 0.003
 FOLLOW_SECONDS = 0.02
@@ -162,16 +160,3 @@ class PacedWorkers:
 
     def kill(self, worker: int) -> None:
         _signal(set(self._pids[worker]), signal.SIGKILL)
-
-    @contextlib.contextmanager
-    def schedule(self, events: list[Fault]) -> Iterator[None]:
-        """Bring on each fault at its time while the block runs."""
-        timers = [threading.Timer(delay, action) for delay, action in events]
-        for timer in timers:
-            timer.start()
-        try:
-            yield
-        finally:
-            for timer in timers:
-                timer.cancel()
-                timer.join()

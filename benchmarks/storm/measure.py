@@ -15,8 +15,9 @@ from time import perf_counter
 import numpy as np
 
 import dask_ccam
+from benchmarks.harness.faults import Fault, scheduled
 from benchmarks.harness.paced import PacedCluster
-from benchmarks.harness.pacer import Fault, PacedWorkers
+from benchmarks.harness.pacer import PacedWorkers
 from benchmarks.storm.spark import PacedSpark
 from benchmarks.storm.weather import faults
 from benchmarks.storm.workload import Draw, Job, Workload
@@ -74,7 +75,7 @@ def timed(cluster: PacedWorkers, build: Callable[[], Job], events: list[Fault]) 
     try:
         with cluster.unpaced():
             job = build()
-        with cluster.schedule(events):
+        with scheduled(events):
             start = perf_counter()
             answer = job.run()
             seconds = perf_counter() - start

@@ -7,7 +7,8 @@ from functools import partial
 
 import numpy as np
 
-from benchmarks.harness.pacer import Fault, PacedWorkers
+from benchmarks.harness.faults import Fault
+from benchmarks.harness.pacer import PacedWorkers
 
 SLOWDOWN = 10
 FLAKY_CHANCE = 0.1
