@@ -14,8 +14,6 @@ from benchmarks.harness import spark
 SETTINGS = {
     "spark.excludeOnFailure.enabled": "true",
     "spark.excludeOnFailure.application.enabled": "false",  # or one run's fault would cost the next a worker
-    "spark.excludeOnFailure.task.maxTaskAttemptsPerNode": "3",  # all executors have one host
-    "spark.excludeOnFailure.stage.maxFailedExecutorsPerNode": "100",
 }
 
 

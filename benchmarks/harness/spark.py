@@ -1,9 +1,10 @@
-"""Spark on loopback, with eager speculation and each executor in a process of its own."""
+"""Spark on loopback, with eager speculation and each executor in a process and on an address of its own."""
 
 from __future__ import annotations
 
 import contextlib
 import os
+import shutil
 import sys
 import tempfile
 from collections.abc import Mapping
@@ -35,6 +36,17 @@ SETTINGS = {
     "spark.ui.showConsoleProgress": "false",
     "spark.log.level": "OFF",
 }
+# Spark puts a second copy only on another host, and its local cluster gives every executor the same one.
+JAVA = """#!/bin/bash
+arguments=("$@")
+for i in "${{!arguments[@]}}"; do
+    case ${{arguments[i]}} in
+        --executor-id) id=${{arguments[i + 1]}} ;;
+        --hostname) arguments[i + 1]=127.0.1.$((id % 250 + 1)) ;;
+    esac
+done
+exec "{java}" "${{arguments[@]}}"
+"""
 
 
 def start(stack: contextlib.ExitStack, workers: int, threads: int, more: Mapping[str, str]) -> SparkContext:
@@ -44,7 +56,11 @@ def start(stack: contextlib.ExitStack, workers: int, threads: int, more: Mapping
     # Executors keep their files in SPARK_HOME/work, which is not to be inside the installed package.
     for name in "bin", "jars", "python":
         os.symlink(os.path.join(pyspark.__path__[0], name), os.path.join(scratch, name))
+    (java := Path(scratch, "jdk", "bin", "java")).parent.mkdir(parents=True)
+    java.write_text(JAVA.format(java=shutil.which("java")))
+    java.chmod(0o700)
     environment = {
+        "JAVA_HOME": str(java.parents[1]),
         "SPARK_HOME": scratch,
         "SPARK_LOCAL_IP": HOST,
         "SPARK_LOCAL_HOSTNAME": HOST,
