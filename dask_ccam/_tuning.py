@@ -46,6 +46,7 @@ HIRING_GRACE = 1.5  # for the other agents after the first, so that a frozen wor
 SLOW_BELOW = 0.3  # a worker is sidelined; above that, placing by speed is enough
 RECOVERED_ABOVE = 0.5  # higher, so that a verdict does not flap
 LIKE_PEERS_ABOVE = 0.8  # smaller differences are noise
+STEADY_BELOW = 0.625  # three attempts in a row that agree on less are no chance
 IDLE_BELOW = 0.4  # a worker that was late with so little CPU time was not just busy
 MIN_SPEED = 0.02  # estimates are divided by it
 MIN_CPU_RATE = 0.05  # of a core; below it a task waits for I/O or a GPU, and its CPU time says nothing
@@ -122,6 +123,25 @@ RENEWALS = 4  # in the life of a lease, so that a late one costs nothing
 RENEWALS_PER_SECOND = 200  # over the whole cluster, at most: the scheduler has to answer them
 RENEWAL_PATIENCE = 2.0, 16.0  # at first and at most; a scheduler that is busy answers in the end
 KNOCK_TIMEOUT = 0.5  # a host's kernel accepts a connection at once, whatever its processes do
+
+# Deaths and notice
+UNEXPLAINED_DEATHS = 3  # count as one crash: the kernel, too, kills a task that takes all memory
+NEARLY_FULL = 0.8  # of its memory limit; a worker that dies with more may have died of that
+NOTICE_SHARE = 0.85  # of the notice, for handing over; the rest is for the process to end
+HANDOVER_BYTES = 128 * 2**20  # under way from one worker, so that the dearest results arrive first
+
+# Backups
+BACKUP_SHARE = 0.03  # of all work, at most
+BACKUP_PRICE = 0.02  # of a result's own lineage; less than that, so that a whole step of a job is covered
+BACKUP_SECONDS, BACKUP_RATE = 0.002, 300e6  # of CPU time for any backup, and the bytes for a second more
+BACKUP_BOOKKEEPING = 0.0005  # of the scheduler's time for each
+BACKUP_MEMORY = 0.2  # of the workers' limits
+TINY_RESULT = 256_000  # the tasks that code a stripe cost more than a copy's memory is worth
+KEPT_RECEIPTS = 64 * 2**20  # on the scheduler, of dear results that have been released
+MAX_BURST = 2  # losses at once that are covered; more are recomputed
+DISK_RESERVE = 256 * 2**20  # that a shuffle's kept shards leave free, beyond twice their size
+KEPT_SHUFFLES = 8  # that stay once they have been read; each costs every heartbeat a row
+SHARD_BATCH = 16 * 2**20  # that is fetched at a time
 
 # Parity
 MAX_PARITIES = 3  # under "auto"; so many stragglers in one group are rare

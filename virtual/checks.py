@@ -10,6 +10,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from distributed import Scheduler, Worker
+from distributed.shuffle._exceptions import P2PConsistencyError
 
 from dask_ccam._protocol.messages import NAME
 
@@ -18,7 +19,7 @@ _BROKEN_WORKER = ("invalid-worker-transition", "invalid-worker-task-state", "wor
 
 def is_unexplained(error: BaseException) -> bool:
     """By a fault."""
-    return not isinstance(error, OSError | asyncio.CancelledError)
+    return not isinstance(error, OSError | asyncio.CancelledError | P2PConsistencyError)
 
 
 class SchedulerCheck:

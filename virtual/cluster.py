@@ -9,6 +9,7 @@ import itertools
 import logging
 import math
 import random
+import signal
 import sys
 from collections.abc import Callable, Coroutine, Iterator, Mapping, Sequence
 from contextvars import Context
@@ -201,7 +202,7 @@ class VirtualCluster:
 
     # Faults. A process's `cpu` and `device` can also be slowed, hung and broken, and it can be stopped.
 
-    def kill(self, process: Process) -> None:
+    def kill(self, process: Process, exit_code: int = -signal.SIGKILL) -> None:
         if process.dead:
             return
         self.note(f"{process.name} ends")
@@ -210,7 +211,17 @@ class VirtualCluster:
         self.network.close_all_of(process)
         for nanny in self._nannies.values():
             if nanny.worker and nanny.worker.process is process:
-                self.loop.create_task(nanny.worker_ended(), context=nanny.process.context())
+                self.loop.create_task(nanny._on_worker_exit(exit_code), context=nanny.process.context())
+
+    def give_notice(self, worker: VirtualWorker, seconds: float = 25.0) -> None:
+        """What SIGTERM does. Without a steward, that is to end it at once."""
+
+        async def leave() -> None:
+            if steward := worker.plugins.get("ccam-steward"):
+                await steward.take_notice(seconds)  # type: ignore[attr-defined]
+            self.after(0, self.kill, worker.process, -signal.SIGTERM)
+
+        self.loop.create_task(leave(), context=worker.process.context())
 
     def pause(self, worker: VirtualWorker, paused: bool = True) -> None:
         """As for want of memory."""

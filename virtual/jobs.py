@@ -9,7 +9,9 @@ from typing import Any
 
 import dask
 import dask.array as da
+import dask.dataframe as dd
 import numpy as np
+import pandas as pd
 from distributed import Client, Future, as_completed, wait
 from numpy.testing import assert_allclose, assert_array_equal
 
@@ -19,6 +21,8 @@ from virtual.processes import compute, current, use_device
 from virtual.storm import MAX_KILLS, Storm
 
 FLOPS = 5e3  # so that blocks of 8 x 8 take as long as real ones
+
+_rows_meta = pd.DataFrame({"key": [0], "row": [0], "text": [""]})[:0]
 
 Job = Callable[[Client, random.Random, Storm], None]
 
@@ -244,4 +248,103 @@ def persisted(client: Client, rng: random.Random, storm: Storm) -> None:
             assert_array_equal(kept.map_blocks(_load, _seconds(rng), meta=values[:0, :0]).compute(), values)
 
 
-JOBS: list[Job] = [futures, chains, products, steps, persisted, appends, writes, draws, products, maps]
+def _any_weather(storm: Storm, rng: random.Random, seconds: float) -> None:
+    storm.preempt(seconds) if rng.random() < 0.6 else storm.begin(seconds)
+
+
+def _blend(seconds: float, in_place: bool, first: np.ndarray, *others: np.ndarray) -> np.ndarray:
+    total = np.add(first, sum(each[0] for each in others) + 1, out=first if in_place else None)
+    _work(seconds)
+    return total
+
+
+def stencils(client: Client, rng: random.Random, storm: Storm) -> None:
+    """Its results get copies or parity. A chain may change its own state in place."""
+    seconds, size = rng.choice([0.3, -0.3, -0.8]), rng.choice([4_000, 40_000])
+    width, depth, in_place = rng.randint(1, 6), rng.randint(3, 8), rng.random() < 0.3
+    ring, values = [dask.delayed(np.full)(size, n) for n in range(width)], np.arange(width)
+    for _ in range(depth):
+        reach = [0] if in_place else [0, 1]
+        ring = [
+            dask.delayed(_blend)(seconds, in_place, *(ring[(i + j) % width] for j in reach))
+            for i in range(width)
+        ]
+        values = values + 1 + (0 if in_place else np.roll(values, -1))
+    _any_weather(storm, rng, abs(seconds) * depth)
+    for result, value in zip(dask.compute(*ring, optimize_graph=False), values):
+        assert_array_equal(result, np.full(size, value))
+
+
+def _rows(number: int, seconds: float, kind: str, padding: int) -> pd.DataFrame:
+    _work(seconds)
+    if kind == "logged":
+        effect((number, seconds))
+    keys = [random.randrange(50) for _ in range(8)] if kind == "drawn" else np.arange(8) * (number + 1) % 50
+    return pd.DataFrame({"key": keys, "row": np.arange(8) + 8 * number, "text": "x" * padding})
+
+
+def shuffles(client: Client, rng: random.Random, storm: Storm) -> None:
+    """The rows and their order are those of a calm run. Rows that are dealt at random all arrive, once."""
+    seconds, numbers, kind = (
+        _seconds(rng),
+        range(rng.randint(2, 8)),
+        rng.choice(["rows", "merge", "drawn", "logged", "array"]),
+    )
+    if kind == "array":
+        values = _values(rng, 4 * len(numbers), 12)
+        lazy = _lazy(values, (4, -1), rng).rechunk((-1, 3), block_size_limit=1, method="p2p")
+        _any_weather(storm, rng, 0.5)
+        assert_array_equal(lazy.map_blocks(_load, seconds, meta=values[:0, :0]).compute(), values)
+        return
+
+    padding = rng.choice([0, 3000])  # then a partition is too large for a receipt
+
+    def shuffled(seconds: float) -> pd.DataFrame:
+        rows = dd.from_map(_rows, numbers, seconds=seconds, kind=kind, padding=padding, meta=_rows_meta)
+        if kind == "merge":
+            rows = rows.merge(
+                rows[["key", "row"]].rename(columns={"row": "other"}),
+                on="key",
+                shuffle_method="p2p",
+                broadcast=False,
+            )
+        else:
+            rows = rows.shuffle("key", shuffle_method="p2p")
+        return rows.map_partitions(_load, seconds, meta=rows._meta).compute()
+
+    expected = shuffled(0.001)
+    if kind == "drawn":  # after a death, plain Dask too may mix the outputs of two draws
+        storm.begin(3 * abs(seconds), losses=0)
+        assert sorted(shuffled(seconds).row) == sorted(expected.row)
+    elif kind == "logged":
+        storm.begin(3 * abs(seconds), losses=0, lasting=False)
+        pd.testing.assert_frame_equal(shuffled(seconds), expected)
+        assert len(storm.cluster.effects) == 2 * len(numbers), "an input with an effect was read again"
+    else:
+        _any_weather(storm, rng, 3 * abs(seconds))
+        pd.testing.assert_frame_equal(shuffled(seconds), expected)
+
+
+def _noted(seconds: float, number: int, value: np.ndarray) -> np.ndarray:
+    _work(seconds)
+    effect(number)
+    return value + 1
+
+
+def notices(client: Client, rng: random.Random, storm: Storm) -> None:
+    """With notice, scattered data survives and no task runs twice."""
+    seconds, count, depth = _seconds(rng), rng.randint(1, 8), rng.randint(1, 4)
+    level = client.scatter([np.full(4_000, n) for n in range(count)], hash=False)
+    for step in range(depth):
+        level = client.map(_noted, [seconds] * count, range(step * count, (step + 1) * count), level)
+    while not all("ccam-steward" in worker.plugins for worker in storm.cluster.workers):
+        storm.cluster.sleep(0.01)
+    storm.preempt(abs(seconds) * depth, notice=True)
+    assert [result[0] for result in client.gather(level)] == [n + depth for n in range(count)]
+    assert sorted(each.what for each in storm.cluster.effects) == list(range(count * depth))
+
+
+JOBS: list[Job] = [
+    *(futures, chains, products, steps, persisted, appends, writes, draws, products, maps),
+    *(stencils, shuffles, notices),
+]

@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 from collections.abc import Awaitable, Callable
+from types import SimpleNamespace
 from typing import Any
 
 from distributed import Nanny, Scheduler, Worker
@@ -81,6 +82,7 @@ class VirtualNanny(_InProcess):
         self.plugins: dict[str, Any] = {}
         self.worker: VirtualWorker | None = None
         self.restarts = True
+        self.memory_manager = SimpleNamespace(_last_terminated_pid=-1)
         handlers = (self.plugin_add, self.plugin_remove, self.close_gracefully, self.kill)
         super().__init__({handler.__name__: handler for handler in handlers})
         self.scheduler, self.scheduler_addr = self.rpc(scheduler), scheduler
@@ -106,7 +108,7 @@ class VirtualNanny(_InProcess):
         assert self.worker
         self._kill(self.worker.process)
 
-    async def worker_ended(self) -> None:
+    async def _on_worker_exit(self, exitcode: int) -> None:
         with contextlib.suppress(OSError):
             goodbye = self.scheduler.unregister(address=self.worker_address, stimulus_id="nanny-close")
             await asyncio.wait_for(goodbye, 10)

@@ -19,7 +19,8 @@ Undo = Callable[[], None]
 
 LENGTHS = 0.1, 0.3, 0.6, 1.5, 4.0, 8.0  # seconds, all short of the time after which Dask gives a worker up
 PATIENCE = 21.0  # seconds for a job after its last passing fault; Dask's timeouts would take 30
-MAX_KILLS = 2  # after a few more Dask itself fails a task
+MAX_KILLS = 2  # at random moments
+MAX_DRIP = 5  # one after another, or together; after a few more a task is failed
 
 
 class Storm(SchedulerPlugin):
@@ -48,6 +49,24 @@ class Storm(SchedulerPlugin):
                 self._countdowns.append(int(rng.expovariate(1 / 40)))
         self.cluster.scheduler.add_plugin(self)
         self.cluster.loop.deadline = self.cluster.loop.now + PATIENCE
+
+    def preempt(self, seconds: float, notice: bool = False) -> None:
+        """In place of `begin`: over about so long, workers go one after another, or several at once."""
+        rng, moment = self._rng, 0.0
+        for _ in range(rng.randint(1, MAX_DRIP)):
+            moment += rng.choice([0.0, rng.uniform(0, seconds / 2), rng.uniform(0, seconds)])
+            self._after(moment, self._take_away, _notice if notice or rng.random() < 0.3 else _kill)
+        self.cluster.loop.deadline = self.cluster.loop.now + moment + 2 * PATIENCE
+
+    def _take_away(self, fault: Callable[..., Undo]) -> None:
+        workers = [worker for worker in self.cluster.workers if worker.process not in self.killed]
+        if fault is _notice:  # before it has a steward, the signal would end it at once
+            workers = [worker for worker in workers if "ccam-steward" in worker.plugins]
+        if len(workers) > 2:
+            victim = self._rng.choice(workers)
+            self.cluster.note(f"FAULT {fault.__name__[1:]} {victim.process.name} for good")
+            self.killed.append(victim.process)
+            fault(self.cluster, victim, self._rng)
 
     def end(self) -> None:
         self.cluster.scheduler.plugins.pop(self.name, None)
@@ -115,6 +134,11 @@ def _freeze(cluster: VirtualCluster, worker: VirtualWorker, rng: random.Random) 
 
 def _kill(cluster: VirtualCluster, worker: VirtualWorker, rng: random.Random) -> Undo:
     cluster.kill(worker.process)
+    return lambda: None
+
+
+def _notice(cluster: VirtualCluster, worker: VirtualWorker, rng: random.Random) -> Undo:
+    cluster.give_notice(worker)
     return lambda: None
 
 

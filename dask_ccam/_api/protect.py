@@ -16,7 +16,8 @@ class protect(enable):
     It is :func:`enable`, and rescue for all other tasks too. A task that has not started moves. One that has
     gets a second copy, which is confined unless it is known to be pure. A write that can start over does so
     once its worker, silent for ``ccam.fence-after``, is known to be dead; any other effect is waited for. A
-    peer-to-peer shuffle starts again without the straggler.
+    peer-to-peer shuffle goes on without the straggler. Dear results get backups, so a worker that dies loses
+    little progress, and a worker takes ``SIGTERM`` as notice.
 
     As a context manager, it puts things back as they were on leaving. Jobs that were submitted meanwhile
     stay protected. Blocks of several threads may overlap: it is on until the last has ended.

@@ -33,3 +33,8 @@ def leases_of(scheduler: Scheduler, signatures: tuple[str, ...]) -> list[tuple[s
 def free_leases(scheduler: Scheduler, signatures: tuple[str, ...]) -> None:
     for name, lease in leases_of(scheduler, signatures):
         scheduler.extensions["semaphores"].release(name, lease)
+
+
+def has_leases(scheduler: Scheduler) -> bool:
+    semaphores = scheduler.extensions.get("semaphores")
+    return bool(semaphores and any(semaphores.leases.values()))

@@ -16,7 +16,7 @@ from typing import Any
 from dask_ccam import _compat
 
 # Without these, the plugin cannot run.
-_PLUGIN = ("holds", "leases", "scheduler", "shuffle", "task_spec", "worker")
+_PLUGIN = ("departures", "holds", "leases", "scheduler", "shuffle", "shuffle_run", "task_spec", "worker")
 
 
 def entries(*modules: str) -> list[str]:

@@ -9,19 +9,19 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any
 
 from dask.typing import Key
 from distributed.scheduler import Scheduler, TaskState
 
+from dask_ccam._clock import new_id
 from dask_ccam._compat.patches import Patches
-from dask_ccam._compat.scheduler import stimulus
+from dask_ccam._compat.scheduler import UNFINISHED, stimulus
 from dask_ccam._compat.task_spec import GraphNode
 
 PRIVATE_NAMES = tuple(
     f"distributed.scheduler:{name}"
     for name in (
-        "Scheduler._client_releases_keys(keys, cs, recommendations)",
         "Scheduler._rebalance_find_msgs(keys, workers, ...)",
         "Scheduler.remove_replica(ts, ws)",
         "TaskState.add_dependency(other, ...)",
@@ -39,14 +39,7 @@ class Lineage:
     run_spec: GraphNode | None
     dependencies: set[TaskState]
     broken: bool  # an input is gone for good
-
-
-class ReplicaHooks(Protocol):
-    """Called from inside the scheduler's handlers, before it acts on a change."""
-
-    def last_replica_lost(self, ts: TaskState) -> None: ...
-
-    def last_client_leaves(self, ts: TaskState, client: str) -> None: ...
+    anchor: TaskState | None  # never needed; it keeps Dask from forgetting the inputs meanwhile
 
 
 class KeyAdapter:
@@ -58,27 +51,20 @@ class KeyAdapter:
 
     def hook(
         self,
-        hooks: ReplicaHooks,
+        last_replica_lost: Callable[[TaskState], None],
         allowed_moves: Callable[[Sequence[Move]], list[Move]],
         restarting: Callable[[], None],
         call: Callable[..., Any],
     ) -> None:
         """`call(func, *args)` runs a hook, and gives None if that fails."""
         s = self.scheduler
-        remove_replica, release_keys = s.remove_replica, s._client_releases_keys
-        find_moves, restart = s._rebalance_find_msgs, s.restart
+        remove_replica, find_moves, restart = s.remove_replica, s._rebalance_find_msgs, s.restart
 
         # Every loss passes through here, just before Dask chooses between recomputing and forgetting.
         def remove_watched_replica(ts: TaskState, ws: Any) -> None:
             remove_replica(ts, ws)
             if not ts.who_has:
-                call(hooks.last_replica_lost, ts)
-
-        def release_watched_keys(keys: Collection[Key], cs: Any, recommendations: Any) -> None:
-            for key in keys:
-                if (ts := s.tasks.get(key)) and ts.who_wants == {cs}:
-                    call(hooks.last_client_leaves, ts, cs.client_key)
-            release_keys(keys=keys, cs=cs, recommendations=recommendations)
+                call(last_replica_lost, ts)
 
         def find_allowed_moves(*args: Any, **kwargs: Any) -> list[Any]:
             found = {(ts.key, a.address, b.address): (a, b, ts) for a, b, ts in find_moves(*args, **kwargs)}
@@ -95,7 +81,6 @@ class KeyAdapter:
         if "restart" in s.handlers:
             self._patches.put(s.handlers, "restart", restart_announced)
         self._patches.set(s, "remove_replica", remove_watched_replica)
-        self._patches.set(s, "_client_releases_keys", release_watched_keys)
         self._patches.set(s, "_rebalance_find_msgs", find_allowed_moves)
 
     def unhook(self) -> None:
@@ -151,9 +136,15 @@ class KeyAdapter:
 
     def suspend_lineage(self, ts: TaskState, run_spec: GraphNode | None) -> Lineage:
         """Make a finished key the result of a task with no inputs. No transition follows."""
-        lineage = Lineage(ts.run_spec, ts.dependencies, ts.has_lost_dependencies)
+        anchor = None
+        if run_spec is not None and ts.dependencies:
+            anchor = self.scheduler.new_task(f"ccam-lineage-{new_id()}", run_spec, "released")
+            anchor.priority = ts.priority  # Dask sorts a result's dependents by that
+        lineage = Lineage(ts.run_spec, ts.dependencies, ts.has_lost_dependencies, anchor)
         for dependency in ts.dependencies:
             dependency.dependents.discard(ts)
+            if anchor:
+                anchor.add_dependency(dependency)
         ts.run_spec, ts.dependencies, ts.has_lost_dependencies = run_spec, set(), False
         ts.priority = ts.priority or (0, self.scheduler.generation, 0)  # scattered data has none
         return lineage
@@ -169,17 +160,32 @@ class KeyAdapter:
         ts.has_lost_dependencies = lineage.broken or len(kept) < len(lineage.dependencies)
         for dependency in kept:
             ts.add_dependency(dependency)
+        self._forget_anchor(lineage)
+
+    def _forget_anchor(self, lineage: Lineage) -> None:
+        if lineage.anchor and self.is_current(lineage.anchor):
+            self.scheduler.transitions({lineage.anchor.key: "forgotten"}, stimulus("resident-cut"))
 
     def discard_lineage(self, lineage: Lineage) -> None:
+        self._forget_anchor(lineage)
         inputs = filter(self.is_current, lineage.dependencies)
         unneeded: dict[Key, Any] = {
             ts.key: "forgotten" for ts in inputs if not (ts.dependents or ts.who_wants)
         }
         self.scheduler.transitions(unneeded, stimulus("resident-cut"))
 
-    def forget(self, ts: TaskState) -> None:
-        """What Dask does with a released key that it cannot compute again."""
-        self.scheduler.transitions({ts.key: "forgotten"}, stimulus("resident-forget"))
+    def resume_lineage(self, ts: TaskState, lineage: Lineage) -> None:
+        """End a suspension in any state. An unfinished task starts over, with its own lineage if it can."""
+        unfinished, recomputable = ts.state in UNFINISHED, self.can_recompute(lineage)
+        if self.is_current(ts) and (recomputable or not unfinished):
+            self.restore_lineage(ts, lineage)
+        else:
+            self.discard_lineage(lineage)
+        if self.is_current(ts) and unfinished:
+            self.scheduler.transitions({ts.key: "released"}, stimulus_id := stimulus("redo"))
+            self.scheduler.stimulus_queue_slots_maybe_opened(stimulus_id=stimulus_id)
+        elif self.is_current(ts) and ts.state == "released" and not recomputable:
+            self.scheduler.transitions({ts.key: "forgotten"}, stimulus("resident-forget"))
 
     def is_current(self, ts: TaskState) -> bool:
         """Task states are equal by key, so a forgotten one would pass for its successor."""

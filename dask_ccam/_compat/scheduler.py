@@ -6,12 +6,11 @@ Except for the hooks, call it only from outside a transition.
 from __future__ import annotations
 
 import asyncio
-import contextlib
 import itertools
 import logging
 import math
 import pickle
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from functools import partial
 from typing import TYPE_CHECKING, Any, Literal, Protocol
 
@@ -23,6 +22,7 @@ from distributed.utils_comm import gather_from_workers
 
 from dask_ccam import _tuning as tuning
 from dask_ccam._clock import monotonic, time
+from dask_ccam._compat.departures import DepartureHooks, hook_departures
 from dask_ccam._compat.direct import raise_if_error
 from dask_ccam._compat.holds import Hold, Holds
 from dask_ccam._compat.patches import Patches
@@ -49,6 +49,7 @@ _IN_SCHEDULER = (
     "decide_worker_rootish_queuing_disabled(ts, ...)",
     "gather(keys, serializers)",
     "get_who_has(keys)",
+    "handle_worker_status_change(status, worker, stimulus_id, ...)",
     "is_rootish(ts, ...)",
     "new_task(key, spec, state, ...)",
     "request_acquire_replicas(addr, keys, stimulus_id=, ...)",
@@ -68,7 +69,7 @@ PRIVATE_NAMES = (
 
 OWNER = "dask-ccam"  # the client in whose name side tasks are wanted
 UNFINISHED = frozenset({"waiting", "queued", "no-worker", "processing"})
-_TIED_TO_SHUFFLE = "shuffle_original_restrictions"
+TIED_TO_SHUFFLE = "shuffle_original_restrictions"
 HOLD = Hold.FEATURE
 QUEUE: Literal["queue"] = "queue"
 
@@ -77,7 +78,7 @@ Placement = WorkerState | Hold | Literal["queue"] | None
 Failure = tuple[Any, Any]  # an exception and its traceback, serialized
 
 
-class Hooks(Protocol):
+class Hooks(DepartureHooks, Protocol):
     """Called from inside the scheduler's transitions and handlers. They never raise."""
 
     name: str  # of the annotation that carries a task's orders
@@ -160,6 +161,7 @@ class SchedulerAdapter:
             self._hook_messages(hooks)
             self._hook_late_reports()
             self._hook_sidelining(hooks)
+            hook_departures(self.scheduler, self._patches, hooks)
         except Exception:
             self.unhook()
             raise
@@ -181,7 +183,8 @@ class SchedulerAdapter:
             if isinstance(choice, Hold):
                 self.holds.add(ts, choice)
                 return {key: "no-worker"} if ts.state == "waiting" else {}, {}, {}
-            self.holds.discard(ts)
+            if self.holds.reasons:
+                self.holds.discard(ts)
             if choice is None:
                 return by_dask(s, key, stimulus_id)
             s.unrunnable.pop(ts, None)
@@ -220,7 +223,9 @@ class SchedulerAdapter:
         def finished(key: Key, worker: str, run_id: int, **message: Any) -> None:
             ts = s.tasks.get(key)
             readers = ts.waiters if ts and ts.state == "memory" and ts.run_id != run_id else None
-            if not any(each.processing_on and each.processing_on.address == worker for each in readers or ()):
+            if not (
+                readers and any(ts.processing_on and ts.processing_on.address == worker for ts in readers)
+            ):
                 by_dask(key=key, worker=worker, run_id=run_id, **message)
 
         self._patches.put(s.stream_handlers, "task-finished", finished)
@@ -231,7 +236,7 @@ class SchedulerAdapter:
 
         def check_idle_unless_sidelined(ws: WorkerState, *args: Any, **kwargs: Any) -> None:
             check_idle(ws, *args, **kwargs)
-            if ws in self.sidelined:  # so that the queue of root tasks does not feed it
+            if self.sidelined and ws in self.sidelined:  # so that the queue of root tasks does not feed it
                 s.idle_task_count.discard(ws)
 
         def remove_spare_replicas(addr: str, keys: list[Key], **kwargs: Any) -> None:
@@ -375,8 +380,9 @@ class SchedulerAdapter:
         if who_has := {ts.key: self.sources(ts) for ts in tasks}:
             self.send(ws.address, "refresh-who-has", who_has=who_has, stimulus_id=stimulus("refresh"))
 
-    def copy_to(self, ws: WorkerState, ts: TaskState) -> None:
-        self.scheduler.request_acquire_replicas(ws.address, [ts.key], stimulus_id=stimulus("copy"))
+    def copy_to(self, ws: WorkerState, *tasks: TaskState) -> None:
+        keys = [ts.key for ts in tasks]
+        self.scheduler.request_acquire_replicas(ws.address, keys, stimulus_id=stimulus("copy"))
 
     def drop_replica(self, ts: TaskState, ws: WorkerState) -> None:
         """Drop one copy of a result, unless it is the only one or a task on that worker reads it."""
@@ -444,8 +450,8 @@ class SchedulerAdapter:
                     like.host_restrictions,
                 )
                 ts.loose_restrictions = like.loose_restrictions
-            if like and _TIED_TO_SHUFFLE in (ts.annotations or {}):
-                ts.worker_restrictions = ts.annotations.pop(_TIED_TO_SHUFFLE)  # type: ignore[union-attr]
+            if like and TIED_TO_SHUFFLE in (ts.annotations or {}):
+                ts.worker_restrictions = ts.annotations.pop(TIED_TO_SHUFFLE)  # type: ignore[union-attr]
             for key in tasks[ts.key].dependencies:
                 ts.add_dependency(s.tasks[key])
         # A worker whose heartbeat mentions a task without a span is shut down.
@@ -455,6 +461,31 @@ class SchedulerAdapter:
         elif spans := s.extensions.get("spans"):
             spans.observe_tasks(created, code=(), span_metadata=None)
         return created
+
+    @staticmethod
+    def add_input(pin: TaskState, ts: TaskState) -> None:
+        """Have a task that never runs keep one more result in memory."""
+        pin.add_dependency(ts)
+        ts.waiters = ts.waiters or set()
+        ts.waiters.add(pin)
+
+    def remove_inputs(self, pin: TaskState, tasks: Iterable[TaskState]) -> None:
+        """Those that nothing else needs then go, as when a client releases them."""
+        recommendations: dict[Key, Any] = {}
+        for ts in tasks:
+            for edges, end in (
+                (pin.dependencies, ts),
+                (pin.waiting_on, ts),
+                (ts.dependents, pin),
+                (ts.waiters, pin),
+            ):
+                if edges:
+                    edges.discard(end)
+            if not (ts.who_wants or ts.waiters):
+                recommendations[ts.key] = "released" if ts.dependents else "forgotten"
+        if pin.state == "waiting" and not pin.waiting_on:
+            recommendations[pin.key] = "processing"
+        self._move(recommendations, "release")
 
     def set_rank(self, ts: TaskState, like: TaskState) -> None:
         """Make a new task run just after `like`."""
@@ -514,21 +545,11 @@ class SchedulerAdapter:
         """Whether one more death of its worker would fail the task with KilledWorker."""
         return bool(ts.suspicious) and ts.suspicious >= self.scheduler.allowed_failures
 
-    def acquit(self, ts: TaskState) -> None:
-        """Take back one worker's death from a task's record."""
-        ts.suspicious = max(0, ts.suspicious - 1)
-
-    @contextlib.contextmanager
-    def innocent(self, tasks: Iterable[TaskState]) -> Iterator[None]:
-        """A death of their worker in this block is not held against these tasks."""
-        before = {ts: ts.suspicious for ts in tasks}
-        for ts in before:
-            ts.suspicious = -1
-        try:
-            yield
-        finally:
-            for ts, deaths in before.items():
-                ts.suspicious = deaths
+    def begin_retirement(self, ws: WorkerState) -> None:
+        """Have a worker start no further task, and be sent none."""
+        stimulus_id = stimulus("notice")
+        self.scheduler.handle_worker_status_change("closing_gracefully", ws, stimulus_id)
+        self.send(ws.address, "worker-status-change", status=ws.status.name, stimulus_id=stimulus_id)
 
     async def remove_worker(self, ws: WorkerState) -> None:
         if ws.address in self.scheduler.workers:

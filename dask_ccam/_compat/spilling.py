@@ -1,4 +1,4 @@
-"""A worker's spill buffer, from one of its tasks."""
+"""A worker's memory and its spill buffer."""
 
 from __future__ import annotations
 
@@ -19,6 +19,11 @@ _PATIENCE = 60.0  # for one key; the event loop of a closing worker never answer
 
 def memory_limit(worker: Worker) -> int:
     return worker.memory_manager.memory_limit or 0
+
+
+def is_over_its_limit(worker: Worker) -> bool:
+    """Or nearly. Its nanny ends it at 95%."""
+    return 0 < 0.9 * memory_limit(worker) < worker.monitor.get_process_memory()
 
 
 def spill_down_to(worker: Worker, nbytes: float) -> int:

@@ -71,6 +71,10 @@ def rescheduled(key: Key) -> RescheduleEvent:
     return RescheduleEvent(key=key, stimulus_id=f"ccam-reschedule-{time()}")
 
 
+def unstarted(worker: Worker) -> list[Key]:
+    return [key for key, ts in worker.state.tasks.items() if ts.state in ("waiting", "ready", "constrained")]
+
+
 def _is_news(record: logging.LogRecord) -> bool:
     """A receiver that hangs up has found the data elsewhere, or will say itself what went wrong."""
     return not str(record.msg).startswith("failed during get data")
@@ -173,7 +177,7 @@ class WorkerAdapter:
     def runs_in_thread(self, ts: TaskState) -> bool:
         """Whether the task's `run_spec` can be wrapped: it stays in this process, and is no coroutine."""
         executor = self.worker.executors.get((ts.annotations or {}).get("executor", "default"))
-        return "ThreadPoolExecutor" in str(type(executor)) and not (
+        return "ThreadPoolExecutor" in type(executor).__name__ and not (
             ts.run_spec is None or ts.run_spec.is_coro
         )
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -10,6 +11,7 @@ MARKED_CALL = "dask_ccam.marked_call"
 
 _WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC | os.O_APPEND
 _DEVICES = (os.devnull, "/dev/zero", "/dev/stdout", "/dev/stderr", "/dev/tty")
+_SHARDS = re.compile(r"(shuffle|ccam-shards)-[0-9a-f]{32}-\d+")  # a worker's own files, of one run
 MAX_PATH = 200  # characters in a description
 
 
@@ -33,6 +35,8 @@ def _on_path(template: str, path: Any) -> str:
     if _is_cache(path) or _is_device(path):
         return ""
     text = "a file" if isinstance(path, int) else os.fsdecode(path)
+    if _SHARDS.search(text):
+        return ""
     # An undecodable name could not be sent to the scheduler.
     return template.format(text.encode(errors="replace").decode()[-MAX_PATH:])
 

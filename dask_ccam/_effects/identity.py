@@ -281,7 +281,11 @@ def _name(func: object) -> str:
 
 def names_in(code: CodeType) -> set[str]:
     """The globals, attributes and modules that some code mentions."""
-    return set(code.co_names).union(*(names_in(inner) for inner in code.co_consts if type(inner) is CodeType))
+    names = set(code.co_names)
+    for inner in code.co_consts:
+        if type(inner) is CodeType:
+            names |= names_in(inner)
+    return names
 
 
 def attributes_of(obj: Any) -> dict[str, Any]:
@@ -356,7 +360,9 @@ def classify(spec: object) -> Identity:
     if not isinstance(spec, Task):
         return PURE if isinstance(spec, DataNode | Alias) else _unknown(_name(spec))
     try:
-        known = _known.get(id(spec.func))
+        if (known := _known.get(id(spec.func))) is None and type(spec.func) is FunctionType:
+            with _searching, contextlib.suppress(Exception):  # the full search says what that means
+                known = _learn(spec.func)
         if (
             known
             and known.alone

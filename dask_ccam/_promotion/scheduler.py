@@ -144,7 +144,7 @@ class PromotionExtension(Deliveries[WorkerSets, BlockRun]):
         for block in blocks:
             self.groups.exempt(block.target)
             for ts, _ in block.tree:
-                self.tasks.record(ts).notes[_RUN] = run
+                self.tasks.follow(ts).notes[_RUN] = run
         self.deliver(run)
 
     def place(self, ts: TaskState, record: TaskRecord) -> Placement:

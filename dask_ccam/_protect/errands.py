@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from dask.typing import Key
@@ -9,6 +10,7 @@ from distributed.scheduler import TaskState
 
 from dask_ccam import _tuning as tuning
 from dask_ccam._clock import monotonic
+from dask_ccam._scheduler.effects.hazards import sends_shards
 from dask_ccam._scheduler.extension import Extension
 from dask_ccam._scheduler.part import Part
 
@@ -49,9 +51,15 @@ class Errands(Part, Extension):
         if trial := self._trials.pop(ts, None):
             self.side.release([trial[0]])
 
-    def keep(self, ts: TaskState) -> None:
-        """Have a result in memory, which is computed again under confinement if it has to be."""
-        self._kept[ts] = self._kept[ts][0] if ts in self._kept else self.side.pin(ts.key), monotonic()
+    def keep(self, ts: TaskState, lost: bool = False) -> None:
+        """Have a result in memory. Unless it was `lost` with a worker, it is computed under confinement."""
+        pin = (
+            self._kept[ts][0] if ts in self._kept else self.side.pin(ts.key, lost, reads=not sends_shards(ts))
+        )
+        self._kept[ts] = pin, monotonic()
+
+    def let_go(self, tasks: Iterable[TaskState]) -> None:
+        self.side.release([self._kept.pop(ts)[0] for ts in tasks if ts in self._kept])
 
     def is_kept(self, ts: TaskState) -> bool:
         return ts in self._kept

@@ -7,15 +7,24 @@ from functools import partial
 
 from dask_ccam import _tuning as tuning
 from dask_ccam._clock import monotonic
+from dask_ccam._compat.shuffle import ShuffleAdapter
 from dask_ccam._config import read_flag, read_seconds
 from dask_ccam._protect import label as labels
 from dask_ccam._protect import policy
+from dask_ccam._protect.backups.scheduler import Backups
+from dask_ccam._protect.deaths import Deaths
+from dask_ccam._protect.drains import Drains
 from dask_ccam._protect.errands import Errands
 from dask_ccam._protect.failures import Failures
 from dask_ccam._protect.fences import Fences
 from dask_ccam._protect.losses import Losses
 from dask_ccam._protect.nannies import Nannies
-from dask_ccam._protect.shuffles import Shuffles
+from dask_ccam._protect.receipts import Receipts
+from dask_ccam._protect.shuffles.ledgers import Ledgers
+from dask_ccam._protect.shuffles.restarts import Restarts
+from dask_ccam._protect.shuffles.shares import Shares
+from dask_ccam._protect.shuffles.vetting import Vetting
+from dask_ccam._protect.stewards import Stewards
 from dask_ccam._scheduler.extension import Extension
 from dask_ccam._scheduler.part import Part
 from dask_ccam._scheduler.plugin import StragglerPlugin
@@ -32,7 +41,10 @@ class ProtectExtension(Part, Extension):
 
     nannies: Nannies
     fences: Fences
-    shuffles: Shuffles
+    stewards: Stewards
+    shares: Shares
+    restarts: Restarts
+    backups: Backups
     errands: Errands
 
     def __post_init__(self) -> None:
@@ -50,12 +62,13 @@ class ProtectExtension(Part, Extension):
         self._running.append(submission)
         if not self._used:
             self._used = True
-            for ws in self.scheduler.workers.values():
-                self.nannies.add(ws)
+            for address in self.scheduler.workers:
+                self.worker_added(address)
 
     def worker_added(self, address: str) -> None:
         if self._used and (ws := self.scheduler.workers.get(address)):
             self.nannies.add(ws)
+            self.stewards.add(address)
 
     def tick(self) -> None:
         if not self._used or (now := monotonic()) < self._next_review:
@@ -63,14 +76,19 @@ class ProtectExtension(Part, Extension):
         self._running = [submission for submission in self._running if submission.unfinished]
         if self._running:
             self._look_into_late_workers()
-        self.shuffles.review(self.fences.evicted)
+        self.shares.review(self.fences.evicted)
+        self.restarts.review(self.fences.evicted)
+        self.backups.review(bool(self._running))
         self.fences.review(self._running)
         self.errands.review()
         self._next_review = now + min(0.5, (monotonic() - now) / tuning.UPKEEP_SHARE)
 
     def _is_late(self, worker: str) -> bool:
-        silence = monotonic() - self.profiles.workers[worker].heard
-        return bool(self._running) and silence > tuning.LATE_PULSES * self.agents.interval
+        now, profile = monotonic(), self.profiles.workers[worker]
+        owed = profile.heard < profile.asked < now - tuning.PULSE_INTERVAL
+        return bool(self._running) and (
+            owed or now - profile.heard > tuning.LATE_PULSES * self.agents.interval
+        )
 
     def _look_into_late_workers(self) -> None:
         for worker, state in self.nannies.states.items():
@@ -87,7 +105,20 @@ def extension(plugin: StragglerPlugin) -> list[Extension]:
         read_seconds("fence-after")  # a bad setting is reported now, not at some later job
     basics, rescuer, waits = plugin.basics, plugin.rescuer, plugin.waits
     errands, losses = Errands(*basics), Losses(*basics, plugin.permits, plugin.versions)
-    shuffles, nannies = Shuffles(*basics, rescuer, waits, errands), Nannies(*basics, losses)
-    fences = Fences(*basics, plugin.copies, waits, nannies, losses, shuffles, errands)
-    parts = nannies, fences, shuffles, errands
-    return [ProtectExtension(*basics, *parts), *parts, Failures(*basics, plugin.copies, errands)]
+    nannies, stewards, backups = Nannies(*basics, losses), Stewards(*basics), Backups(*basics, plugin)
+    dask, vetting = ShuffleAdapter(plugin.scheduler), Vetting(*basics, errands)
+    ledgers = Ledgers(*basics, dask, stewards)
+    backups.enabled = ledgers.enabled = read_flag("backups")
+    shares = Shares(*basics, dask, ledgers, vetting, errands)
+    restarts = Restarts(*basics, dask, rescuer, waits, errands, vetting, ledgers, shares)
+    deaths = Deaths(*basics, nannies, stewards)
+    fences = Fences(*basics, plugin.copies, waits, nannies, losses, restarts, errands, deaths)
+    parts = nannies, fences, stewards, shares, restarts, backups, errands
+    # A worker's end reaches the backups before the receipts, which stand in only for what is still needed.
+    others = (
+        Receipts(*basics),
+        deaths,
+        Drains(*basics, backups, shares),
+        Failures(*basics, plugin.copies, errands),
+    )
+    return [ProtectExtension(*basics, *parts), *parts, *others]

@@ -67,7 +67,7 @@ class Failures(Part, Extension):
         if failure is None:
             quick = seconds < tuning.QUICK_FAILURE
             failure = Failure(ws.address, run_id, monotonic() - seconds, quick, record.failed_copies)
-            record.notes[_FAILURE] = failure
+            self.tasks.follow(ts).notes[_FAILURE] = failure
             if ts.retries or not self._may_be_the_worker(ts, ws, seconds):
                 return False
         elif failure.run_id != run_id or ts.retries:

@@ -11,13 +11,15 @@ from distributed.scheduler import TaskState, WorkerState
 
 from dask_ccam import _tuning as tuning
 from dask_ccam._clock import monotonic
-from dask_ccam._compat.leases import free_leases, leases_of
+from dask_ccam._compat.departures import innocent
+from dask_ccam._compat.leases import leases_of
 from dask_ccam._config import read_seconds
 from dask_ccam._protect import nanny, policy
+from dask_ccam._protect.deaths import Deaths
 from dask_ccam._protect.errands import Errands
 from dask_ccam._protect.losses import Losses
 from dask_ccam._protect.nannies import Nannies, NannyState
-from dask_ccam._protect.shuffles import Shuffles
+from dask_ccam._protect.shuffles.restarts import Restarts
 from dask_ccam._protocol import messages
 from dask_ccam._scheduler.effects.policy import Hazard
 from dask_ccam._scheduler.extension import Extension
@@ -43,11 +45,11 @@ class Fences(Part, Extension):
     waits: Waits
     nannies: Nannies
     losses: Losses
-    shuffles: Shuffles
+    shuffles: Restarts
     errands: Errands
+    deaths: Deaths
 
     def __post_init__(self) -> None:
-        self._signatures: tuple[str, ...] = ()  # of the fenced workers
         self.evicted: dict[WorkerState, list[TaskState]] = {}  # those to end, and their results to save
         self._hung: WorkerState | None = None  # it answers, and is being emptied
         self._last_end, self._ends = -math.inf, 0  # of such workers
@@ -64,8 +66,6 @@ class Fences(Part, Extension):
 
     def review(self, jobs: Sequence[Submission]) -> None:
         self.evicted.clear()
-        if self._signatures:  # also those that are granted only now, to a request of one that is dead
-            free_leases(self.scheduler, self._signatures)
         silent = {ws for ws in self.adapter.sidelined if self.profiles.state(ws.address) == "unresponsive"}
         for ws in silent:
             if writes := [ts for ts in self.losses.writes(ws) if self._can_go_elsewhere(ts, ws)]:
@@ -202,7 +202,7 @@ class Fences(Part, Extension):
 
     async def _end(self, state: NannyState, signature: str, how: str) -> None:
         ws, since = state.worker, tuple(state.stirred or ()) if how == "is still" else None
-        with self.adapter.innocent([ts for ts in ws.processing if not self.tasks.side(ts)]):
+        with innocent([ts for ts in ws.processing if not self.tasks.side(ts)]):
             if how == "is cut off":  # its nanny has suspended it, and is told to end it when it next asks
                 message = "its lease has run out, so its writes start over elsewhere"
             elif await self.adapter.ask(state.address, nanny.FENCE, pid=ws.pid, since=since):
@@ -213,5 +213,5 @@ class Fences(Part, Extension):
                 return
             self.history.totals["fenced_workers"] += 1
             self.history.note(ws.address, message)
-            self._signatures += (signature,)
+            self.deaths.free_locks(signature)
             await self.adapter.remove_worker(ws)

@@ -1,4 +1,4 @@
-"""The agent on a nanny: it sees if its worker stirs, suspends it when cut off, and ends it when told."""
+"""The agent on a nanny: it sees how its worker fares, suspends it when cut off, and ends it when told."""
 
 from __future__ import annotations
 
@@ -15,13 +15,16 @@ from distributed.comm import get_address_host_port
 
 from dask_ccam import _tuning as tuning
 from dask_ccam._clock import monotonic
-from dask_ccam._protect import policy
+from dask_ccam._compat.nanny import was_ended_for_memory, watch_exits
+from dask_ccam._compat.patches import Patches
+from dask_ccam._protect import policy, signals
 from dask_ccam._protect.policy import Activity
 from dask_ccam._protocol import messages
 
 logger = logging.getLogger(__name__)
 
 ACTIVITY = "ccam_activity"
+FATE = "ccam_fate"
 FENCE = "ccam_fence"
 LEASE = "ccam_lease"
 RENEW = "ccam_renew"  # to the scheduler, which answers with seconds, with 0 for no more, or with END
@@ -89,15 +92,44 @@ class NannyAgent(NannyPlugin):
     name = messages.NAME
 
     def setup(self, nanny: Nanny) -> None:
+        # A nanny replaces a plugin without tearing it down.
+        if before := getattr(nanny.handlers.get(FATE), "__self__", None):
+            before.teardown(nanny)
         self._nanny = nanny
         self._lease: asyncio.Future[None] | None = None
         self._suspended: list[psutil.Process] = []
-        nanny.handlers.update({ACTIVITY: self._activity, FENCE: self._fence, LEASE: self._take_lease})
+        self._exits: dict[str | None, int] = {}  # the code of the last one, by its worker's address
+        self._patches = Patches()
+        handlers = {ACTIVITY: self._activity, FATE: self._fate, FENCE: self._fence, LEASE: self._take_lease}
+        for name, handler in handlers.items():
+            self._patches.put(nanny.handlers, name, handler)
+        watch_exits(nanny, self._patches, lambda code: setattr(self, "_exits", {nanny.worker_address: code}))
+        signals.listen(self)
 
     def teardown(self, nanny: Nanny) -> None:
         """A lease outlives the agent, since only the scheduler's answer may end it."""
-        for name in (ACTIVITY, FENCE, LEASE):
-            nanny.handlers.pop(name, None)
+        self._patches.undo()
+        signals.stop_listening(self)
+
+    async def take_notice(self, seconds: float) -> None:
+        nanny = self._nanny
+        nanny.close_gracefully(reason="notice")  # or it would replace a worker that has had the signal too
+        if nanny.worker_address and not await signals.drain(nanny.scheduler, nanny.worker_address, seconds):
+            self.end_at_once()  # Dask would wait for its tasks, which have started over elsewhere
+
+    def end_at_once(self) -> None:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            if pid := self._nanny.pid:
+                psutil.Process(pid).kill()
+
+    async def _fate(self, worker: str, pid: int) -> policy.Fate | None:
+        """None if the worker lives on."""
+        deadline = monotonic() + tuning.LONGEST_PAUSE
+        while worker not in self._exits and monotonic() < deadline:
+            await asyncio.sleep(tuning.TICK / 4)
+        if worker not in self._exits:
+            return None
+        return "exhausted" if was_ended_for_memory(self._nanny, pid) else policy.fate(self._exits[worker])
 
     def _process(self, pid: int) -> psutil.Process | None:
         """None once another worker has taken that one's place."""
@@ -150,7 +182,7 @@ class NannyAgent(NannyPlugin):
             finally:
                 renewal.cancel()
             expiry = asked + seconds  # so an answer gains nothing by arriving late
-            if seconds == END:
+            if seconds == END and not _has_ended(process):
                 logger.warning("Ending worker %s: the scheduler has given it up", worker)
                 await end(process)
             if seconds <= 0 or monotonic() < expiry:

@@ -4,9 +4,12 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from dask_ccam import _tuning as tuning
+
+Fate = Literal["killed", "crashed", "exhausted"]  # from outside, by its own doing, or for want of memory
+_FROM_OUTSIDE = (-9, -15, 128 + 15)  # SIGKILL and SIGTERM
 
 
 class Activity(NamedTuple):
@@ -43,6 +46,15 @@ def lease_seconds(fence_after: float, workers: int) -> float:
 def lease_is_over(out_of_reach: float, lease: float) -> bool:
     """Whether a nanny that has been out of reach for so long has surely stopped any write."""
     return out_of_reach > lease * (1 + tuning.CLOCK_DRIFT) + tuning.LEASE_MARGIN
+
+
+def fate(exit_code: int) -> Fate:
+    return "killed" if exit_code in _FROM_OUTSIDE else "crashed"
+
+
+def may_fail(blame: int, allowed_failures: int) -> bool:
+    """Whether one more death fails a task. Each that shows no sign of its doing is a part of one."""
+    return blame >= allowed_failures * tuning.UNEXPLAINED_DEATHS
 
 
 def output_slots(speeds: Mapping[str, float]) -> list[str]:

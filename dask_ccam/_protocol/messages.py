@@ -12,17 +12,19 @@ NAME = "ccam"
 
 # Stream operations to a worker
 LISTEN = "ccam-listen"
+PULSE_NOW = "ccam-pulse-now"
 ABANDON = "ccam-abandon"
 HANG_UP = "ccam-hang-up"
 DISMISS = "ccam-dismiss"
 TELL = "ccam-tell"  # a running task something, by way of its `Listener`
-MAKE_ROOM = "ccam-make-room"  # for second copies and trials, if every thread is taken
+MAKE_ROOM = "ccam-make-room"  # for one task, or for second copies and trials, if every thread is taken
 LOST = "ccam-lost"  # an attempt has, so it need not keep its slot
 GO_ON = "ccam-go-on"  # after HALT
 # Stream operations to the scheduler
 PULSE = "ccam-pulse"
 ADOPTED = "ccam-adopted"
 SPOILED = "ccam-spoiled"
+CHANGED = "ccam-changed"  # an input no longer has its digest
 # Requests to the scheduler
 REPORT = "ccam_report"
 ALIVE = "ccam_alive"  # on a connection of its own
@@ -56,6 +58,7 @@ class Orders(TypedDict, total=False):
     confine: Literal["whole", "unpacking", "trial"]  # a trial stops short of the task's write
     lasting: list[Key]  # inputs that a confined run must not change
     expect: list[tuple[Key, int | None]]  # the digests that these inputs had before anything read them
+    lent: bool  # those inputs are backups, and are made afresh if they have changed
     witness: list[Key]  # report these inputs' digests before starting
     digest: Literal["if cheap", "always"]  # of the result
     receipt: int  # send the result along, if it has at most so many bytes

@@ -118,6 +118,9 @@ class Snapshot(TypedDict):
     fenced_workers: int
     restarted_shuffles: int
     rebuilt_chunks: int
+    backed_up_results: int
+    restored_results: int  # from a receipt, a copy or parity, when their last other holder had gone
+    moved_shuffle_shares: int
     parity_blocks: int  # finished
     useful_seconds: float  # of thread time
     redundant_seconds: float  # on parities, decoding, second copies and cancelled tasks

@@ -32,6 +32,12 @@ def _within_its_job(mark: Mark) -> Work:
     return Work((mark.terms.token, mark.role), mark.flops, counted=mark.flops > 0)
 
 
+def _work(ts: TaskState, mark: Mark | None) -> Work:
+    if mark:
+        return _within_its_job(mark)
+    return Work(ts.group.name, sum([dep.nbytes for dep in ts.dependencies]) if ts.dependencies else 0)
+
+
 class Costs:
     """Estimates, learned from the tasks and transfers that have finished."""
 
@@ -41,17 +47,15 @@ class Costs:
         self._profiles = profiles
 
     def work(self, ts: TaskState) -> Work:
-        if mark := mark_of(ts):
-            return _within_its_job(mark)
-        return Work(ts.group.name, sum([dep.nbytes for dep in ts.dependencies]))
+        return _work(ts, mark_of(ts))
 
     def estimate(self, ts: TaskState) -> Estimate | None:
         """None until one of the task's like has finished."""
         return self._profiles.durations.estimate(self.work(ts))
 
-    def learn(self, ts: TaskState, worker: str, seconds: float, own_fault: bool) -> None:
-        profile, mark = self._profiles.workers[worker], mark_of(ts)
-        self._profiles.record_work(monotonic(), worker, self.work(ts), seconds, own_fault)
+    def learn(self, ts: TaskState, mark: Mark | None, worker: str, seconds: float, own_fault: bool) -> None:
+        profile = self._profiles.workers[worker]
+        self._profiles.record_work(monotonic(), worker, _work(ts, mark), seconds, own_fault)
         if mark and mark.flops > 0 and seconds > tuning.LATENCY and profile.state == "healthy":
             self._profiles.durations.record(_among_all_jobs(mark), seconds * profile.speed)
 
@@ -61,9 +65,14 @@ class Costs:
         return tuning.LATENCY + (estimate.usual if estimate else mark.flops / tuning.FIRST_GUESS_FLOPS)
 
     def seconds(self, ts: TaskState) -> float:
-        if mark := mark_of(ts):
+        return self.marked_seconds(ts, mark_of(ts))
+
+    def marked_seconds(self, ts: TaskState, mark: Mark | None) -> float:
+        """`seconds`, for a caller that has the task's mark at hand."""
+        if mark:
             return self.mark_seconds(mark)
-        return estimate.usual if (estimate := self.estimate(ts)) else self._adapter.usual_seconds(ts)
+        usual = self._profiles.durations.usual(_work(ts, None))
+        return self._adapter.usual_seconds(ts) if usual is None else usual
 
     @property
     def bandwidth(self) -> float:

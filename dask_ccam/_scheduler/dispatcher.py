@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any
 
 from dask.typing import Key
-from distributed.scheduler import TaskState
+from distributed.scheduler import TaskState, WorkerState
 
 from dask_ccam import _tuning as tuning
 from dask_ccam._clock import monotonic
@@ -29,7 +29,7 @@ from dask_ccam._scheduler.extension import Extension
 from dask_ccam._scheduler.observer import Interval, Observer, computing
 from dask_ccam._scheduler.part import Part
 from dask_ccam._scheduler.placement.placer import Placer
-from dask_ccam._scheduler.race.races import Races
+from dask_ccam._scheduler.race.races import RACE, Races
 from dask_ccam._scheduler.rescue.comebacks import Comebacks
 from dask_ccam._scheduler.rescue.copies import Copies
 from dask_ccam._scheduler.rescue.late import LateTasks
@@ -58,12 +58,12 @@ class Dispatcher(Part):
     repeats: Repeats
 
     def __post_init__(self) -> None:
-        self._deadly: set[str] = set()  # workers that died under a side task
-        self._victims: dict[str, list[TaskState]] = {}
         self._next_review = 0.0
         # These run for every task, so extensions that do not care are left out.
-        self._placing = [e for e in self.extensions if type(e).place is not Extension.place]
-        self._listening = [e for e in self.extensions if type(e).transition is not Extension.transition]
+        self._receiving, self._admitting, self._placing, self._listening, self._weighing, self._releasing = (
+            [e for e in self.extensions if getattr(type(e), hook) is not getattr(Extension, hook)]
+            for hook in ("receive", "admit", "place", "transition", "made", "last_client_leaves")
+        )
 
     @property
     def busy(self) -> bool:
@@ -73,18 +73,19 @@ class Dispatcher(Part):
 
     def admit(self, submitted: Sequence[TaskState], label: str) -> None:
         was_busy, submission = self.busy, Submission()
-        for extension in self.extensions:
+        for extension in self._receiving:
             extension.receive(submission, label)
         marked = self.tasks.admit(submitted, submission)
-        for extension in self.extensions:
+        for extension in self._admitting:
             extension.admit(submitted, marked)
+        self.agents.expects_marks |= bool(marked)
         if (marked or submission.whole) and not was_busy:
             self.agents.review(busy=True)
 
     def place(self, ts: TaskState, record: TaskRecord) -> Placement:
         if ts.state == "queued":
             return self.placer.choose(ts, record) if record.queues else None
-        side, race = record.side, self.races.of(ts)
+        side, race = record.side, record.notes.get(RACE)
         if side and ts.suspicious:  # it gets no second worker to kill
             self.defer(partial(self.adapter.give_up, ts))
             return Hold.DEADLY
@@ -92,7 +93,7 @@ class Dispatcher(Part):
             return Hold.PIN
         if race and self.races.holds(ts, record):
             return Hold.DECODE
-        for extension in self._placing:
+        for extension in self._placing if record.followed else ():
             if (placement := extension.place(ts, record)) is not None:
                 return placement
         original = self.repeats.original(ts, record)
@@ -101,7 +102,8 @@ class Dispatcher(Part):
             return Hold.BARRED
         if reason := self._reason_to_wait(ts, record):
             return reason
-        if record.instead or (original and not self.hazards.is_library(original)) or (side and side.repeats):
+        repeats = (original and not self.hazards.is_library(original)) or (side and side.repeats)
+        if repeats or record.instead or (side and side.identical) or self.versions.lent_to(ts):
             return self.placer.with_agent(ts, record) or Hold.AGENT
         can_queue = record.queues and not (record.urgent or record.destination or race)
         if can_queue and self.adapter.must_wait_for_slot(ts):
@@ -114,9 +116,9 @@ class Dispatcher(Part):
 
     def _reason_to_wait(self, ts: TaskState, record: TaskRecord) -> Hold | None:
         home = self.scheduler.workers.get(record.side.home) if record.side and record.side.home else None
-        if home in self.adapter.sidelined and self.profiles.state(home.address) == "unresponsive":
+        if home and home in self.adapter.sidelined and self.profiles.state(home.address) == "unresponsive":
             return Hold.HOME
-        if self.copies.is_being_replaced(ts):
+        if self.copies.running and self.copies.is_being_replaced(ts):
             return Hold.COPY
         if self.permits.must_wait(ts):
             return Hold.EARLIER
@@ -135,13 +137,15 @@ class Dispatcher(Part):
         if record.attempt:  # it has been stolen, which is no transition
             self.placer.unbook(ts, record.attempt.worker)
         worker = ts.processing_on.address
-        record.attempt = attempt = TaskAttempt(worker, ts.run_id, self.agents.is_hired(worker))
-        self.placer.book(ts, attempt.worker)
+        record.attempt = attempt = TaskAttempt(worker, ts.run_id, monotonic(), self.agents.is_hired(worker))
+        record.old_receipt = None
+        self.placer.book(ts, record, attempt.worker)
         if original := self.repeats.original(ts, record):
             self.repeats.brief(record, original, orders)
         elif not record.side:
             self.permits.brief(ts, record, orders)
         self.versions.brief(ts, record, original, orders)
+        attempt.checks = "lent" in orders
         if record.adopt_as:
             orders["adopt_as"] = record.adopt_as
             if original:
@@ -166,12 +170,15 @@ class Dispatcher(Part):
         record = self.tasks.records.get(ts)
         attempt = record.attempt if record and finish != "processing" else None
         if record and attempt and self.placer.unbook(ts, attempt.worker):
-            self._left_worker(ts, record, attempt.worker, span, details)
+            if span:
+                self._finished(ts, record, attempt.worker, span)
+            else:
+                self._interrupted(ts, record, attempt.worker, details.get("stimulus_id", ""))
         elif span:
             self._stranger_finished(ts, details["worker"])
         if finish == "waiting":
             self._waiting(ts, record)
-            record = self.tasks.records.get(ts)
+            record = record or self.tasks.records.get(ts)
         if record is None:
             return
         if attempt:
@@ -180,17 +187,19 @@ class Dispatcher(Part):
             self.placer.placed(ts, record)
         elif finish not in UNFINISHED:
             self.tasks.deactivate(ts)
-        for extension in self._listening:
+        for extension in self._listening if record.followed else ():
             extension.transition(ts, record, start, finish)
         if start == "memory":
-            record.receipt = None
+            record.old_receipt, record.receipt = record.lasting_receipt, None
         if record.side:
             self.side.transition(key, record, start, finish)
-        if finish != "processing" and self.races.of(ts):
+        if finish != "processing" and RACE in record.notes:
             self.races.transition(ts, record)
-        if finish != "processing" and ts in self.copies.running:
+        if finish != "processing" and self.copies.running and ts in self.copies.running:
             self.defer(partial(self.copies.reconsider, ts))
         if finish == "forgotten":
+            if self.versions.lent:
+                self.versions.lent.discard(ts)
             self.tasks.forget(ts)
 
     def _waiting(self, ts: TaskState, record: TaskRecord | None) -> None:
@@ -204,41 +213,31 @@ class Dispatcher(Part):
             ts, record.submission, rescue, urgent=bool(record.adopt_as or record.side.repeats)
         )
 
-    def _left_worker(
-        self,
-        ts: TaskState,
-        record: TaskRecord,
-        worker: str,
-        span: Interval | None,
-        details: Mapping[str, Any],
-    ) -> None:
-        if span:
-            # Left there, a receipt would outlive its result.
-            findings = (ts.metadata or {}).pop(messages.NAME, {})
-            if "confined" in findings:
-                self.repeats.came_out_pure(ts, record)
-            self.observer.finished(ts, record, worker, span, steered="steered" in findings)
-            if record.side and record.side.adopt_as:
-                record.side.findings = findings
-            else:
-                self._accept(ts, record, findings)
-                if not record.side:
-                    self.versions.made(ts, record, worker, findings.get("digest"))
-                    self.versions.read(ts, record.submission, ts.dependencies)
-                    if record.attempt and not record.attempt.watched:
-                        self.versions.catch_up(ts, worker)
-        self.permits.left_worker(ts, record, details.get("stimulus_id", ""))
-        if span:
+    def _finished(self, ts: TaskState, record: TaskRecord, worker: str, span: Interval) -> None:
+        # Left there, a receipt would outlive its result.
+        findings = (ts.metadata or {}).pop(messages.NAME, {})
+        if "confined" in findings:
+            self.repeats.came_out_pure(ts, record)
+        self.observer.finished(ts, record, worker, span, steered="steered" in findings)
+        if record.side and record.side.adopt_as:
+            record.side.findings = findings
             return
-        if came_from_its_worker(details.get("stimulus_id", "")):
+        self._accept(ts, record, findings)
+        if record.side:
+            return
+        self.versions.made(ts, record, worker, findings.get("digest"))
+        self.versions.read(ts, record.submission, ts.dependencies)
+        if record.attempt and not record.attempt.watched:
+            self.versions.catch_up(ts, worker)
+        for extension in self._weighing:
+            extension.made(ts, record, span[1] - span[0])
+
+    def _interrupted(self, ts: TaskState, record: TaskRecord, worker: str, stimulus_id: str) -> None:
+        self.permits.left_worker(ts, record, stimulus_id)
+        if came_from_its_worker(stimulus_id):
             record.avoid |= {worker}
         record.hit |= self.copies.overtaken(ts)
         self.observer.interrupted(ts, record, worker)
-        if worker not in self.scheduler.workers:
-            if record.side:
-                self._deadly.add(worker)
-            else:
-                self._victims.setdefault(worker, []).append(ts)
 
     def _stranger_finished(self, ts: TaskState, worker: str) -> None:
         """One that the plugin does not look after."""
@@ -252,6 +251,10 @@ class Dispatcher(Part):
         if counts := findings.get("counts"):
             self.history.totals.update(counts)
         record.receipt = findings.get("receipt", record.receipt)
+
+    def last_client_leaves(self, tasks: Sequence[TaskState], client: str) -> None:
+        for extension in self._releasing:
+            extension.last_client_leaves(tasks, client)
 
     # From outside them
 
@@ -280,8 +283,18 @@ class Dispatcher(Part):
             self._accept(target, record, findings)
             record.seen_made |= first
             if not record.side:
-                self.versions.adopted(target, findings.get("digest"))
+                self.versions.adopted(target, findings.get("digest"), side.identical)
                 self.versions.read(target, record.submission, inputs)
+                for extension in () if side.identical else self._weighing:
+                    extension.made(target, record, self.costs.seconds(target))
+
+    def changed(self, worker: str, key: Key) -> None:
+        if (ts := self.scheduler.tasks.get(key)) is None:
+            return
+        for discard in filter(None, [extension.input_changed(ts) for extension in self.extensions]):
+            self.copies.clear()  # they start again, from results that are made afresh
+            discard()
+        self.versions.changed(ts)
 
     def spoiled(self, worker: str, key: Key, run_id: int, reason: str, final: bool, raised: bool) -> None:
         # A suspect's mishap says nothing of the task.
@@ -291,16 +304,20 @@ class Dispatcher(Part):
         if trial:
             self.comebacks.spoiled(worker, raised)
 
+    def worker_leaving(self, ws: WorkerState, expected: bool) -> list[TaskState]:
+        """Returns the tasks that its end is not held against."""
+        spared = [ts for extension in self.extensions for ts in extension.worker_leaving(ws, expected)]
+        if any(map(self.tasks.side, ws.processing)):  # one of ours may have caused it
+            records = ((ts, self.tasks.active.get(ts)) for ts in ws.processing)
+            spared += [
+                ts for ts, record in records if record and not (record.side or record.submission.whole)
+            ]
+        return spared
+
     def worker_removed(self, address: str) -> None:
         self.history.note(address, "left the cluster")
         self.agents.remove(address)
         self.adapter.sideline(frozenset(ws for ws in self.adapter.sidelined if ws.address != address))
-        # The user's tasks are not to answer for a death that one of ours may have caused.
-        victims = self._victims.pop(address, ())
-        if address in self._deadly:
-            self._deadly.discard(address)
-            for ts in victims:
-                self.adapter.acquit(ts)
         self.permits.worker_removed(address)
         self.side.worker_removed(address)
         self.routes.worker_removed(address)
@@ -339,6 +356,7 @@ class Dispatcher(Part):
     def stand_down(self) -> None:
         """Leave the jobs that are running to Dask."""
         self.tasks.stand_down()
+        self.versions.lent.clear()
         self.placer.clear()
         try:
             for extension in self.extensions:
@@ -352,5 +370,5 @@ class Dispatcher(Part):
     def leftovers(self) -> list[object]:
         return [
             *self.tasks.records, *self.races, *self.placer.load, *self.copies.running,
-            *self.adapter.holds.reasons, *self._victims, *self.routes.gathered, *self.permits.earlier,
+            *self.adapter.holds.reasons, *self.versions.lent, *self.routes.gathered, *self.permits.earlier,
         ]  # fmt: skip

@@ -35,11 +35,17 @@ class Extension:
         """A graph has arrived, and none of its new tasks has started. `marked` are its new marked tasks."""
 
     def place(self, ts: TaskState, record: TaskRecord) -> Placement:
-        """An active task is ready. HOLD keeps it back until `retry_held`; None leaves it to the core."""
+        """A followed task is ready. HOLD keeps it back until `retry_held`; None leaves it to the core."""
         return None
 
     def transition(self, ts: TaskState, record: TaskRecord, start: str, finish: str) -> None:
-        """A task that has a record has changed state."""
+        """A followed task has changed state; see `TrackedTasks.follow`."""
+
+    def made(self, ts: TaskState, record: TaskRecord, seconds: float) -> None:
+        """A task of the user's has finished, and took so long."""
+
+    def last_client_leaves(self, tasks: Sequence[TaskState], client: str) -> None:
+        """The one client that wants these is about to release them."""
 
     def can_unpack(self, barrier: TaskState) -> bool:
         """Whether an output of this shuffle can be read again, from workers in good standing."""
@@ -53,6 +59,10 @@ class Extension:
         It is asked at every review for as long as that lasts, also where the task cannot be run again.
         """
         return False
+
+    def input_changed(self, ts: TaskState) -> Callable[[], None] | None:
+        """A task has changed this result in place. If the feature has kept it, a call that gets rid of it."""
+        return None
 
     def to_save(self, ws: WorkerState) -> Collection[TaskState]:
         """The results that are to be had elsewhere, though nothing waits for them yet."""
@@ -73,6 +83,13 @@ class Extension:
         """Called 25 times a second while a job runs, and otherwise five times."""
 
     def worker_added(self, address: str) -> None: ...
+
+    async def before_retirement(self, ws: WorkerState) -> None:
+        """Dask has moved a worker's results, and is about to remove it."""
+
+    def worker_leaving(self, ws: WorkerState, expected: bool) -> Collection[TaskState]:
+        """It is about to be removed, with all that it has. Returns the tasks that are not to blame."""
+        return ()
 
     def worker_removed(self, address: str) -> None: ...
 

@@ -18,16 +18,14 @@ class History:
         self.groups: deque[GroupRow] = deque(maxlen=tuning.HISTORY)
         self.useful_seconds = self._redundant = 0.0
         self._departed: dict[str, str] = {}
-        self._timeline: deque[Span] = deque(maxlen=tuning.LONG_HISTORY)
+        self._timeline: deque[tuple[str, object, SpanKind, float, float]] = deque(maxlen=tuning.LONG_HISTORY)
         self._events: deque[Event] = deque(maxlen=tuning.HISTORY)
 
     def note(self, worker: str, message: str) -> None:
         self._events.append(Event(time=time(), worker=worker, message=message))
 
     def add_span(self, worker: str, task: object, kind: SpanKind, start: float, stop: float) -> None:
-        self._timeline.append(
-            Span(worker=worker, task=str(task), kind=kind, start=start, stop=stop, running=False)
-        )
+        self._timeline.append((worker, task, kind, start, stop))
         if kind in ("plain", "other"):
             self.useful_seconds += stop - start
         else:
@@ -45,7 +43,10 @@ class History:
         result["redundant_seconds"] = self._redundant
         result["departed"] = dict(self._departed)
         result["groups"] = [row.copy() for row in self.groups]
-        result["timeline"] = [*self._timeline, *running]
+        result["timeline"] = [
+            Span(worker=worker, task=str(task), kind=kind, start=start, stop=stop, running=False)
+            for worker, task, kind, start, stop in self._timeline
+        ] + running
         result["events"] = list(self._events)
         result["workers"] = workers
         return result

@@ -13,7 +13,7 @@ from dask_ccam._protocol.snapshot import Span, SpanKind
 from dask_ccam._scheduler.health.frequency import StragglerRate
 from dask_ccam._scheduler.part import Part
 from dask_ccam._scheduler.race.races import RACE
-from dask_ccam._scheduler.rescue.copies import Copies
+from dask_ccam._scheduler.rescue.copies import may_be_long_by_nature
 from dask_ccam._scheduler.tasks import TaskRecord
 
 _KINDS: dict[str, SpanKind] = {"encode": "parity", "parity": "parity", "decode": "decode", "help": "rescued"}
@@ -34,7 +34,6 @@ class Observer(Part):
     """Learns from each tracked task as it leaves its worker."""
 
     straggler_rate: StragglerRate
-    copies: Copies
 
     def _kind(self, ts: TaskState, record: TaskRecord) -> SpanKind:
         side, running = record.side, record.notes.get(RACE)
@@ -57,7 +56,7 @@ class Observer(Part):
             and not steered
             and worker in self.profiles.workers
         ):
-            self.costs.learn(ts, worker, seconds, own_fault=self.copies.may_be_long_by_nature(ts))
+            self.costs.learn(ts, mark, worker, seconds, own_fault=may_be_long_by_nature(record))
         self._learn_rate(record, record.hit)
 
     def interrupted(self, ts: TaskState, record: TaskRecord, worker: str) -> None:

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 from dask.typing import Key
 from distributed import Scheduler, SchedulerPlugin
-from distributed.scheduler import TaskState
+from distributed.scheduler import TaskState, WorkerState
 
 from dask_ccam import _tuning as tuning
 from dask_ccam._compat.scheduler import Placement, SchedulerAdapter
@@ -85,7 +85,7 @@ class StragglerPlugin(SchedulerPlugin):
         self.versions = versions = Versions(*basics, races)
         self.routes = routes = Routes(*basics, versions)
         self.copies = copies = Copies(*basics, permits, versions)
-        self.observer = observer = Observer(*basics, rate, copies)
+        self.observer = observer = Observer(*basics, rate)
         self.rescuer = rescuer = Rescuer(*basics, permits, waits, placer, copies)
         late, stacks = LateTasks(*basics, rate, placer, copies, waits), Stacks(*basics, waits)
         for feature in features:
@@ -125,6 +125,7 @@ class StragglerPlugin(SchedulerPlugin):
         scheduler.stream_handlers[messages.PULSE] = guarded(self.agents.pulse)
         scheduler.stream_handlers[messages.ADOPTED] = self._adopted
         scheduler.stream_handlers[messages.SPOILED] = guarded(self._dispatcher.spoiled)
+        scheduler.stream_handlers[messages.CHANGED] = guarded(self._dispatcher.changed)
         scheduler.add_plugin(self, name=self.name)
         for address in scheduler.workers:
             self.add_worker(scheduler, address)
@@ -205,6 +206,20 @@ class StragglerPlugin(SchedulerPlugin):
     def must_keep(self, key: Key, worker: str) -> bool:
         return any(self.boundary.call(each.must_keep, key, worker) for each in self.extensions)
 
+    async def before_retirement(self, ws: WorkerState) -> None:
+        try:
+            for extension in self.extensions:
+                await extension.before_retirement(ws)
+        except Exception as error:
+            self.boundary.failed(error)
+
+    def worker_leaving(self, ws: WorkerState, expected: bool) -> list[TaskState]:
+        self.boundary.flush()
+        return self.boundary.call(self._dispatcher.worker_leaving, ws, expected) or []
+
+    def last_client_leaves(self, tasks: list[TaskState], client: str) -> None:
+        self.boundary.call(self._dispatcher.last_client_leaves, tasks, client)
+
     def _effect(self, worker: str, key: Key, run_id: int, effect: str) -> bool:
         return self.boundary.call(self.permits.effect, worker, key, run_id, effect) is not False
 
@@ -227,7 +242,10 @@ class StragglerPlugin(SchedulerPlugin):
             self._wake(tuning.TICK)
 
     def transition(self, key: Key, start: str, finish: str, *args: Any, **kwargs: Any) -> None:
-        self.boundary.call(self._dispatcher.transition, key, start, finish, kwargs)
+        try:  # `boundary.call`, without a call for every transition
+            self._dispatcher.transition(key, start, finish, kwargs)
+        except Exception as error:
+            self.boundary.failed(error)
 
     def add_worker(self, scheduler: Scheduler, worker: str) -> None:
         if worker in scheduler.workers and worker not in self.agents.states:

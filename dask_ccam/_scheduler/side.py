@@ -74,7 +74,7 @@ class SideTasks:
                 self._defer(partial(self._report, key, SideTask(on_done=on_done), False))
             return
         for ts in self._adapter.add_tasks(tasks, known.get(like) if like else None, homes):
-            record = self._tasks.record(ts)
+            record = self._tasks.follow(ts)
             record.side = SideTask(
                 home=homes.get(ts.key), identical=identical, pin=pin, for_user=for_user, repeats=repeats
             )
@@ -89,13 +89,15 @@ class SideTasks:
         self._adapter.want(wanted)
         self._adapter.forget(tasks)
 
-    def pin(self, key: Key) -> Key:
+    def pin(self, key: Key, for_user: bool = False, reads: bool = False) -> Key:
         """Keep a result in memory until the key returned is released.
 
         A task that waits for it does that without getting in the way of `Future.cancel`.
         """
         pin = f"ccam-keep-{self.new_name()}"
-        self.submit({pin: Task(pin, _never_runs, TaskRef(key))}, [pin], pin=True)
+        self.submit({pin: Task(pin, _never_runs, TaskRef(key))}, [pin], pin=True, for_user=for_user)
+        if side := self._side(pin):
+            side.reads = reads
         return pin
 
     def release(self, keys: Iterable[Key]) -> None:
@@ -132,7 +134,7 @@ class SideTasks:
             return True
         if ts.state != "memory" or self._adapter.available(ts):
             return False
-        return bool(ts.who_wants) or any(not self.is_pin(waiter) for waiter in ts.waiters or ())
+        return bool(ts.who_wants) or any(map(self.reads, ts.waiters or ()))
 
     def sole_readers(self, ts: TaskState) -> set[TaskState]:
         """The side tasks that wait for an unfinished task of the user's. Empty if the user needs it too."""
@@ -150,6 +152,10 @@ class SideTasks:
 
     def is_pin(self, ts: TaskState) -> bool:
         return bool((side := self._tasks.side(ts)) and side.pin)
+
+    def reads(self, ts: TaskState) -> bool:
+        """Whether the task needs its inputs from workers in good standing."""
+        return (side := self._tasks.side(ts)) is None or side.reads
 
     def was_refused(self, key: Key) -> bool:
         """Whether the task ended in an `InaccurateDecode`, which is no error."""

@@ -9,6 +9,7 @@ from typing import Any, Generic, Literal, Protocol, TypeVar
 from dask.typing import Key
 from distributed.scheduler import TaskState, WorkerState
 
+from dask_ccam import _tuning as tuning
 from dask_ccam._compat.scheduler import UNFINISHED
 from dask_ccam._effects.identity import Identity
 from dask_ccam._protocol.marks import Mark, find_marked
@@ -63,6 +64,7 @@ class SideTask:
     parts: Sequence[Key] = ()  # its value is a list, with an item for each of these to adopt
     identical: bool = False  # its value is the target's, bit for bit, so other holders may keep theirs
     pin: bool = False
+    reads: bool = True  # false of a pin to which a result that only a straggler has is as good as any
     for_user: bool = False  # it restores lost data, so what it needs runs again as it would for Dask
     repeats: Key | None = None  # the task whose code it runs
     findings: Findings | None = None  # while it awaits adoption
@@ -86,9 +88,11 @@ class TaskAttempt:
 
     worker: str
     id: int
+    sent: float
     watched: bool  # by an agent, which carries out its orders
     state: AttemptState = "free"
     announces: bool = False  # its write
+    checks: bool = False  # inputs that are lent
 
 
 @dataclass(eq=False, slots=True)
@@ -99,6 +103,7 @@ class TaskRecord:
     submission: Submission
     protected: bool = False  # whenever it is needed, and not only for the sake of a descendant
     rescue: bool = True
+    followed: bool = False  # by a feature, which then has a say in its placing and hears of its transitions
     side: SideTask | None = None
     attempt: TaskAttempt | None = None  # the one that the scheduler is waiting for
     notes: Notes = field(default_factory=dict[Any, Any])
@@ -120,12 +125,26 @@ class TaskRecord:
     progress: float | None = None  # the share of it that was done by then
     # Its result
     receipt: bytes | None = None  # its pickled result, if that is small: a write need not run again
+    keeps_receipt: bool = False  # beyond its result, whatever its size
+    old_receipt: bytes | None = None  # of a result that has been released
     version: Version | None = None
     seen_made: bool = False  # so each of its readers is known
 
     @property
     def adopt_as(self) -> Key | None:
         return self.side.adopt_as if self.side else None
+
+    @property
+    def lasting_receipt(self) -> bytes | None:
+        """The receipt, if it is worth keeping for as long as the task is known."""
+        if self.receipt is None or len(self.receipt) <= tuning.SMALLEST_RECEIPT or self.keeps_receipt:
+            return self.receipt
+        return self.receipt if self.has_effects else None
+
+    @property
+    def has_effects(self) -> bool:
+        """As far as is known."""
+        return bool(self.spoiled or (self.identity and self.identity.verdict == "effects"))
 
     @property
     def awaits_permit(self) -> bool:
@@ -156,14 +175,25 @@ class TrackedTasks:
         self.records: dict[TaskState, TaskRecord] = {}
         self.active: dict[TaskState, TaskRecord] = {}  # those that are unfinished and in the plugin's care
         self.heavy = 0  # of the active ones
+        self.on_forget: set[Callable[[], None]] = set()  # called for each task of the user's
         self._blank = TaskRecord(None, Submission())
 
     def record(self, ts: TaskState) -> TaskRecord:
         """The task's record, which is made if there is none."""
         if (record := self.records.get(ts)) is None:
-            record = TaskRecord(mark_of(ts), self._blank.submission)
-            if ts.state != "forgotten":  # deferred work may outlive its task
-                self.records[ts] = record
+            record = self._new_record(ts, mark_of(ts))
+        return record
+
+    def _new_record(self, ts: TaskState, mark: Mark | None) -> TaskRecord:
+        record = TaskRecord(mark, self._blank.submission, followed=mark is not None)
+        if ts.state != "forgotten":  # deferred work may outlive its task
+            self.records[ts] = record
+        return record
+
+    def follow(self, ts: TaskState) -> TaskRecord:
+        """The features hear of a marked task and of a side task. Any other they have to ask for."""
+        record = self.record(ts)
+        record.followed = True
         return record
 
     def peek(self, ts: TaskState | None) -> TaskRecord:
@@ -177,13 +207,16 @@ class TrackedTasks:
         """Take in a new graph. Returns its marked tasks that were not known yet."""
         found, seeds = [], []
         for ts in submitted:
-            record = self.peek(ts)
+            record = self.records.get(ts, self._blank)
             if record.protected:
                 seeds.append(ts)
             elif (mark := mark_of(ts)) and not record.side:
                 found.append((ts, mark))
                 seeds.append(ts)
                 self.protect(ts, submission, mark.terms.rescue)
+            elif submission.whole and record is self._blank and ts.state == "released":
+                record = self._new_record(ts, None)
+                record.protected, record.submission = True, submission
             elif submission.whole and not record.side:
                 self.protect(ts, submission, record.rescue or ts not in self.active)
         while seeds:
@@ -210,8 +243,11 @@ class TrackedTasks:
     def waiting(self, ts: TaskState, record: TaskRecord | None) -> None:
         """`ts` is needed, for the first time or again."""
         # Not `ts.waiters`, which just after a worker's death lacks those that are about to wait again.
-        heirs = [heir for dependent in ts.dependents if (heir := self.active.get(dependent))]
-        urgent = any(heir.urgent for heir in heirs)
+        heirs, urgent = [], False
+        for dependent in ts.dependents:
+            if heir := self.active.get(dependent):
+                heirs.append(heir)
+                urgent |= heir.urgent
         if record and record.protected:
             self.activate(ts, record.submission, record.rescue, urgent)
         elif heirs:
@@ -221,9 +257,8 @@ class TrackedTasks:
         """Look after `ts` and its running ancestors. The others come through `waiting`."""
         pending = [ts]
         while pending:
-            record = self.record(ts := pending.pop())
-            if ts not in self.active:
-                self.active[ts] = record
+            if (record := self.active.get(ts := pending.pop())) is None:
+                record = self.active[ts] = self.record(ts)
                 if not record.protected:
                     record.submission, record.rescue = submission, rescue
                 record.submission.unfinished += 1
@@ -231,7 +266,9 @@ class TrackedTasks:
             elif record.urgent or not urgent:
                 continue
             record.urgent = urgent
-            pending.extend(dep for dep in ts.dependencies if dep.state in UNFINISHED)
+            for dep in ts.dependencies:
+                if dep.state in UNFINISHED:
+                    pending.append(dep)
 
     def deactivate(self, ts: TaskState) -> None:
         if record := self.active.pop(ts, None):
@@ -240,14 +277,15 @@ class TrackedTasks:
             self.heavy -= record.heavy
 
     def forget(self, ts: TaskState) -> None:
-        self.deactivate(ts)
-        self.records.pop(ts, None)
+        if (record := self.records.pop(ts, None)) and self.on_forget and not record.side:
+            for callback in self.on_forget:
+                callback()
 
     def stand_down(self) -> None:
         """Stop looking after the user's tasks. Side tasks still need their orders."""
         for ts, record in self.records.items():
             record.protected = record.rescue = record.queues = False
-            record.destination = record.version = record.receipt = None
+            record.destination = record.version = record.receipt = record.old_receipt = None
             if not record.side:
                 self.deactivate(ts)
 

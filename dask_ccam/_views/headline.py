@@ -79,6 +79,8 @@ def _response(snapshot: Snapshot) -> str:
             (snapshot["decoded_blocks"], "block", "decoded from parity"),
             (rescued, "task", f"rescued by another worker ({ways})"),
             (snapshot["rebuilt_chunks"], "chunk", "rebuilt"),
+            (snapshot["restored_results"], "result", "saved from a worker's end"),
+            (snapshot["moved_shuffle_shares"], "shuffle share", "moved"),
             (snapshot["fenced_workers"], "worker", "fenced"),
             (snapshot["restarted_shuffles"], "shuffle", "restarted"),
             (snapshot["refused_decodes"], "decode", "refused as inaccurate"),

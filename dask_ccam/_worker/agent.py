@@ -12,7 +12,6 @@ from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
 from dask.typing import Key
-from dask.utils import key_split
 from distributed import Worker, WorkerPlugin
 from distributed.protocol import pickle
 
@@ -49,7 +48,7 @@ def _burn(seconds: float) -> None:
 
 def _kind(ts: TaskState) -> str:
     confined = "confine" in ((ts.annotations or {}).get(messages.NAME) or ())
-    return messages.REPEATING if confined else key_split(ts.key)
+    return messages.REPEATING if confined else ts.prefix
 
 
 class Agent(WorkerPlugin):
@@ -95,6 +94,7 @@ class Agent(WorkerPlugin):
         self._adapter.answer(messages.HALT, lambda: self._may_start.clear())
         self._handlers: dict[str, Callable[..., None]] = {
             messages.LISTEN: self._listen,
+            messages.PULSE_NOW: self._pulse_now,
             messages.ABANDON: self._abandon,
             messages.HANG_UP: self._hang_up,
             messages.DISMISS: self._dismiss,
@@ -138,11 +138,12 @@ class Agent(WorkerPlugin):
     def _listeners(self) -> dict[Key, _events.Listener]:
         return {key: listener for key, watch in self._watches.items() if (listener := watch.listener)}
 
-    def _make_room(self) -> None:
+    def _make_room(self, key: Key | None = None) -> None:
         def repeats(ts: TaskState) -> bool:
-            return not (ts.annotations or {}).get(messages.NAME, {}).keys().isdisjoint(("expect", "adopt_as"))
+            orders = (ts.annotations or {}).get(messages.NAME, {})
+            return "adopt_as" in orders or ("expect" in orders and "lent" not in orders)
 
-        self._adapter.run_out_of_turn(repeats)
+        self._adapter.run_out_of_turn(repeats if key is None else lambda ts: ts.key == key)
 
     def _hang_up(self, peer: str) -> None:
         # A shuffle that has just been failed would connect again, until it has closed.
@@ -163,6 +164,11 @@ class Agent(WorkerPlugin):
             self._adapter.unreachable.clear()
             self._timer = self._loop.call_later(interval, self._beat)
             self._watchdog.wake()
+
+    def _pulse_now(self) -> None:
+        if self._timer:
+            self._timer.cancel()
+            self._beat()
 
     def _beat(self) -> None:
         now, cpu = monotonic(), process_time()
@@ -231,7 +237,8 @@ class Agent(WorkerPlugin):
             orders = (ts.annotations or {}).get(messages.NAME) or Orders()
             if "ask" in orders and not await self._permits.may_start(ts):
                 return rescheduled(ts.key)
-            await self._may_start.wait()
+            if not self._may_start.is_set():
+                await self._may_start.wait()
             return await self._execute_watched(ts, execute, orders)
         finally:
             del self._running[ts.key]
@@ -263,6 +270,9 @@ class Agent(WorkerPlugin):
     async def _execute_watched(self, ts: TaskState, execute: Execute, orders: Orders) -> Any:
         spec, run_id = ts.run_spec, ts.run_id
         watched = self._adapter.runs_in_thread(ts)
+        if not watched and "lent" in orders:
+            self._worker.batched_send({"op": messages.CHANGED, "key": orders["expect"][0][0]})
+            return rescheduled(ts.key)
         if not watched and ("confine" in orders or orders.get("expect")):
             self._spoil(ts.key, run_id, Spoiled("it is a coroutine, or runs in another executor"))
             return rescheduled(ts.key)
@@ -290,7 +300,9 @@ class Agent(WorkerPlugin):
             ts.metadata[messages.NAME] = findings
         if attempt.outcome:
             self._outcomes.append((run_id, attempt.outcome))
-        if attempt.spoiled:
+        if attempt.changed_input is not None:
+            self._worker.batched_send({"op": messages.CHANGED, "key": attempt.changed_input})
+        if attempt.spoiled and "lent" not in orders:
             self._spoil(ts.key, run_id, attempt.spoiled)
         if "adopt_as" in orders and "refused" not in findings:
             adoption = asyncio.ensure_future(

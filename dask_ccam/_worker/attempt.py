@@ -26,7 +26,7 @@ from dask_ccam._protocol.messages import Findings, Orders
 from dask_ccam._worker.confined import parent as confined
 from dask_ccam._worker.confined.child import Job, Mishap, Spoiled
 from dask_ccam._worker.confined.steps import Steps
-from dask_ccam._worker.fingerprint import fingerprint
+from dask_ccam._worker.fingerprint import SCALARS, fingerprint
 from dask_ccam._worker.mishaps import may_be_the_machines
 from dask_ccam._worker.permits import EffectPermit, PermitClient
 from dask_ccam._worker.witness import Witness
@@ -71,6 +71,8 @@ class _SmallFile(io.BytesIO):
 
 
 def receipt_for(result: Any, limit: int) -> bytes | None:
+    if type(result) in SCALARS:
+        return receipt if len(receipt := pickle.dumps(result, 5)) <= limit else None
     file = _SmallFile()
     file.limit = limit
     try:
@@ -96,6 +98,7 @@ class Attempt:
         self._may = EffectPermit(permits, ts, orders["gate"] == "first") if "gate" in orders else None
         self.findings = Findings()
         self.spoiled: Spoiled | None = None
+        self.changed_input: Key | None = None
         self.outcome: Outcome | None = None
         self.machine_may_have_failed = False
         self._run_of = {"key": ts.key, "run_id": ts.run_id}
@@ -134,6 +137,7 @@ class Attempt:
             self._witness.report([(ts, values[ts.key]) for ts in self._witnessed], send)
         for key, digest in self._orders.get("expect", ()):
             if digest is None or fingerprint(values[key]) != digest:
+                self.changed_input = key
                 raise Mishap(f"a task may have changed its input {key}")
 
     def _run(self, values: dict[Key, Any]) -> Any:

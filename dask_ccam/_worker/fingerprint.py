@@ -19,6 +19,7 @@ from dask_ccam._clock import thread_time
 
 logger = logging.getLogger(__name__)
 
+SCALARS = frozenset({int, float, bool, complex, type(None)})
 PIECE = 1 << 22  # bytes of a strided array that are copied at a time
 
 
@@ -28,6 +29,8 @@ def fingerprint(value: Any, seconds: float = math.inf) -> int | None:
     None if the value cannot be pickled, or if its Python objects take more than `seconds`. Arrays are
     read in place, at the speed of memory, and do not count.
     """
+    if type(value) in SCALARS:
+        return xxhash.xxh3_64_intdigest(pickle.dumps(value, 5))
     # Which equal objects are one and the same changes in a transfer, so that is left out but for cycles.
     for as_tree in (True, False):
         try:

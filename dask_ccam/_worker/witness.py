@@ -13,7 +13,7 @@ from dask.typing import Key
 from dask_ccam import _tuning as tuning
 from dask_ccam._clock import monotonic, thread_time
 from dask_ccam._compat.worker import TaskState
-from dask_ccam._worker.fingerprint import fingerprint
+from dask_ccam._worker.fingerprint import SCALARS, fingerprint
 
 LEAST = 0.001  # seconds that a plain value gets in any case
 
@@ -29,6 +29,8 @@ class Witness:
         self._lock = threading.Lock()
 
     def cheap_digest(self, value: Any) -> int | None:
+        if type(value) in SCALARS:
+            return fingerprint(value)
         now, start = monotonic(), thread_time()
         self._credit = min(tuning.DIGEST_BURST, self._credit + tuning.UPKEEP_SHARE * (now - self._when))
         self._when = now

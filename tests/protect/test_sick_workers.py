@@ -11,6 +11,7 @@ from distributed import get_worker, wait
 from distributed.shuffle._disk import DiskShardsBuffer
 
 import dask_ccam
+from dask_ccam import _tuning as tuning
 from virtual import VirtualCluster
 from virtual.effects import effect
 from virtual.loop import Hang
@@ -202,15 +203,16 @@ def test_a_full_disk_fails_a_shuffle_that_no_restart_can_help(full_disks, full, 
 
 
 @pytest.mark.parametrize("moment", [0.7, 1.3, 1.45])
-def test_a_paused_worker_gives_up_its_part_of_a_shuffle(moment):
-    with VirtualCluster(4, limit=20) as cluster, dask_ccam.protect():
+@pytest.mark.parametrize("backups", [True, False])
+def test_a_paused_worker_gives_up_its_part_of_a_shuffle(moment, backups):
+    with VirtualCluster(4, limit=20, config={"ccam.backups": backups}) as cluster, dask_ccam.protect():
         cluster.after(moment, cluster.pause, cluster.workers[0])
         assert shuffled_sum().value == 40 * sum(range(12))
-        assert report(cluster)["restarted_shuffles"] == 1
+        assert report(cluster)["moved_shuffle_shares" if backups else "restarted_shuffles"] == 1
 
 
 def test_a_shuffle_that_cannot_shed_a_paused_worker_says_why():
-    with VirtualCluster(4, limit=20) as cluster, dask_ccam.protect():
+    with VirtualCluster(4, limit=20, config={"ccam.backups": False}) as cluster, dask_ccam.protect():
         rows_seen = []
         dask_ccam.install(cluster.client)
         waits = cluster.scheduler.plugins["ccam"].waits
@@ -219,3 +221,24 @@ def test_a_shuffle_that_cannot_shed_a_paused_worker_says_why():
         with pytest.raises(Hang):
             shuffled_sum(effects=True)
         assert rows_seen and all("the shuffle cannot restart" in row["reason"] for row in rows_seen)
+
+
+def test_the_last_tasks_are_taken_from_workers_at_half_speed():
+    with VirtualCluster(4, limit=60) as cluster, dask_ccam.protect():
+        for worker in cluster.workers[:2]:
+            worker.process.device.change(0.5)
+        wait(cluster.client.map(use_device, [2.0] * 20, pure=False))
+        assert report(cluster)["rescued_tasks"] and out(cluster) == {}
+        assert cluster.now < 15  # the slow ones would finish a fourth task at 16
+
+
+def test_a_frozen_worker_is_found_as_soon_where_pulses_are_seldom(monkeypatch):
+    monkeypatch.setattr(tuning, "PULSES_PER_SECOND", 5)  # as on 600 workers
+    with VirtualCluster(6, limit=60) as cluster, dask_ccam.protect():
+        wait(cluster.client.map(read, range(12)))
+        futures, frozen = cluster.client.map(read, range(12, 60)), cluster.now + 1.3
+        cluster.after(1.3, cluster.workers[0].process.stop)
+        while not out(cluster):
+            cluster.sleep(0.1)
+        assert out(cluster) == {"0": "unresponsive"} and cluster.now < frozen + 2  # and not after 4.2 s
+        wait(futures)

@@ -6,7 +6,7 @@ readers. So at that moment it becomes a task with no inputs, which is held back 
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Protocol
@@ -107,6 +107,7 @@ class PersistedChunks(Part, Extension):
             chunk.owner, chunk.rescue = owner, rescue
         else:
             chunk = self.by_key[key] = PersistedChunk(self.scheduler.tasks[key], owner, rescue)
+        self.tasks.follow(chunk.ts)
         self.track(chunk)
         return chunk
 
@@ -130,7 +131,7 @@ class PersistedChunks(Part, Extension):
         """No stripe needs the chunk. If its user has released it, it now goes when Dask sees fit."""
         if self.is_current(chunk):
             if not self.store.is_wanted(chunk.key, but=KEEPER):
-                self._remove(chunk)
+                self.remove(chunk)
             self.store.release(KEEPER, [chunk.key])
 
     def give_up(self, chunk: PersistedChunk, reason: str) -> None:
@@ -154,13 +155,14 @@ class PersistedChunks(Part, Extension):
     def stand_down(self) -> None:
         """They stay, since nobody else can rebuild them."""
         for chunk in self.by_key.values():
+            self.tasks.follow(chunk.ts)
             self.track(chunk)
 
     def drop_all(self) -> None:
         for chunk in list(self.by_key.values()):
             if chunk.lineage and self.store.is_current(chunk.ts) and chunk.ts.state == "no-worker":
                 self.give_up(chunk, "dask_ccam was uninstalled before it had been rebuilt")
-            self._resume(chunk)
+            self.resume(chunk)
         self.by_key.clear()
         self.store.release_all(KEEPER)
 
@@ -173,13 +175,14 @@ class PersistedChunks(Part, Extension):
                 chunk.lineage = self.store.suspend_lineage(ts, stand_in)
             self.defer(partial(self.on_loss, chunk))
 
-    def last_client_leaves(self, ts: TaskState, client: str) -> None:
-        if client != KEEPER and (chunk := self.by_key.get(ts.key)):
+    def last_client_leaves(self, tasks: Sequence[TaskState], client: str) -> None:
+        keys = [ts.key for ts in tasks] if self.by_key and client != KEEPER else ()
+        for chunk in filter(None, map(self.by_key.get, keys)):
             if chunk.coded_in:
-                self.store.hold(KEEPER, [ts.key])
+                self.store.hold(KEEPER, [chunk.key])
                 self._review(chunk)
             else:
-                self._remove(chunk)
+                self.remove(chunk)
 
     def must_keep(self, key: Key, worker: str) -> bool:
         chunk = self.by_key.get(key)
@@ -197,11 +200,11 @@ class PersistedChunks(Part, Extension):
         if start == "memory" and finish != "memory":
             self._take_back(chunk)
         if finish == "forgotten":
-            self._remove(chunk)
+            self.remove(chunk)
         elif finish == "memory":
             self._review(chunk)
         if chunk.lineage and finish not in UNFINISHED:
-            self.defer(partial(self._resume, chunk))
+            self.defer(partial(self.resume, chunk))
 
     # Helpers
 
@@ -211,21 +214,11 @@ class PersistedChunks(Part, Extension):
         if home and home in (chunk.ts.who_has or ()) and self.is_current(chunk):
             self.adapter.drop_idle_replicas(chunk.ts, keep=[home])
 
-    def _resume(self, chunk: PersistedChunk) -> None:
+    def resume(self, chunk: PersistedChunk) -> None:
         """Give the chunk its own lineage back once it is no longer held, or no longer to be rebuilt."""
-        ts, lineage = chunk.ts, chunk.lineage
-        unfinished = ts.state in UNFINISHED
-        if not lineage or (unfinished and self.is_current(chunk)):
-            return
-        chunk.lineage, recomputable = None, self.store.can_recompute(lineage)
-        if not self.store.is_current(ts) or (unfinished and not recomputable):
-            self.store.discard_lineage(lineage)
-            return
-        self.store.restore_lineage(ts, lineage)
-        if unfinished:
-            self.adapter.redo([ts])
-        elif ts.state == "released" and not recomputable:
-            self.store.forget(ts)
+        if (lineage := chunk.lineage) and not (chunk.ts.state in UNFINISHED and self.is_current(chunk)):
+            chunk.lineage = None
+            self.store.resume_lineage(chunk.ts, lineage)
 
     def _take_back(self, chunk: PersistedChunk) -> None:
         for borrower in self.borrowers:
@@ -239,10 +232,10 @@ class PersistedChunks(Part, Extension):
         self._review(chunk)
         chunk.stripe = None
 
-    def _remove(self, chunk: PersistedChunk) -> None:
+    def remove(self, chunk: PersistedChunk) -> None:
         self._unsettle(chunk)
         self._take_back(chunk)
         del self.by_key[chunk.key]
         chunk.owner.disown(chunk)
         if chunk.lineage:
-            self.defer(partial(self._resume, chunk))
+            self.defer(partial(self.resume, chunk))

@@ -56,11 +56,15 @@ class ChunkParity(BlockSet[ChunkStripe]):
         """Returns the data set that has the key. It stays in one that has enough redundancy."""
         chunk = self._chunks.by_key.get(key)
         if chunk is None or chunk.owner.context.redundancy < self.context.redundancy:
-            chunk = self._chunks.add(key, self, rescue)
-            self._members[chunk] = self._loose[chunk] = None
-            self._bare.add(chunk)
-            self._largest = max(self._largest, self.context.store.nbytes(key))
+            chunk = self.admit(key, rescue)
         return chunk.owner.context.name
+
+    def admit(self, key: Key, rescue: bool) -> PersistedChunk:
+        chunk = self._chunks.add(key, self, rescue)
+        self._members[chunk] = self._loose[chunk] = None
+        self._bare.add(chunk)
+        self._largest = max(self._largest, self.context.store.nbytes(key))
+        return chunk
 
     # ChunkOwner
 
@@ -77,7 +81,7 @@ class ChunkParity(BlockSet[ChunkStripe]):
 
     def keep_together(self, chunks: list[PersistedChunk], workers: WorkerSets) -> None:
         """Make these a stripe, if they can be one."""
-        k, parities = self._shape_for(workers.surviving(self.context.redundancy))
+        k, parities = self.shape_for(workers.surviving(self.context.redundancy))
         if len(chunks) <= k and all(chunk.owner is self for chunk in chunks):
             self._add_stripe(chunks, parities)
 
@@ -120,7 +124,7 @@ class ChunkParity(BlockSet[ChunkStripe]):
 
     # Forming stripes
 
-    def _shape_for(self, workers: WorkerSets) -> tuple[int, int]:
+    def shape_for(self, workers: WorkerSets) -> tuple[int, int]:
         k, parities = stripe_shape(len(workers.domains(workers.responsive)), self.context.redundancy)
         limited = self.context.store.memory(workers.present).values()
         return widest_stripe(limited, self._largest, k, parities), parities
@@ -130,7 +134,7 @@ class ChunkParity(BlockSet[ChunkStripe]):
         live = [stripe for stripe in self.groups if not stripe.retired]
         if self._loose or not all(stripe.coded for stripe in live):
             return
-        k, parities = self._shape_for(workers)
+        k, parities = self.shape_for(workers)
         short = [stripe for stripe in live if len(stripe.chunks) < k]
         fewer = settled and -(-sum(len(stripe.chunks) for stripe in short) // k) < len(short)
         for stripe in live:
@@ -153,7 +157,7 @@ class ChunkParity(BlockSet[ChunkStripe]):
                 ready[chunk] = workers.domain(min(holders, key=workers.rank)), store.nbytes(chunk.key)
             elif holders and chunk.coded_in:
                 self._rebuilder.request(chunk)
-        k, parities = self._shape_for(workers)
+        k, parities = self.shape_for(workers)
         for chunks in group_chunks(ready, k):
             self._add_stripe(chunks, parities)
         self._group_at = monotonic() + tuning.SLOW_TICK

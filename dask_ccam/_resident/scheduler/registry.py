@@ -77,7 +77,9 @@ class ResidentRegistry(Extension):
     def create(self, name: str, spec: DatasetSpec, client: str, patience: float) -> Dataset:
         """`client` is the one that is to lease the data set, if any."""
         if not self._hooked:
-            self.store.hook(self.chunks, self._allowed_moves, self.clear, self._boundary.call)
+            self.store.hook(
+                self.chunks.last_replica_lost, self._allowed_moves, self.clear, self._boundary.call
+            )
             self._hooked = True
         context = replace(self._context, name=name, redundancy=spec.redundancy, patience=patience)
         dataset = self.datasets[name] = Dataset(self._codes[spec.kind](context, spec), spec, client)

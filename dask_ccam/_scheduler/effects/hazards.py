@@ -10,7 +10,7 @@ from distributed.scheduler import TaskState
 from dask_ccam import _tuning as tuning
 from dask_ccam._compat.annotations import ANNOTATION
 from dask_ccam._compat.scheduler import has_run
-from dask_ccam._compat.shuffle import is_barrier
+from dask_ccam._compat.shuffle import barriers_after, is_barrier
 from dask_ccam._effects import libraries
 from dask_ccam._effects.identity import Identity, classify
 from dask_ccam._scheduler.effects import policy
@@ -34,7 +34,7 @@ def _foreign_input(ts: TaskState) -> str:
 
 
 def sends_shards(ts: TaskState) -> bool:
-    return is_barrier(ts) or any(map(is_barrier, ts.dependents))
+    return is_barrier(ts) or bool(barriers_after(ts))
 
 
 class Hazards:

@@ -108,7 +108,7 @@ class Permits:
             record.has_started = True
             if record.awaits_permit or (writing and record.is_preparing):
                 record.attempt.state = "preparing" if record.attempt.announces and not writing else "free"
-        self.agents.hear(worker)
+        self.agents.started(worker, key)
         return True
 
     def effect(self, worker: str, key: Key, run_id: int, effect: str) -> bool:

@@ -56,7 +56,8 @@ class Agents:
         self.failed: set[str] = set()  # workers that could not take an agent
         self.alike = False  # no worker is behind the others in any way
         self.silent_hosts: frozenset[str] = frozenset()  # with a worker that is unresponsive
-        self.modules: list[str] = []  # that each agent imports as it starts
+        self.modules: list[str] = []  # that an agent imports as it starts, if marked tasks are to come
+        self.expects_marks = False
         self._adapter = adapter
         self._scheduler = adapter.scheduler
         self._profiles = profiles
@@ -74,6 +75,10 @@ class Agents:
         return max(tuning.PULSE_INTERVAL, len(self.states) / tuning.PULSES_PER_SECOND)
 
     @property
+    def pulse_seldom(self) -> bool:
+        return self.interval > tuning.PULSE_INTERVAL
+
+    @property
     def ready(self) -> bool:
         """Whether enough agents have answered to start placing tasks."""
         if not self._hiring:
@@ -84,7 +89,9 @@ class Agents:
         self.states[ws.address] = AgentState()
         self.alike = False
         self._profiles.add(monotonic(), ws.address, str(ws.name))
-        self._hiring[ws.address] = asyncio.ensure_future(self._hire(ws.address))
+        # One that joins later is wanted at once, unless the jobs need those modules anyway.
+        modules = self.modules if self.expects_marks or self._first_hired is None else []
+        self._hiring[ws.address] = asyncio.ensure_future(self._hire(ws.address, modules))
 
     def remove(self, address: str) -> None:
         self.states.pop(address, None)
@@ -103,12 +110,12 @@ class Agents:
                 self._adapter.send(address, messages.DISMISS, employer=self._id)
             self.remove(address)
 
-    async def _hire(self, address: str) -> None:
+    async def _hire(self, address: str, modules: list[str]) -> None:
         agent = self.states[address]
         try:
             await self._adapter.insist(address, "identity")
             agent.loading_since = monotonic()
-            await self._adapter.add_plugin(address, Agent(self._id, self.modules, address, agent.signature))
+            await self._adapter.add_plugin(address, Agent(self._id, modules, address, agent.signature))
         except Exception as error:
             agent.error = repr(error)  # all that is left of a handler's error is its text
             agent.lacks_package = "ModuleNotFoundError" in agent.error or "ImportError" in agent.error
@@ -165,6 +172,18 @@ class Agents:
     def hear(self, address: str) -> None:
         if address in self.states:
             self._profiles.hear(monotonic(), address)
+
+    def started(self, address: str, key: Key) -> None:
+        """A task has its permit, which is sooner known than the pulses of a large cluster would show."""
+        self.hear(address)
+        if self.pulse_seldom and self._listening and address in self.states:
+            self.states[address].running.setdefault(key, monotonic())
+
+    def ask_for_pulse(self, address: str) -> None:
+        profile = self._profiles.workers[address]
+        if self._listening and self.states[address].hired and profile.asked <= profile.heard:
+            profile.asked = monotonic()
+            self._adapter.send(address, messages.PULSE_NOW)
 
     def alive(self, worker: str, wall: float, cpu: float) -> None:
         """The watchdog's word that a worker runs, though its event loop is late."""

@@ -30,6 +30,7 @@ class Fit(NamedTuple):
     """The estimate for a kind of work: per unit of size, or else for any size up to the `largest`."""
 
     estimate: Estimate
+    quick: float  # its lower quartile
     spread: float
     proportional: bool
     largest: float
@@ -48,7 +49,7 @@ def fit(samples: Collection[tuple[float, float]], counted: bool) -> Fit:
         # Tukey's fence, on a scale of ratios: wide where tasks differ by nature, and close where they do not.
         limit = tuning.LATE_MARGIN * high * high / low if enough else math.inf
         estimate = Estimate(usual, limit, times[-1] if enough else math.inf)
-        return Fit(estimate, high / low, proportional, max(size for _, size in samples))
+        return Fit(estimate, low, high / low, proportional, max(size for _, size in samples))
 
     return attempt(True) if counted else min(attempt(False), attempt(True), key=lambda each: each.spread)
 
@@ -72,14 +73,27 @@ class Durations:
     def done(self, work: Work) -> int:
         return kind.done if (kind := self._kinds.get(work.kind)) else 0
 
-    def estimate(self, work: Work) -> Estimate | None:
+    def _fit(self, work: Work) -> Fit | None:
         if (kind := self._kinds.get(work.kind)) is None:
             return None
         if kind.fit is None or kind.done >= kind.refit_at:
             kind.fit = fit(kind.samples, work.counted)
-            kind.refit_at = kind.done + max(1, len(kind.samples) // 4)
-        scale = kind.fit.scale(max(work.size, 1.0))
-        usual, limit, longest = kind.fit.estimate
+            brief = kind.fit.estimate.longest * kind.fit.scale(kind.fit.largest) < tuning.SHORT_TASK
+            kind.refit_at = kind.done + (len(kind.samples) if brief else max(1, len(kind.samples) // 4))
+        return kind.fit
+
+    def usual(self, work: Work) -> float | None:
+        return found.estimate.usual * found.scale(max(work.size, 1.0)) if (found := self._fit(work)) else None
+
+    def quick(self, work: Work) -> float | None:
+        """What it takes a worker at full speed, even if half of them are not."""
+        return found.quick * found.scale(max(work.size, 1.0)) if (found := self._fit(work)) else None
+
+    def estimate(self, work: Work) -> Estimate | None:
+        if (found := self._fit(work)) is None:
+            return None
+        scale = found.scale(max(work.size, 1.0))
+        usual, limit, longest = found.estimate
         return Estimate(usual * scale, limit * scale + 2 * tuning.NOISE, longest * scale)
 
     def record(self, work: Work, seconds: float) -> None:
@@ -87,6 +101,8 @@ class Durations:
         self._kinds[work.kind] = kind
         kind.samples.append((max(seconds, 1e-6), max(work.size, 1.0)))
         kind.done += 1
+        if seconds > tuning.SHORT_TASK:
+            kind.refit_at = min(kind.refit_at, kind.done + len(kind.samples) // 4)
         if len(self._kinds) > tuning.LONG_HISTORY:
             del self._kinds[next(iter(self._kinds))]
 
@@ -95,12 +111,13 @@ class Durations:
 
         Unless its size is known, a late one counts only if another worker was on time meanwhile.
         """
-        if (estimate := self.estimate(work)) is None:
+        if (kind := self._kinds.get(work.kind)) is None:
             return None
-        if work.counted:
+        estimate = self.estimate(work) if work.counted or seconds > tuning.STALL else None
+        if estimate and work.counted:
             return min(1.0, estimate.usual / seconds) if seconds >= tuning.NOISE else None
-        on_time = self._kinds[work.kind].on_time
-        if seconds <= max(estimate.limit, tuning.STALL):
+        on_time = kind.on_time
+        if estimate is None or seconds <= estimate.limit:
             on_time.pop(worker, None)
             on_time[worker] = now
             if len(on_time) > 2:

@@ -37,9 +37,13 @@ class Profile:
     vigour: float = 1.0  # at all else, such as sending a result: its share of CPU time
     since: float = 0.0  # when it last kept up
     silence: float = 0.0
+    asked: float = 0.0  # for a pulse out of turn
     accused: float = 0.0  # its last word before it was found unresponsive
     efforts: deque[Effort] = field(default_factory=lambda: deque(maxlen=12))
     timings: list[Timing] = field(default_factory=list)
+    paces: deque[float] = field(default_factory=lambda: deque(maxlen=progress.KEPT))  # of attempts in time
+    paces_until: float = 0.0
+    steady_pace: float = 1.0  # it is no part of its speed: to place by it unbalances short rounds
     evidence_until: float = 0.0  # then its timings no longer keep it out
     on_trial: bool = False  # it is out for its work alone
     relapses: int = 0  # the times that such evidence has expired since an attempt was last on time
@@ -92,7 +96,7 @@ class Profiles:
         self.workers: dict[str, Profile] = {}
         self.links = Links()
         self.durations = Durations()
-        self.patience = 0.0
+        self.patience = self._prompt_patience = 0.0
         self._chosen_patience = chosen_patience
         self._cpu = PeerRates()
         self._gaps: deque[tuple[float, float]] = deque(maxlen=16)
@@ -154,6 +158,10 @@ class Profiles:
     ) -> None:
         """An attempt has finished. If it was late, that may be known to be the task's `own_fault`."""
         profile, pace = self.workers[worker], self.durations.pace(now, worker, work, seconds)
+        if pace == 1 and seconds > tuning.STALL and not work.counted:
+            profile.paces.append((self.durations.quick(work) or seconds) / seconds)
+            profile.paces_until = now + max(tuning.TIMING_LIFE, progress.KEPT * seconds)
+            profile.steady_pace = progress.steady_pace(profile.paces)
         if profile.state == "healthy":
             self.durations.record(work, seconds * (1.0 if pace == 1 else profile.speed))
         if pace is not None and not own_fault and (pace < 1 or profile.timings or profile.relapses):
@@ -175,6 +183,7 @@ class Profiles:
         # Silence counts from the last word of any worker, so a stalled scheduler accuses nobody.
         latest = max((profile.heard for profile in self.workers.values()), default=now)
         self.patience = patience(interval, gap, self._chosen_patience)
+        self._prompt_patience = patience(tuning.PULSE_INTERVAL, gap, self._chosen_patience)
         verdicts = {}
         for worker, profile in self.workers.items():
             profile.silence, was_on_trial, profile.on_trial = latest - profile.heard, profile.on_trial, False
@@ -215,7 +224,10 @@ class Profiles:
     def _judge(self, now: float, worker: str, profile: Profile) -> tuple[WorkerState, str]:
         # Patience grows as the cluster falls idle, but only a sign of life is a recovery.
         still = profile.state == "unresponsive" and profile.heard < profile.accused + tuning.NOISE
-        if still or profile.silence > self.patience:
+        unanswered = (
+            profile.silence - (profile.asked - profile.heard) if profile.asked > profile.heard else 0.0
+        )
+        if still or profile.silence > self.patience or unanswered > self._prompt_patience:
             profile.accused = profile.accused if still else profile.heard
             self.links.forget(worker)
             return "unresponsive", f"silent for {profile.silence:.1f} s"
@@ -223,6 +235,8 @@ class Profiles:
         timings = profile.timings = progress.latest(profile.timings, now) if profile.timings else []
         profile.vigour = 1.0 if cpu is None else min(1.0, cpu)
         profile.speed = min(profile.vigour, progress.likely_pace(timings)) if timings else profile.vigour
+        if now > profile.paces_until:
+            profile.steady_pace = 1.0
         threshold = tuning.SLOW_BELOW if profile.state == "healthy" else tuning.RECOVERED_ABOVE
         if profile.vigour < threshold:
             self.links.forget(worker)

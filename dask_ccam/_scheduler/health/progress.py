@@ -41,3 +41,13 @@ def likely_pace(timings: Sequence[Timing]) -> float:
     """For placement, where one bad attempt is a reason to prefer another worker."""
     doubt = bool(timings) and timings[-1].settled and timings[-1].pace < tuning.SLOW_BELOW
     return min(proven_pace(timings), (1 + timings[-1].pace) / 2 if doubt else 1.0)
+
+
+def steady_pace(paces: Sequence[float]) -> float:
+    """Of a worker whose last attempts were all slower than the quick among their like, and by as much.
+
+    Where many workers are so, none of those attempts is late. Tasks that differ by nature do not agree.
+    """
+    if len(paces) < KEPT or max(paces) > tuning.STEADY_BELOW:
+        return 1.0
+    return max(paces) if min(paces) > tuning.LIKE_PEERS_ABOVE * max(paces) else 1.0

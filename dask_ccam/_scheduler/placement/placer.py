@@ -16,7 +16,7 @@ from dask_ccam._clock import monotonic
 from dask_ccam._scheduler.part import Part
 from dask_ccam._scheduler.placement import policy as placement
 from dask_ccam._scheduler.placement.policy import Candidate
-from dask_ccam._scheduler.race.races import Races
+from dask_ccam._scheduler.race.races import RACE, Races
 from dask_ccam._scheduler.tasks import TaskRecord
 
 LONG_TASK = 0.5  # seconds; Dask's guess for a task that it has never seen does not count
@@ -33,24 +33,24 @@ class Placer(Part):
         self._total: defaultdict[str, float] = defaultdict(float)
         self._last_copy = -math.inf
 
-    def book(self, ts: TaskState, worker: str) -> None:
-        seconds = self.load[worker][ts] = self.costs.seconds(ts)
+    def book(self, ts: TaskState, record: TaskRecord, worker: str) -> None:
+        seconds = self.load[worker][ts] = self.costs.marked_seconds(ts, record.mark)
         self._total[worker] += seconds
 
     def unbook(self, ts: TaskState, worker: str) -> bool:
         """False if the plugin has stood down since it booked the task."""
-        if ts not in self.load.get(worker, ()):
+        if not (load := self.load.get(worker)) or (seconds := load.pop(ts, None)) is None:
             return False
-        self._total[worker] -= self.load[worker].pop(ts)
-        if not self.load[worker]:
+        self._total[worker] -= seconds
+        if not load:
             del self.load[worker], self._total[worker]
         return True
 
     def placed(self, ts: TaskState, record: TaskRecord) -> None:
         assert ts.processing_on
-        if race := self.races.of(ts):
+        if race := record.notes.get(RACE):
             race.placed(ts, ts.processing_on)
-        if record.mark or record.side or record.is_repeating:
+        if record.mark or record.side or record.is_repeating or (record.attempt and record.attempt.checks):
             self.adapter.keep_from_thieves(ts)
         if record.side and record.side.repeats:
             self._last_copy = monotonic()
@@ -226,6 +226,26 @@ class Placer(Part):
                 3, filter(self._is_crowded, crowded), key=lambda ws: self._backlog(ws, now)
             )
             any(self._move_last(victim, thief, now) for victim in victims)
+        slow = [ws for ws in crowded if self.profiles.workers[ws.address].steady_pace < 1]
+        if slow and not self.scheduler.queued:
+            self._shorten_queues(slow, now)
+
+    def _shorten_queues(self, slow: list[WorkerState], now: float) -> None:
+        """Before a fast worker is idle, for by then a slow one has begun what would end last."""
+        others = set(self.adapter.some_workers(tuning.SHORTLIST)) & self.scheduler.running
+        fast = [
+            ws for ws in others if self._keeps_up(ws) and self.profiles.workers[ws.address].steady_pace == 1
+        ]
+        for victim, thief in zip(slow, sorted(fast, key=lambda ws: (self._backlog(ws, now), ws.address))):
+            load, running = self.load.get(victim.address, {}), self.agents.states[victim.address].running
+            waiting = (ts for ts in load if ts.key not in running and ts.processing_on is victim)
+            ts = max(waiting, key=lambda ts: ts.priority or (), default=None)
+            if ts and self._is_ordinary(record := self.tasks.active[ts]) and thief in self.usable(ts, record):
+                here, there = self._candidates(ts, record, (victim, thief))
+                here.backlog = max(0.0, here.backlog - load[ts] / victim.nthreads)
+                here.speed = min(here.speed, self.profiles.workers[victim.address].steady_pace)
+                if placement.worth_moving(here, there, load[ts]):
+                    self.adapter.ask_to_move(ts, thief)
 
     def _is_crowded(self, ws: WorkerState) -> bool:
         waiting = len(ws.processing) + len(self.agents.states[ws.address].clogs) > ws.nthreads

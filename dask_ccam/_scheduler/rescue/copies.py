@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import pickle
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
 from dask.typing import Key
@@ -17,7 +18,7 @@ from dask_ccam._scheduler.health import progress
 from dask_ccam._scheduler.part import Part
 from dask_ccam._scheduler.rescue.policy import Allowance
 from dask_ccam._scheduler.rescue.versions import DIFFERENT, Versions
-from dask_ccam._scheduler.tasks import Note
+from dask_ccam._scheduler.tasks import Note, TaskRecord
 
 RESTRICTED = Hazard("fixed", "no other worker may run it")
 
@@ -50,6 +51,10 @@ class Tried:
 _TRIED = Note[Tried]()
 
 
+def may_be_long_by_nature(record: TaskRecord) -> bool:
+    return bool((tried := record.notes.get(_TRIED)) and tried.late_copies)
+
+
 @dataclass(eq=False)
 class Copies(Part):
     """Starts, cancels and accepts them. Whether one is worth its work is for the caller to say."""
@@ -68,9 +73,6 @@ class Copies(Part):
     def tried(self, ts: TaskState) -> Tried:
         return self.tasks.record(ts).notes.setdefault(_TRIED, Tried())
 
-    def may_be_long_by_nature(self, ts: TaskState) -> bool:
-        return bool((tried := self.tasks.peek(ts).notes.get(_TRIED)) and tried.late_copies)
-
     def has_elsewhere(self, ts: TaskState, straggler: WorkerState) -> bool:
         sidelined = self.adapter.sidelined
         return any(
@@ -85,13 +87,16 @@ class Copies(Part):
         doubted: bool = False,
         patience: float | None = None,
         trial: bool = False,
+        avoid: Iterable[str] = (),
     ) -> None:
         """Of a task that may be repeated, or that has left a receipt."""
         record = self.tasks.record(ts)
         if ts in self.running or (record.side and record.side.repeats) or record.adopt_as:
             return
         reproducible = has_run(ts) and not record.receipt and self.costs.is_reproducible(ts)
-        self._submit(ts, SecondCopy(self._new_key(), ws.address, doubted, reproducible, patience, trial))
+        self._submit(
+            ts, SecondCopy(self._new_key(), ws.address, doubted, reproducible, patience, trial), avoid
+        )
 
     def add_rival(self, ts: TaskState, patience: float) -> None:
         elder = self.running[ts]
@@ -100,7 +105,7 @@ class Copies(Part):
     def _new_key(self) -> Key:
         return f"ccam-rescue-{self.side.new_name()}"
 
-    def _submit(self, ts: TaskState, copy: SecondCopy) -> None:
+    def _submit(self, ts: TaskState, copy: SecondCopy, avoid: Iterable[str] = ()) -> None:
         record = self.tasks.record(ts)
         assert ts.run_spec is not None
         self.running[ts] = copy
@@ -109,7 +114,7 @@ class Copies(Part):
         taken = [task.processing_on.address for task in (ts, elder) if task and task.processing_on]
 
         def prepare(task: TaskState) -> None:
-            self.tasks.record(task).avoid = record.avoid.union(taken)
+            self.tasks.record(task).avoid = record.avoid.union(taken, avoid)
             self.adapter.rank_before(task, self.tasks.active.keys() & (ts.waiters or ()))
 
         self.side.submit(

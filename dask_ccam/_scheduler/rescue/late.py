@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
+from itertools import islice
 
 from distributed.scheduler import TaskState, WorkerState
 
@@ -35,11 +36,40 @@ class LateTasks(Part):
     copies: Copies
     waits: Waits
 
+    def __post_init__(self) -> None:
+        self._next_asking = 0.0
+
+    def _ask_for_pulses(self, now: float) -> None:
+        """Of the workers of a large cluster that should have been heard from, at most as many again."""
+        self._next_asking = now + tuning.SLOW_TICK
+        heard = {worker: self.profiles.workers[worker].heard for worker in self.placer.load}
+        quiet = [w for w, then in heard.items() if now - then > tuning.SLOW_TICK and self._owes_word(w, now)]
+        most = int(tuning.PULSES_PER_SECOND * tuning.SLOW_TICK)
+        for worker in sorted(quiet, key=heard.__getitem__)[:most]:
+            self.agents.ask_for_pulse(worker)
+
+    def _owes_word(self, worker: str, now: float) -> bool:
+        load, running = self.placer.load[worker], self.agents.states[worker].running
+        has_room = len(load) <= self.scheduler.workers[worker].nthreads
+        for ts, usual in islice(load.items(), tuning.SHORTLIST):
+            record = self.tasks.active[ts]
+            if record.attempt and has_room and record.awaits_permit:
+                due = record.attempt.sent
+            else:
+                began = record.attempt.sent if record.attempt and has_room else now
+                due = running.get(ts.key, began) + tuning.LATE_MARGIN * usual
+            if now > due + tuning.SLOW_TICK:
+                return True
+        return False
+
     def review(self) -> None:
         now = monotonic()
+        if self.agents.pulse_seldom and now >= self._next_asking:
+            self._ask_for_pulses(now)
         self.copies.allowance.earn(now, self.history.useful_seconds)
         for original, copy in list(self.copies.running.items()):
             self._watch(original, copy, now)
+        self._outrun_the_slow(now)
         stormy = self.straggler_rate.chance(now) >= tuning.STORMY_CHANCE
         for address, agent in self.agents.states.items():
             for key, since in list(agent.running.items()):
@@ -48,6 +78,31 @@ class LateTasks(Part):
                     ours = record and record.rescue and not (record.side or record.awaits_permit)
                     if record and ours and ws and ws.address == address and ts not in self.copies.running:
                         self._weigh(ts, record, ws, now - since, stormy)
+
+    def _outrun_the_slow(self, now: float) -> None:
+        """A job's last tasks, if fast workers have a free thread for each. Fewer copies gain nothing."""
+        profiles = self.profiles.workers
+        slow = {worker for worker, profile in profiles.items() if profile.steady_pace < 1}
+        idle = [ws for ws in self.placer.idle_workers() if ws.address not in slow] if slow else []
+        threads = sum(ws.nthreads - len(ws.processing) for ws in idle)
+        tasks = (ts for worker in sorted(slow) for ts in self.placer.load.get(worker, ())) if threads else ()
+        outpaced = [ts for ts in tasks if self._is_outpaced(ts, now)]
+        for ts in outpaced if len(outpaced) <= threads else ():
+            assert ts.processing_on
+            self.copies.tried(ts).copies += 1
+            self.copies.start(ts, ts.processing_on, doubted=True, avoid=slow)
+
+    def _is_outpaced(self, ts: TaskState, now: float) -> bool:
+        record, ws, since = self.tasks.active[ts], ts.processing_on, self.agents.running(ts).get(ts.key)
+        if not (ws and since and record.rescue) or record.side or record.awaits_permit:
+            return False
+        quick = self.profiles.durations.quick(self.costs.work(ts))
+        if not quick or ts in self.copies.running or self.copies.tried(ts).copies:
+            return False
+        fetching = sum(map(self.costs.fetch_seconds, ts.dependencies))
+        left = quick / self.profiles.workers[ws.address].steady_pace - (now - since)
+        worth_it = policy.is_outpaced(left, quick + fetching)
+        return worth_it and self.hazards.of(ts) is None and self.copies.has_elsewhere(ts, ws)
 
     def _weigh(
         self, ts: TaskState, record: TaskRecord, ws: WorkerState, elapsed: float, stormy: bool

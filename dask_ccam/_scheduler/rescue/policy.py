@@ -85,3 +85,8 @@ class Allowance:
     def covers(self, committed: float, elapsed: float, overdraft: float) -> bool:
         """For one more copy. An attempt's own time counts as work, so one that hangs gets it in the end."""
         return self._credit + tuning.WASTE_SHARE * elapsed + tuning.LATE_MARGIN * overdraft >= committed
+
+
+def is_outpaced(left: float, elsewhere: float) -> bool:
+    """Whether a copy would be done well before an attempt that has so many seconds left."""
+    return left > tuning.LATE_MARGIN * (elsewhere + tuning.FORK_ALLOWANCE)

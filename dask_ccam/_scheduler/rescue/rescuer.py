@@ -86,7 +86,7 @@ class Rescuer(Part):
                 waiter in active
                 and active[waiter].rescue
                 and waiter.processing_on not in self.adapter.sidelined
-                and not self.side.is_pin(waiter)
+                and self.side.reads(waiter)
                 for waiter in ts.waiters or ()
             ):
                 yield ts

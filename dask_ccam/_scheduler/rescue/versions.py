@@ -34,6 +34,7 @@ class Versions(Part):
     def __post_init__(self) -> None:
         self._digesting: dict[str, asyncio.Future[None]] = {}
         self._undigested: defaultdict[str, list[Key]] = defaultdict(list)  # by their holders
+        self.lent: set[TaskState] = set()  # results that plain Dask would have had to make afresh
 
     def of(self, ts: TaskState) -> Version:
         record = self.tasks.record(ts)
@@ -74,6 +75,24 @@ class Versions(Part):
             return False
         return any(map(self.hazards.is_doubtful, ts.dependents))
 
+    def lent_to(self, ts: TaskState) -> list[TaskState]:
+        """Those of the task's inputs that are lent, and that a reader may have changed."""
+        if has_run(ts):  # so it may be the reader, and only a pin may have kept the input since
+            pinned = (dep for dep in ts.dependencies if dep.who_has and self._is_pinned(dep))
+            self.lent.update(pinned)
+        if not self.lent or self.tasks.side(ts):
+            return []
+        return [dep for dep in ts.dependencies if dep in self.lent and self._is_exposed(dep)]
+
+    def _is_pinned(self, ts: TaskState) -> bool:
+        return len(ts.waiters or ()) <= tuning.SHORTLIST and any(map(self.side.is_pin, ts.waiters or ()))
+
+    def changed(self, ts: TaskState) -> None:
+        """An attempt has found that this input no longer has its digest."""
+        if ts in self.lent and ts.state == "memory":
+            self.lent.discard(ts)
+            self.adapter.redo([ts])
+
     # Orders
 
     def brief(self, ts: TaskState, record: TaskRecord, original: TaskState | None, orders: Orders) -> None:
@@ -94,6 +113,9 @@ class Versions(Part):
         if ts.actor:
             return
         library = self.hazards.is_library(ts)
+        if lent := self.lent_to(ts):
+            orders["expect"] = [(dep.key, self.digest(dep)) for dep in lent]
+            orders["lent"] = True
         for dep in () if library else ts.dependencies:
             self.of(dep).untouched = False
         if not library or self.digest(ts) is not None or self._will_need_digest(ts, record):
@@ -175,6 +197,8 @@ class Versions(Part):
         """A task has finished by itself, perhaps not for the first time."""
         old, record.seen_made = record.version, True
         ours = record.is_repeating
+        if self.lent:
+            self.lent.discard(ts)
         if (old or ours) and sends_shards(ts):  # its result only names the run of the shuffle
             return
         if old is None:
@@ -198,9 +222,14 @@ class Versions(Part):
             record.version = Version(digest, differed=True)
             self.defer(partial(self._take_back, ts, tainted))
 
-    def adopted(self, ts: TaskState, digest: int | None) -> None:
+    def adopted(self, ts: TaskState, digest: int | None, restored: bool) -> None:
+        """What is `restored` may have been saved only after a reader had changed it."""
         version = self.of(ts)
-        version.digest, version.untouched = digest, len(ts.who_has or ()) == 1
+        version.untouched = len(ts.who_has or ()) == 1
+        if version.digest is None or not restored:
+            version.digest = digest
+        if not restored:
+            self.lent.discard(ts)
 
     def allow(self, ts: TaskState, digest: int | None, reproducible: bool) -> bool:
         """Whether a second copy's result may stand for the task's. If so, what that outdates is redone."""
@@ -254,6 +283,8 @@ class Versions(Part):
         for ts in tainted:
             if ts.state == "memory":
                 self.adapter.redo([ts])
+            if record := self.tasks.records.get(ts):
+                record.old_receipt = None
 
     def _redo_readers(self, source: TaskState, readers: list[TaskState]) -> None:
         """Dask has computed a lost result again."""
