@@ -38,15 +38,15 @@ def worker_pids(client: Client) -> list[int]:
     return [nanny.pid for nanny in client.cluster.workers.values()]
 
 
-def measure(client: Client, job: Callable[[], object]) -> Cost:
+def measure(client: Client, job: Callable[[], object], may_lose_workers: bool = False) -> Cost:
     """Run `job`, and wait until the cluster has let go of its tasks. Raises if a worker died."""
     scheduler, pids = client.cluster.scheduler, worker_pids(client)
-    processes = [psutil.Process(pid) for pid in pids]
     samples, done, tasks_before = [], threading.Event(), len(scheduler.tasks)
 
     def sample() -> None:
-        with suppress(psutil.NoSuchProcess):
-            while not samples or not done.wait(SAMPLE_SECONDS):
+        while not samples or not done.wait(SAMPLE_SECONDS):
+            with suppress(psutil.NoSuchProcess):
+                processes = map(psutil.Process, filter(None, worker_pids(client)))
                 held = sum(worker.nbytes for worker in list(dict.values(scheduler.workers)))
                 samples.append((sum(process.memory_info().rss for process in processes), held))
 
@@ -59,7 +59,7 @@ def measure(client: Client, job: Callable[[], object]) -> Cost:
     finally:
         done.set()
         sampler.join()
-    if worker_pids(client) != pids:
+    if worker_pids(client) != pids and not may_lose_workers:
         raise RuntimeError("a worker was killed")
     deadline = time.monotonic() + 30
     while len(scheduler.tasks) > tasks_before:
