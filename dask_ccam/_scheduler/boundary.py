@@ -13,7 +13,7 @@ logger = logging.getLogger(__name__)
 MAX_FLUSH = 10_000  # deferred calls in a row; then the scheduler gets a turn, even if they never end
 
 T = TypeVar("T")
-Defer = Callable[[Callable[[], None]], None]
+Defer = Callable[[Callable[[], object]], None]
 
 
 class ErrorBoundary:
@@ -23,7 +23,7 @@ class ErrorBoundary:
         self.errors: deque[Exception] = deque(maxlen=20)
         self._on_error, self._recover = on_error, recover
         self._loop = asyncio.get_running_loop()
-        self._deferred: deque[Callable[[], None]] = deque()
+        self._deferred: deque[Callable[[], object]] = deque()
         self._flush_due = self._closed = False
 
     def call(self, func: Callable[..., T], *args: Any) -> T | None:
@@ -44,7 +44,7 @@ class ErrorBoundary:
         if recover and self._recover not in self._deferred:
             self.defer(self._recover)
 
-    def defer(self, func: Callable[[], None]) -> None:
+    def defer(self, func: Callable[[], object]) -> None:
         """Run a function once the scheduler's current transitions are over."""
         if not self._flush_due:
             self._flush_due = True

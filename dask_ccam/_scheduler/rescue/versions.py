@@ -154,6 +154,8 @@ class Versions(Part):
     def catch_up(self, ts: TaskState, worker: str) -> None:
         """Have the digest taken of a result that was made while no agent looked."""
         if self._lacks_digest(ts, read_by_library=True):
+            if not self._undigested[worker]:  # at once, as its worker may fall silent
+                self.defer(self.ask_for_digests)
             self._undigested[worker].append(ts.key)
 
     def ask_for_digests(self) -> list[asyncio.Future[None]]:
