@@ -30,7 +30,10 @@ def test_notebook_runs_quietly_and_plots(path, tmp_path, monkeypatch):
 
     def complaints():
         printed = (output.text for output in outputs(notebook) if output.get("name") == "stderr")
-        return quiet.complaints(log, "".join(printed))
+        # ipykernel may leave the task of its own shutdown pending.
+        return [
+            each for each in quiet.complaints(log, "".join(printed)) if "Kernel.dispatch_control" not in each
+        ]
 
     def before(cell, cell_index):
         if ends_a_worker and re.search(r"testing\.(kill|freeze)", cell.source):
