@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from dask_ccam import _tuning as tuning
+from dask_ccam._resident.memory import is_about_to_spill
 
 MIN_WORKERS = 3  # on two, a code is a copy
 
@@ -37,9 +38,4 @@ def has_room(workers: Sequence[Memory], nbytes: int, stripe_bytes: int, k: int, 
 
 
 def is_pressed(workers: Sequence[Memory]) -> bool:
-    return any(
-        worker.data > tuning.DATA_PRESSURE * worker.limit
-        or worker.process > tuning.PROCESS_PRESSURE * worker.limit
-        for worker in workers
-        if worker.limit
-    )
+    return any(is_about_to_spill(*worker) for worker in workers)

@@ -44,6 +44,11 @@ class WorkerMemory(NamedTuple):
         return CEILING * self.limit - self.unmanaged
 
 
+def is_about_to_spill(limit: int, data: float, process: float) -> bool:
+    """Redundancy that nobody asked for is given up then. A limit of 0 is none."""
+    return limit > 0 and (data > tuning.DATA_PRESSURE * limit or process > tuning.PROCESS_PRESSURE * limit)
+
+
 def capacity(workers: Collection[WorkerMemory]) -> float:
     """What a step can count on anywhere. Running tasks add to `unmanaged`, so the least of that is taken."""
     if not workers:

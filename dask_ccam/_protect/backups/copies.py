@@ -10,12 +10,12 @@ from distributed.scheduler import TaskState, WorkerState
 
 from dask_ccam import _tuning as tuning
 from dask_ccam._clock import monotonic
-from dask_ccam._protect.backups import policy
+from dask_ccam._resident.memory import is_about_to_spill
 from dask_ccam._scheduler.part import Part
 
 
 def is_pressed(ws: WorkerState) -> bool:
-    return policy.is_pressed(ws.memory_limit, ws.nbytes, ws.metrics.get("memory", 0))
+    return is_about_to_spill(ws.memory_limit, ws.nbytes, ws.metrics.get("memory", 0))
 
 
 @dataclass(eq=False)

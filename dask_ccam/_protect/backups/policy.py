@@ -51,8 +51,3 @@ def burst(losses: Sequence[float]) -> int:
     sizes = range(tuning.MAX_BURST, 1, -1)
     together = (n for n in sizes if any(b - a < tuning.HICCUP for a, b in zip(losses, losses[n - 1 :])))
     return next(together, 1)
-
-
-def is_pressed(limit: int, stored: float, process: float) -> bool:
-    """Whether a worker is about to spill."""
-    return limit > 0 and (stored > tuning.DATA_PRESSURE * limit or process > tuning.PROCESS_PRESSURE * limit)
