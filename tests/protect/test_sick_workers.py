@@ -242,3 +242,16 @@ def test_a_frozen_worker_is_found_as_soon_where_pulses_are_seldom(monkeypatch):
             cluster.sleep(0.1)
         assert out(cluster) == {"0": "unresponsive"} and cluster.now < frozen + 2  # and not after 4.2 s
         wait(futures)
+
+
+def test_a_second_hung_task_is_rescued_as_soon_as_the_first():
+    with VirtualCluster(6, 2, limit=60) as cluster, dask_ccam.protect():
+        client, addresses, rounds = cluster.client, [worker.address for worker in cluster.workers], []
+        for number in range(4):
+            if number == 2:
+                cluster.workers[0].process.device.change(0.0)
+            start, options = cluster.now, {"allow_other_workers": True, "pure": False}
+            wait([client.submit(use_device, 2.0, workers=[each], **options) for each in addresses])
+            rounds.append(cluster.now - start)
+        assert report(cluster)["rescued_tasks"] == 2
+        assert rounds[3] == pytest.approx(rounds[2], abs=0.2)

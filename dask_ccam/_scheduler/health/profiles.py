@@ -77,6 +77,11 @@ class Profile:
         if self.charge is None or until >= self.charge.until:
             self.charge = Charge(state, reason, until)
 
+    @property
+    def excused_speed(self) -> float:
+        """By which its attempts are late. A suspicion is no reason to wait longer for them."""
+        return self.speed if self.state == "healthy" and not progress.is_in_doubt(self.timings) else 1.0
+
     def responsive_for(self, now: float) -> float:
         return self.heard - self.punctual_since if now - self.heard < tuning.STALL else 0.0
 

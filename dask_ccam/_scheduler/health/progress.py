@@ -37,10 +37,14 @@ def proven_pace(timings: Sequence[Timing]) -> float:
     return max(timing.pace for timing in timings[-count:]) if len(timings) >= count else 1.0
 
 
+def is_in_doubt(timings: Sequence[Timing]) -> bool:
+    """Whether its last attempt went badly, and not through the task's fault."""
+    return bool(timings) and timings[-1].settled and timings[-1].pace < tuning.SLOW_BELOW
+
+
 def likely_pace(timings: Sequence[Timing]) -> float:
     """For placement, where one bad attempt is a reason to prefer another worker."""
-    doubt = bool(timings) and timings[-1].settled and timings[-1].pace < tuning.SLOW_BELOW
-    return min(proven_pace(timings), (1 + timings[-1].pace) / 2 if doubt else 1.0)
+    return min(proven_pace(timings), (1 + timings[-1].pace) / 2 if is_in_doubt(timings) else 1.0)
 
 
 def steady_pace(paces: Sequence[float]) -> float:

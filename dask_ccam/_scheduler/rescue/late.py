@@ -110,9 +110,10 @@ class LateTasks(Part):
         profile, estimate = self.profiles.workers[ws.address], self.costs.estimate(ts)
         if profile.state == "unresponsive":
             return
-        speed = profile.speed if profile.state == "healthy" else 1.0
         stuck = policy.overdue(elapsed, estimate.longest if estimate else None)
-        late = self.agents.states[ws.address].waiting and policy.is_late(elapsed, estimate, speed)
+        late = self.agents.states[ws.address].waiting and policy.is_late(
+            elapsed, estimate, profile.excused_speed
+        )
         race = record.notes.get(RACE)
         if estimate and (stuck or late):
             if race and race.decoding(ts):
