@@ -284,7 +284,8 @@ def _own_loop() -> Iterator[Loop]:
     """Garbage is collected only when a run asks for it, since a future's end releases its key."""
     assert Loop.current is None, "another virtual cluster is open"
     path = list(sys.path)  # each server adds its folder
-    gc.disable()
+    thresholds = gc.get_threshold()
+    gc.set_threshold(0)  # Dask would undo `gc.disable()`
     gc.freeze()
     loop = Loop.current = Loop()
     asyncio.set_event_loop(loop)
@@ -295,4 +296,4 @@ def _own_loop() -> Iterator[Loop]:
         Loop.current, sys.path[:] = None, path
         asyncio.set_event_loop(None)
         gc.unfreeze()
-        gc.enable()
+        gc.set_threshold(*thresholds)
