@@ -83,7 +83,11 @@ def _response(snapshot: Snapshot) -> str:
             (snapshot["moved_shuffle_shares"], "shuffle share", "moved"),
             (snapshot["fenced_workers"], "worker", "fenced"),
             (snapshot["restarted_shuffles"], "shuffle", "restarted"),
-            (snapshot["refused_decodes"], "decode", "refused as inaccurate"),
+            (
+                snapshot["refused_decodes"],
+                "decode",
+                "refused (plain blocks gave the answer, which is unaffected)",
+            ),
             (snapshot["recomputed_blocks"], "block", "recomputed by the accuracy guard"),
         )
         if amount

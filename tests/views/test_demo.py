@@ -62,6 +62,9 @@ def test_it_decodes_blocks_stays_up_and_resumes_its_workers_when_terminated(tmp_
         output = read_until(process, "Ctrl-C")
         assert re.search(r"Dashboard: http://127\.0\.0\.1:\d+/ccam\n", output)
         assert int(re.search(r"Every answer matches NumPy. Blocks decoded: (\d+)", output)[1]) > 0
+        for row in ("12 steps on resident data", "20 reads under protect"):
+            plain, ours = output.split(f"\n{row}")[1].split("\n\n")[0].split("dask_ccam", 1)
+            assert "waited until the fault ended" in plain and "waited until" not in ours
 
         children = process.children(recursive=True)
         wait_until(lambda: stopped(children) or process.poll() is not None, timeout=120)

@@ -9,6 +9,7 @@ import signal
 import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
+from functools import partial
 from importlib.util import find_spec
 from typing import NamedTuple
 
@@ -66,6 +67,8 @@ def run(fault: str, seconds: float, size: int, dashboard_address: str, keep: boo
         iteration = workloads.iteration(client, size)
         title = f"{workloads.STEPS} steps on resident data, {struck}"
         results.append(comparison.run(title, iteration, comparison.fault(lambda: iteration.holder)))
+        title = f"{workloads.READS} reads under protect(), one disk hung"
+        results.append(comparison.run(title, workloads.reads(client), comparison.hung_disk()))
         _summarize(results, seconds)
         if keep:
             click.echo(f"\n{_link(client)}\nScheduler: {client.scheduler.address}\nPress Ctrl-C to stop.")
@@ -98,6 +101,13 @@ class _Comparison:
             return f"worker {self._names[address]} is {self.adjective}"
 
         return WorkerFault(victim, self._strike, describe, self._seconds)
+
+    def hung_disk(self) -> WorkerFault:
+        def describe(address: str) -> str:
+            return f"worker {self._names[address]}'s reads hang"
+
+        strike = partial(workloads.hung_disk, self._client)
+        return WorkerFault(lambda: self.worker(0), strike, describe, self._seconds)
 
     def _strike(self, address: str) -> AbstractContextManager[object]:
         if self._freezes:

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,6 +18,10 @@ import dask_ccam
 
 WORKERS = 5  # four blocks and one parity
 STEPS = 12
+READS, READ_SECONDS = 20, 0.2
+
+_disk_answers = threading.Event()
+_disk_answers.set()
 
 Advance = Callable[[float], None]  # takes the fraction that is done
 Computation = Callable[[Advance], np.ndarray]
@@ -27,7 +34,7 @@ class Workload:
     plain: Computation
     coded: Computation
     expected: np.ndarray
-    holder: str | None = None  # a worker with rows of the matrix; one with only parity would not be missed
+    holder: str | None = None  # a worker that has rows of the matrix for both
 
 
 def product(client: Client, size: int) -> Workload:
@@ -55,10 +62,12 @@ def iteration(client: Client, size: int) -> Workload:
     """Power iteration with a matrix that stays on the workers: as chunks, or encoded once."""
     matrix = client.persist(da.random.default_rng(1).random((size, size), chunks=(-(-size // WORKERS), size)))
     wait(matrix)
-    earlier = client.who_has()
     encoded = dask_ccam.encode(matrix, redundancy=1, client=client)
     holders = client.who_has()
-    first_block = min(key for key in holders.keys() - earlier.keys() if key_split(key) == "ccam-block")
+    with_chunks = {holders[future.key][0] for future in futures_of(matrix)}
+    # The last block of a stripe is its parity, which no step would miss.
+    plain_blocks = (key for key in holders if key_split(key) == "ccam-block" and key[1] < WORKERS - 1)
+    with_both = with_chunks.intersection(holders[key][0] for key in plain_blocks)
 
     def job(operand: Any) -> Computation:
         def run(advance: Advance) -> np.ndarray:
@@ -73,7 +82,43 @@ def iteration(client: Client, size: int) -> Workload:
         return run
 
     expected = job(_fetch(client, matrix))(lambda done: None)
-    return Workload(job(matrix), job(encoded), expected, holders[first_block][0])
+    return Workload(job(matrix), job(encoded), expected, min(with_both or with_chunks))
+
+
+def _read(number: int) -> int:
+    time.sleep(READ_SECONDS)
+    _disk_answers.wait()
+    return number
+
+
+def _set_disk(answers: bool) -> None:
+    _disk_answers.set() if answers else _disk_answers.clear()
+
+
+@contextmanager
+def hung_disk(client: Client, worker: str) -> Iterator[None]:
+    """The worker itself stays well, and only its reads wait."""
+    client.run(_set_disk, False, workers=[worker])
+    try:
+        yield
+    finally:
+        client.run(_set_disk, True, workers=[worker])
+
+
+def reads(client: Client) -> Workload:
+    """Calls through `client.map`, each of which waits for its worker's disk."""
+
+    def plain(advance: Advance) -> np.ndarray:
+        futures = client.map(_read, range(READS), pure=False)
+        for done, _ in enumerate(as_completed(futures), 1):
+            advance(done / (READS + 1))
+        return np.array(client.gather(futures))
+
+    def protected(advance: Advance) -> np.ndarray:
+        with dask_ccam.protect():
+            return plain(advance)
+
+    return Workload(plain, protected, np.arange(READS))
 
 
 def _fetch(client: Client, persisted: da.Array) -> np.ndarray:
