@@ -1,16 +1,18 @@
-"""Resident data: its size, coded training, and a long iteration.
+"""Resident data: its size, the time of a step, coded training, and a long iteration.
 
 python -m benchmarks resident storage
 python -m benchmarks resident training    exits 1 if a target is missed
 python -m benchmarks resident flatness    likewise
+python -m benchmarks resident steps       likewise
 """
 
 from benchmarks.harness.options import count, parser_for
-from benchmarks.resident import flatness, storage, training
+from benchmarks.resident import flatness, steps, storage, training
 
 PARTS = {
     "storage": (storage, {}),
     "training": (training, {"workers": 4, "rows": 1_000_000, "features": 100, "steps": 6}),
+    "steps": (steps, {"pairs": 7}),
     "flatness": (flatness, {"workers": 4, "steps": 1000}),
 }
 

@@ -6,7 +6,7 @@ from dask_ccam._products.scheduler import extension as products
 from dask_ccam._promotion import scheduler as promotion
 from dask_ccam._protect import extension as protect
 from dask_ccam._rechunk import scheduler as rechunk
-from dask_ccam._resident.scheduler import extension as resident
+from dask_ccam._resident import extension as resident
 
 FEATURES = (
     products.extension,

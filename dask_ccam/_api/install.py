@@ -110,6 +110,9 @@ async def _install(client: Client) -> None:
 
 
 async def _uninstall(client: Client) -> None:
+    from dask_ccam._resident.steps.links import tell_of_steps
+
+    await tell_of_steps(client)  # while there is a plugin to hear it
     _tried.discard(client)
     watched_gathers.release(client.scheduler.address)
     await client.run_on_scheduler(_stop)

@@ -22,7 +22,7 @@ from dask_ccam._protocol.marks import Redundancy
 from dask_ccam._resident.client.lease import Lease
 from dask_ccam._resident.client.operands import dense
 from dask_ccam._resident.client.partitions import Partitions, partition_heights, partitioned
-from dask_ccam._resident.client.sending import send_rows
+from dask_ccam._resident.client.sending import persist_from_client, send_rows
 from dask_ccam._resident.memory import BLOCK_COPIES, fits_in_graph, require_capacity, step_bytes
 from dask_ccam._resident.spec import ReplicatedSpec
 
@@ -80,7 +80,8 @@ async def _replicate(client: Client, arrays: list[np.ndarray | Array], redundanc
     if not fits_in_graph(memory, sum(a.nbytes for a in arrays if not isinstance(a, Array))):
         arrays = [a if isinstance(a, Array) else await send_rows(client, a, heights) for a in arrays]
     lease = Lease(client, "replicated")
-    sources = client.persist([partitioned(a, heights) for a in arrays])
+    embedded = not all(isinstance(a, Array) for a in arrays)
+    sources = persist_from_client(client, [partitioned(a, heights) for a in arrays], embedded)
     keys = list(zip(*[flatten(source.__dask_keys__()) for source in sources]))
     spec = ReplicatedSpec(redundancy, workers, arrays[0].shape, heights, keys, row_bytes)
     del arrays  # what was sent is freed partition by partition

@@ -65,6 +65,7 @@ def report(client: Client | None = None) -> Any:
 
 async def _fetch(client: Client) -> Report:
     from dask_ccam._api.install import scheduler_mismatch
+    from dask_ccam._resident.steps.links import tell_of_steps
 
     # Ask first: calling a handler that is not there puts a traceback in the scheduler's log.
     try:
@@ -75,6 +76,7 @@ async def _fetch(client: Client) -> Report:
         installed = False
     except ValueError:  # `blocked-handlers` forbids running functions
         installed = True
+    await tell_of_steps(client)
     snapshot = await client.scheduler.ccam_report() if installed else None
     return Report(snapshot or empty(), installed=snapshot is not None)
 

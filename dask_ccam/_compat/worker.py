@@ -5,7 +5,8 @@ from __future__ import annotations
 import asyncio
 import logging
 import sys
-from collections.abc import Awaitable, Callable, Collection, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Mapping
+from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from types import FrameType
 from typing import Any
@@ -13,6 +14,7 @@ from typing import Any
 from dask.typing import Key
 from dask.utils import typename
 from distributed import Worker
+from distributed import worker as dask_worker
 from distributed.protocol import pickle
 from distributed.threadpoolexecutor import ThreadPoolExecutor
 from distributed.worker_state_machine import (
@@ -24,6 +26,7 @@ from distributed.worker_state_machine import (
     UnpauseEvent,
 )
 
+from dask_ccam import _tuning as tuning
 from dask_ccam._clock import monotonic, time
 from dask_ccam._compat.patches import Patches
 from dask_ccam._compat.pool import allow_threads
@@ -40,6 +43,9 @@ PRIVATE_NAMES = (
     "distributed.worker_state_machine:WorkerState.long_running",
     "distributed.worker_state_machine:WorkerState.nthreads",
     "distributed.worker_state_machine:WorkerState.ready",
+    "distributed.worker_state_machine:WorkerState.constrained",
+    "distributed.worker:_run_task(task, data, execution_state, key, active_threads, active_threads_lock, "
+    "time_delay)",
     "distributed.worker_state_machine:TaskState.run_spec",
     "distributed.worker_state_machine:TaskState.run_id",
     "distributed.worker_state_machine:TaskState.metadata",
@@ -90,6 +96,8 @@ class WorkerAdapter:
         fetched: Callable[[str, Fetch, Mapping[Key, object]], None],
     ) -> None:
         self.worker = worker
+        self.threads = worker.state.nthreads  # which is lower while one is borrowed
+        self._borrowable = asyncio.Semaphore(self.threads)
         self.fetches: dict[str, Fetch] = {}
         self.unreachable: set[str] = set()  # senders, until the agent has told of them
         self._fetched = fetched
@@ -201,6 +209,30 @@ class WorkerAdapter:
         finally:
             state.nthreads -= 1
 
+    @asynccontextmanager
+    async def borrowed_thread(self, is_wanted: Callable[[], bool]) -> AsyncIterator[None]:
+        """Take the next slot that a task gives up, ahead of those that wait. It is not waited for in vain."""
+        state = self.worker.state
+        async with self._borrowable:
+            state.nthreads -= 1
+            try:
+                while len(state.executing) > state.nthreads and is_wanted():
+                    await asyncio.sleep(tuning.LATENCY)
+                yield
+            finally:
+                state.nthreads += 1
+                if state.running and (state.ready or state.constrained):
+                    self.worker.handle_stimulus(UnpauseEvent(stimulus_id=f"ccam-thread-{time()}"))
+
+    async def in_thread(self, name: str, task: Callable[[Any], Any], data: Mapping[Key, Any]) -> Any:
+        """As a task is run, so that `get_worker` works and Dask's profiler sees it."""
+        worker, loop = self.worker, asyncio.get_running_loop()
+        state = worker.execution_state, name, worker.active_threads, worker.active_threads_lock, 0.0
+        outcome: Any = await loop.run_in_executor(worker.executor, dask_worker._run_task, task, data, *state)
+        if outcome["op"] != "task-finished":
+            raise RuntimeError(f"{name} has failed") from outcome["actual_exception"]
+        return outcome["result"]
+
     def has_slot(self, ts: TaskState) -> bool:
         return ts not in self.worker.state.long_running
 
@@ -209,7 +241,7 @@ class WorkerAdapter:
         state = self.worker.state
         pool = self.worker.executors.get((ts.annotations or {}).get("executor", "default"))
         if pool is self.worker.executor and isinstance(pool, ThreadPoolExecutor):
-            allow_threads(pool, state.nthreads + len(state.long_running) + 1)
+            allow_threads(pool, self.threads + len(state.long_running) + 1)
             event = SecedeEvent(key=ts.key, compute_duration=0.0, stimulus_id=f"ccam-aside-{time()}")
             self.worker.handle_stimulus(event)
 

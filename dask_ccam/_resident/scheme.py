@@ -78,6 +78,11 @@ class MatrixScheme:
         scheme = replace(self, k=k, borrowed=view)
         return scheme if scheme.encoding_bytes(view) <= budget else self
 
+    def suits_a_step(self, operand_bytes: int, result_bytes: float) -> bool:
+        """Whether a product can do without a graph: the client sends all copies, and nothing can spill."""
+        is_light = operand_bytes <= tuning.EMBEDDED_BYTES or self.n * operand_bytes <= self.chunk_bytes
+        return is_light and max(operand_bytes, result_bytes) <= self.chunk_bytes
+
     def encoding_bytes(self, view: EncodingView) -> float:
         """What a worker holds while it encodes a dense stripe."""
         stripe = min(view.stripe_height, view.shape[0]) * view.shape[1] * view.dtype.itemsize

@@ -109,6 +109,12 @@ def multiply(stripes: list[int], blocks: list[Block], x: np.ndarray, dtype: np.d
     return Message(partials)
 
 
+def multiply_one_more(
+    x: np.ndarray, dtype: np.dtype, done: Message | None, stripe: int, block: Block
+) -> Message:
+    return Message([*(done.partials if done else ()), *multiply([stripe], [block], x, dtype).partials])
+
+
 def decode(
     messages: list[Message],
     request: ProductRequest,
@@ -144,6 +150,17 @@ def map_partitions(
             yield result
 
     return add_up(results(), request.dtype)
+
+
+def map_one_more(
+    request: ReduceRequest,
+    args: Sequence[Any],
+    total: np.ndarray | None,
+    _: int,
+    partition: tuple[np.ndarray, ...],
+) -> np.ndarray:
+    term = map_partitions(request, [partition], *args)
+    return term if total is None else add_up([total, term], request.dtype)
 
 
 def _read_only(value: Any) -> Any:

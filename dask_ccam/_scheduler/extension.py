@@ -24,6 +24,8 @@ class Extension:
     """A feature's part on the scheduler. An error in any method makes running jobs finish as plain Dask."""
 
     handlers: Mapping[str, Callable[..., Any]] = MappingProxyType({})  # requests that it answers
+    # Those that the workers answer: "module:name" of a coroutine function, which also gets a `WorkerAdapter`.
+    worker_handlers: Mapping[str, str] = MappingProxyType({})
     worker_modules: Sequence[str] = ()  # imported ahead; in a job the stall would look like a fault
 
     # These run inside the scheduler's transitions: record there, and change state through `defer`.

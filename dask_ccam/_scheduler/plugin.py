@@ -95,6 +95,7 @@ class StragglerPlugin(SchedulerPlugin):
             routes, versions, permits, repeats,
         )  # fmt: skip
         agents.modules = [module for each in self.extensions for module in each.worker_modules]
+        agents.handlers = {op: name for each in self.extensions for op, name in each.worker_handlers.items()}
 
     def extension(self, kind: type[E]) -> E:
         """That of an earlier feature, for one that builds on it."""

@@ -6,6 +6,7 @@ import asyncio
 import contextlib
 import hashlib
 import importlib
+import pkgutil
 import threading
 from collections import defaultdict, deque
 from collections.abc import Callable, Mapping
@@ -56,9 +57,12 @@ class Agent(WorkerPlugin):
 
     name = messages.NAME
 
-    def __init__(self, employer: str, modules: list[str], address: str, signature: str) -> None:
+    def __init__(
+        self, employer: str, modules: list[str], requests: Mapping[str, str], address: str, signature: str
+    ) -> None:
         """`address` is the one by which the scheduler knows the worker, and `signature` is for its leases."""
         self._employer, self._modules, self._address, self._signature = employer, modules, address, signature
+        self._requests = requests
 
     def setup(self, worker: Worker) -> None:
         # Importing stalls the event loop, which in the middle of a job would look like a fault.
@@ -92,6 +96,8 @@ class Agent(WorkerPlugin):
         self._adapter.answer(messages.DIGEST, self._digest)
         self._adapter.answer(messages.STACKS, self._stacks)
         self._adapter.answer(messages.HALT, lambda: self._may_start.clear())
+        for op, name in self._requests.items():
+            self._adapter.answer(op, self._handler(name))
         self._handlers: dict[str, Callable[..., None]] = {
             messages.LISTEN: self._listen,
             messages.PULSE_NOW: self._pulse_now,
@@ -114,6 +120,10 @@ class Agent(WorkerPlugin):
         signed_leases.release(self)
         for op in self._handlers:
             worker.stream_handlers[op] = _ignore
+
+    def _handler(self, function: str) -> Callable[..., Any]:
+        """It is imported when it is first needed."""
+        return lambda **fields: pkgutil.resolve_name(function)(self._adapter, **fields)
 
     def _dismiss(self, employer: str) -> None:
         if employer == self._employer:
@@ -214,7 +224,7 @@ class Agent(WorkerPlugin):
         """Of an attempt that has lost. A thread cannot be ended, but one that waits takes no CPU time."""
         lost = [ts for key in self._lost if (ts := self._running[key][0]).state in CANCELLED]
         holding = list(filter(self._adapter.has_slot, lost))
-        if holding and len(lost) - len(holding) < most_lost(self._worker.state.nthreads):
+        if holding and len(lost) - len(holding) < most_lost(self._adapter.threads):
             self._adapter.step_aside(holding[0])
 
     def _stacks(self, keys: list[Key]) -> list[tuple[Key, list[str]]]:

@@ -15,7 +15,7 @@ from dask_ccam._resident import worker as resident_tasks
 from dask_ccam._resident.scheduler.layout import WorkerSets
 from dask_ccam._resident.scheduler.races import ProductRace
 from dask_ccam._resident.scheduler.registry import ResidentRegistry
-from dask_ccam._resident.scheduler.shares import Holding, is_late, share_blocks
+from dask_ccam._resident.shares import Holding, lateness, share_blocks
 from dask_ccam._resident.spec import PLACEHOLDER, ProductRequest
 
 STRIPES = [
@@ -47,8 +47,8 @@ def test_two_copies_of_a_piece_count_once():
 
 
 def test_lateness_is_judged_by_the_first_half():
-    assert not is_late(1.2, 1.0, 0.0) and is_late(1.4, 1.0, 99.0)
-    assert not is_late(1.4, None, 1.0) and is_late(3.1, None, 1.0)
+    assert 1.2 <= lateness(1.0, 0.0) == lateness(1.0, 99.0) < 1.4
+    assert 1.4 <= lateness(None, 1.0) < 3.1
 
 
 @pytest.fixture
@@ -65,7 +65,7 @@ async def test_spares_are_multiplied_only_for_a_late_share(c, s, *workers, fault
     a, x = rng.random((120, 10)), rng.random((10, 3))
     coded = await dask_ccam.encode(a, redundancy=1)
     if fault == "none":
-        monkeypatch.setattr("dask_ccam._resident.scheduler.races.is_late", lambda *times: False)
+        monkeypatch.setattr("dask_ccam._resident.scheduler.races.lateness", lambda *times: np.inf)
         assert_guarantee(await c.compute(coded @ x), a, x)
         assert len(blocks) == 4 * 3 and totals(s)["decoded_blocks"] == 0
         return

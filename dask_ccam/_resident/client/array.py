@@ -17,6 +17,7 @@ from dask_ccam._compat.arrays import meta_of
 from dask_ccam._resident.client import display
 from dask_ccam._resident.client.matrix import CodedMatrix, UncodedMatrix
 from dask_ccam._resident.client.operands import dense, require_codable
+from dask_ccam._resident.client.stepped import conjugated
 
 # These look at nothing but a shape and a dtype.
 _INSPECTORS = frozenset({np.shape, np.ndim, np.size, np.result_type, np.iscomplexobj, np.isrealobj})
@@ -176,7 +177,7 @@ class CodedArray(NDArrayOperatorsMixin):
         x = x.T if flip else x
         x = x.conj() if self._conjugated and x.dtype.kind == "c" else x
         product = self._matrix.multiply(self._transposed != flip, x, result, flip)
-        return product.conj() if self._conjugated else product
+        return conjugated(product) if self._conjugated else product
 
     # NumPy's protocols
 

@@ -9,7 +9,7 @@ from distributed import Client, futures_of
 
 from dask_ccam._clock import new_id
 from dask_ccam._resident.client.placing import place
-from dask_ccam._resident.spec import CodedSpec, DataLost, DatasetStatus, ReplicatedSpec
+from dask_ccam._resident.spec import CodedSpec, DataLost, DatasetStatus, EncodingView, ReplicatedSpec
 
 
 class Lease:
@@ -23,6 +23,8 @@ class Lease:
         self.client = client
         self.name = f"{kind}-{new_id()[:16]}"
         self.last_status: DatasetStatus | None = None
+        self.routes: dict[EncodingView | None, tuple[Any, float]] = {}  # of steps, and when each was fetched
+        self.step_seconds: dict[str, float] = {}  # of the last one of each kind
         self._patience = patience
         self._claim = client.submit(int, key=self.name)
 

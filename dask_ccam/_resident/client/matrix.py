@@ -21,7 +21,8 @@ from dask_ccam._resident.client.lease import Lease
 from dask_ccam._resident.client.operands import is_sparse
 from dask_ccam._resident.client.persisting import has_parity
 from dask_ccam._resident.client.placeholders import PlaceholderLayer
-from dask_ccam._resident.client.sending import bytes_of, send_rows
+from dask_ccam._resident.client.sending import bytes_of, persist_from_client, send_rows
+from dask_ccam._resident.client.stepped import Shortcut, SteppedArray
 from dask_ccam._resident.memory import (
     WorkerMemory,
     capacity,
@@ -36,10 +37,12 @@ from dask_ccam._resident.spec import (
     ChunkGrid,
     CodedSpec,
     DatasetStatus,
+    EncodingView,
     ProductRequest,
     ReadRequest,
     count_domains,
 )
+from dask_ccam._resident.steps.kinds import ProductStep
 
 
 @dataclass(frozen=True, eq=False)
@@ -56,7 +59,9 @@ class CodedMatrix:
         if not isinstance(a, Array) and not fits_in_graph(memory, bytes_of(a)):
             rows = scipy.sparse.csr_array(a) if scheme.sparse else a
             a = await send_rows(self.client, rows, list(map(len, view.stripes)))
-        sources = [self.client.persist(in_row_chunks(a, view.stripe_height))]
+        sources = persist_from_client(
+            self.client, [in_row_chunks(a, view.stripe_height)], not isinstance(a, Array)
+        )
         grid = ChunkGrid(sources[0].__dask_keys__(), sources[0].chunks)
         piece_rows = grid.chunks[0][0] if scheme.borrowed else 0
         spec = CodedSpec(scheme.code, scheme.redundancy, scheme.n, view, grid, scheme.sparse, piece_rows)
@@ -94,13 +99,23 @@ class CodedMatrix:
         """The matrix or its transpose times `x`; with `flip`, the transpose of that product."""
         scheme = self.scheme
         view = scheme.view(transposed, stored_dtype(self.dtype, dtype))
-        rows, inner = view.shape
+        rows = view.shape[0]
         if x.size == 0:
             return da.zeros((0, rows) if flip else (rows, 0), dtype=dtype, chunks=-1)
+        if isinstance(x, np.ndarray):
+            x = np.array(x, order="C")  # solvers go on to overwrite theirs
+        product = self._placeholders(view, x, dtype, flip)
+        if not isinstance(x, np.ndarray) or not scheme.suits_a_step(x.nbytes, product.nbytes):
+            return product
+        request = ProductRequest(view, range(len(view.stripes)), dtype, flip)
+        step = ProductStep(product.name, request, x, product.shape)
+        return SteppedArray.of(product, Shortcut(self.lease, step))
+
+    def _placeholders(self, view: EncodingView, x: np.ndarray | Array, dtype: np.dtype, flip: bool) -> Array:
+        scheme, inner = self.scheme, view.shape[1]
         widest = max(1, scheme.chunk_bytes // (max(inner, view.stripe_height) * dtype.itemsize))
         operands: list[Any]
         if isinstance(x, np.ndarray) and x.nbytes <= tuning.EMBEDDED_BYTES and x.size <= widest * inner:
-            x = np.array(x, order="C")  # solvers go on to overwrite theirs
             operands, widths, dependencies = [x], x.shape[1:], []
         else:
             x = _in_columns(x, widest)
@@ -115,7 +130,7 @@ class CodedMatrix:
         runs = [range(first, min(len(stripes), first + run)) for first in range(0, len(stripes), run)]
         heights = [stripes[run[-1]].stop - stripes[run[0]].start for run in runs]
 
-        layer = PlaceholderLayer(self.lease, "coded-matmul", (transposed, dtype, flip, x), dtype)
+        layer = PlaceholderLayer(self.lease, "coded-matmul", (view.transposed, dtype, flip, x), dtype)
         step = -1 if flip else 1
         # How many entries a sparse row has is not known here, and time is learned for each operation.
         depth = 1 if scheme.sparse else inner

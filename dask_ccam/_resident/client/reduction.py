@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -22,8 +22,10 @@ from dask_ccam._resident.client.array import CodedArray
 from dask_ccam._resident.client.lease import Lease
 from dask_ccam._resident.client.partitions import Partitions
 from dask_ccam._resident.client.placeholders import PlaceholderLayer
+from dask_ccam._resident.client.stepped import Shortcut, SteppedArray, SteppedDelayed
 from dask_ccam._resident.records import RecordFormat, is_nested, map_leaves
 from dask_ccam._resident.spec import ReduceRequest
+from dask_ccam._resident.steps.kinds import ReduceStep
 from dask_ccam._resident.worker import add_up, map_partitions
 
 _TRIAL_ROWS = 2
@@ -79,7 +81,10 @@ def map_reduce(
     name = f"unpack-{tokenize(total, record)}"
     layer = {name: Task(name, record.unpack, TaskRef((total.name,)))}
     graph = graph_over(name, layer, [total])
-    return Delayed(name, graph, length=len(example) if isinstance(example, tuple) else None)
+    length = len(example) if isinstance(example, tuple) else None
+    if isinstance(total, SteppedArray):
+        return SteppedDelayed(name, graph, length, replace(total.shortcut, finish=record.unpack))
+    return Delayed(name, graph, length=length)
 
 
 def _reduce(request: ReduceRequest, ndim: int, partitions: Partitions, args: list[Any]) -> Array:
@@ -93,7 +98,10 @@ def _reduce(request: ReduceRequest, ndim: int, partitions: Partitions, args: lis
         n, redundancy = partitions._workers, partitions._redundancy
         reason = f"{data.name} was replicated with a redundancy of {redundancy}"
         layer.describe(shape, reason, "replication", n - redundancy, n, kind="sum", extra_work=redundancy)
-        return layer.array([[size] for size in shape], lazy_args)
+        total = layer.array([[size] for size in shape], lazy_args)
+        if any(isinstance(reference, TaskRef) for reference in references):
+            return total
+        return SteppedArray.of(total, Shortcut(data, ReduceStep(total.name, request, args)))
 
     token = tokenize(data, identity)
     tasks: dict[Any, Any] = {}
@@ -101,8 +109,8 @@ def _reduce(request: ReduceRequest, ndim: int, partitions: Partitions, args: lis
         key = (f"map-{token}", i)
         tasks[key] = Task(key, map_partitions, request, List(List(*map(TaskRef, keys))), *references)
     name = f"map-reduce-{token}"
-    for total, terms, _ in sum_tree(list(tasks), (name, *block), (f"sum-{token}",), _FAN_IN):
-        tasks[total] = Task(total, add_up, List(*map(TaskRef, terms)), request.dtype)
+    for key, terms, _ in sum_tree(list(tasks), (name, *block), (f"sum-{token}",), _FAN_IN):
+        tasks[key] = Task(key, add_up, List(*map(TaskRef, terms)), request.dtype)
     graph = graph_over(name, tasks, [*data, *lazy_args])
     return Array(graph, name, tuple((size,) for size in shape), meta=np.empty(block, request.dtype))
 

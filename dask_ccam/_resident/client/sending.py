@@ -5,10 +5,12 @@ Inside a graph it would arrive all at once, and as tasks, which a worker cannot 
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Sequence
 from itertools import accumulate, cycle, pairwise
 from typing import Any
 
+import dask.config
 from dask.array.core import Array
 from distributed import Client
 
@@ -19,6 +21,14 @@ from dask_ccam._resident.room import make_room
 def bytes_of(a: Any) -> int:
     """Of a NumPy or SciPy array. The `sizeof` of older Dask versions does not know SciPy's."""
     return a.nnz * (a.dtype.itemsize + 8) if hasattr(a, "nnz") else a.nbytes
+
+
+def persist_from_client(client: Client, arrays: list[Array], embedded: bool) -> list[Array]:
+    """Arrays of the client's are `embedded` in the graph on purpose: Dask can then make them again."""
+    with dask.config.set(
+        {"distributed.admin.large-graph-warning-threshold": sys.maxsize} if embedded else {}
+    ):
+        return client.persist(arrays)
 
 
 async def send_rows(client: Client, a: Any, heights: Sequence[int]) -> Array:

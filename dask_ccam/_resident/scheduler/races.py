@@ -11,10 +11,8 @@ from typing import Any
 
 from dask.typing import Key
 
-from dask_ccam import _tuning as tuning
 from dask_ccam._clock import monotonic
 from dask_ccam._codes.storage import restore_stripe
-from dask_ccam._codes.storage_code import StripeCode
 from dask_ccam._compat.task_spec import GraphNode, List, TaskRef
 from dask_ccam._protocol.marks import Mark, MarkedTask
 from dask_ccam._protocol.race import Race
@@ -24,7 +22,7 @@ from dask_ccam._resident.scheduler.encoding import Encoding
 from dask_ccam._resident.scheduler.layout import WorkerSets, runs_within
 from dask_ccam._resident.scheduler.replicas import Replicas
 from dask_ccam._resident.scheduler.rows import RowBlocks
-from dask_ccam._resident.scheduler.shares import Holding, is_late, share_blocks
+from dask_ccam._resident.shares import Bases, Holding, bases_among, first_shares, lateness, whole_teams
 from dask_ccam._resident.spec import ProductRequest, ReadRequest, ReduceRequest
 from dask_ccam._scheduler.costs import Costs
 from dask_ccam._scheduler.race.running import RunningRace
@@ -74,16 +72,6 @@ class ResidentRace(Race):
             self._choose([i for i, place in enumerate(places) if not workers.isdisjoint(place)]) is not None
         )
 
-    def _locate(self, groups: Sequence[int], workers: WorkerSets) -> list[tuple[str, int, int]]:
-        """(worker, group, block index) for every block that can be reached."""
-        holders = self.stored.context.store.holders
-        return [
-            (min(held, key=workers.rank), group, index)
-            for group in groups
-            for index, key in self.stored.groups[group].blocks.items()
-            if (held := workers.responsive.intersection(holders(key)))
-        ]
-
     def _refs(self, share: Share) -> List:
         return List(*(self.stored.ref(group, index) for group, index in share))
 
@@ -110,6 +98,7 @@ class StripeRace(ResidentRace):
         self.encoding = encoding
         self._plain_only = False
         self._codes = {stripe: code for stripe in stripes if (code := encoding.groups[stripe].code)}
+        self._is_coded = len(self._codes) == len(stripes)
         self.k = min((code.k for code in self._codes.values()), default=1)
 
     def insist_on_plain(self) -> None:
@@ -118,18 +107,9 @@ class StripeRace(ResidentRace):
         for stripe in self.stripes:
             self.encoding.need_plain(stripe)
 
-    def _bases(self, arrived: Sequence[int]) -> dict[int, tuple[StripeCode, list[int]]] | None:
-        indices = defaultdict(list)
-        for block in arrived:
-            for stripe, index in self._shares[block]:
-                indices[stripe].append(index)
-        bases = {}
-        for stripe in self.stripes:
-            code = self._codes.get(stripe)
-            if code is None or (basis := code.basis(indices[stripe], self._plain_only)) is None:
-                return None
-            bases[stripe] = code, basis
-        return bases
+    def _bases(self, arrived: Sequence[int]) -> Bases | None:
+        blocks = (block for i in arrived for block in self._shares[i])
+        return bases_among(blocks, self._codes, self._plain_only) if self._is_coded else None
 
     def _choose(self, arrived: Sequence[int]) -> list[int] | None:
         if (bases := self._bases(arrived)) is None:
@@ -143,7 +123,7 @@ class StripeRace(ResidentRace):
         return solves, *self._call(bases)
 
     @abstractmethod
-    def _call(self, bases: dict[int, tuple[StripeCode, list[int]]]) -> tuple[Callable[..., Any], tuple]: ...
+    def _call(self, bases: Bases) -> tuple[Callable[..., Any], tuple]: ...
 
 
 class ProductRace(StripeRace):
@@ -167,29 +147,16 @@ class ProductRace(StripeRace):
         self._request, self._x = request, x
         self._started = monotonic()
         self._half_done: float | None = None  # the seconds that half of the first shares took
-        held = [
-            Holding(worker, stripe, block, self._codes[stripe].piece_of(block))
-            for worker, stripe, block in self._locate(self.stripes, workers)
-        ]
+        held = encoding.locate(self.stripes, workers)
         # Stand-ins, and blocks saved from a retiring worker, share a worker with another of their stripe.
         doubled = len(held) - len({(holding.worker, holding.stripe) for holding in held})
         self.k = self._fewest = max(1, self.k - doubled)
-        first = self._first_shares(held, speeds) if speeds else None
+        first = first_shares(request.view, self._codes, held, speeds) if speeds and self._is_coded else None
         self._multiply(first or held)
         spares = sorted(set(held).difference(first or held), key=lambda holding: holding[:3])
         self.spares = {h: encoding.groups[h.stripe].blocks[h.block] for h in spares}
         if self.spares:
             self.k = len(self.blocks)
-
-    def _first_shares(self, held: list[Holding], speeds: Mapping[str, float]) -> list[Holding] | None:
-        view = self._request.view
-        stripe_bytes = view.stripe_height * view.shape[1] * view.dtype.itemsize
-        if len(self._codes) < max(2, len(self.stripes)) or stripe_bytes < self.k * tuning.MIN_BLOCK_BYTES:
-            return None
-        by_stripe = defaultdict(list)
-        for holding in held:
-            by_stripe[holding.stripe].append(holding)
-        return share_blocks([(code.k, by_stripe[stripe]) for stripe, code in self._codes.items()], speeds)
 
     def call_spares_if_late(self, workers: WorkerSets, costs: Costs) -> bool:
         """Once a share is late, add the spares of every stripe that still waits for a block."""
@@ -201,7 +168,7 @@ class ProductRace(StripeRace):
             self._half_done = elapsed
         keys = [self.blocks[i] for i in out]
         troubled = any(self.homes[key] not in workers.healthy or not store.has(key) for key in keys)
-        if not out or not (troubled or is_late(elapsed, self._half_done, costs.mark_seconds(self._mark))):
+        if not out or not (troubled or elapsed > lateness(self._half_done, costs.mark_seconds(self._mark))):
             return False
         awaited = {stripe for i in out for stripe, _ in self._shares[i]}
         # A repair may have given a spare's index to a block of another code.
@@ -221,7 +188,7 @@ class ProductRace(StripeRace):
             call = resident_tasks.multiply, stripes, self._refs(share), self._x, self._request.dtype
             self._add("multiply", worker, share, part, *call)
 
-    def _call(self, bases: dict[int, tuple[StripeCode, list[int]]]) -> tuple[Callable[..., Any], tuple]:
+    def _call(self, bases: Bases) -> tuple[Callable[..., Any], tuple]:
         return resident_tasks.decode, (self._request, bases, self._mark.shape)
 
 
@@ -233,12 +200,12 @@ class ReadRace(StripeRace):
     ) -> None:
         request: ReadRequest = task.arguments[1]
         super().__init__(encoding, key, task.mark, name, range(request.stripe, request.stripe + 1))
-        for worker, stripe, index in sorted(self._locate(self.stripes, workers), key=lambda found: found[2]):
+        for worker, stripe, index, _ in sorted(encoding.locate(self.stripes, workers), key=lambda h: h.block):
             if index < self._codes[stripe].n:
                 block = encoding.ref(stripe, index)
                 self._add("export", worker, [(stripe, index)], 1 / self.k, resident_tasks.export, block)
 
-    def _call(self, bases: dict[int, tuple[StripeCode, list[int]]]) -> tuple[Callable[..., Any], tuple]:
+    def _call(self, bases: Bases) -> tuple[Callable[..., Any], tuple]:
         return restore_stripe, (self._codes[self.stripes[0]], self._mark.shape[0])
 
 
@@ -251,23 +218,21 @@ class ReduceRace(ResidentRace):
         super().__init__(replicas, key, task.mark, name)
         _, request, *args = task.arguments
         self._request: ReduceRequest = request
-        count = len(replicas.groups)
+        held = replicas.locate(range(len(replicas.groups)), workers)
         members: defaultdict[int, defaultdict[str, Share]] = defaultdict(lambda: defaultdict(list))
-        for worker, partition, team in self._locate(range(count), workers):
+        for worker, partition, team, _ in held:
             members[team][worker].append((partition, team))
-        # A team that lacks a partition cannot give the sum, so it is spared the work.
         self._teams: list[range] = []
-        for _, shares in sorted(members.items()):
-            if sum(map(len, shares.values())) == count:
-                first = len(self.blocks)
-                for worker, share in shares.items():
-                    # A task has all of its inputs in memory at once.
-                    sizes = [len(replicas.groups[i].rows) * replicas.spec.row_bytes for i, _ in share]
-                    budget = step_bytes(replicas.context.store.memory([worker]).values())
-                    for run in runs_within(sizes, budget):
-                        call = resident_tasks.map_partitions, request, self._refs(share[run]), *args
-                        self._add("map", worker, share[run], 1, *call)
-                self._teams.append(range(first, len(self.blocks)))
+        for team in whole_teams(held, len(replicas.groups)):
+            first = len(self.blocks)
+            for worker, share in members[team].items():
+                # A task has all of its inputs in memory at once.
+                sizes = [len(replicas.groups[i].rows) * replicas.spec.row_bytes for i, _ in share]
+                budget = step_bytes(replicas.context.store.memory([worker]).values())
+                for run in runs_within(sizes, budget):
+                    call = resident_tasks.map_partitions, request, self._refs(share[run]), *args
+                    self._add("map", worker, share[run], 1, *call)
+            self._teams.append(range(first, len(self.blocks)))
         self.k = min(map(len, self._teams), default=1)
 
     def _choose(self, arrived: Sequence[int]) -> list[int] | None:

@@ -14,6 +14,7 @@ from dask_ccam._compat.task_spec import GraphNode, Task, TaskRef
 from dask_ccam._resident.scheduler.blocks import BlockGroup, BlockSet
 from dask_ccam._resident.scheduler.jobs import DatasetContext, WriteJob
 from dask_ccam._resident.scheduler.layout import WorkerSets
+from dask_ccam._resident.shares import Holding
 from dask_ccam._resident.spec import PlacingProgress
 
 
@@ -75,6 +76,15 @@ class RowBlocks(BlockSet[RowGroup]):
     def advance(self, workers: WorkerSets, settled: bool) -> None:
         if self.source is None or self.source.attach():
             super().advance(workers, settled)
+
+    def locate(self, groups: Iterable[int], workers: WorkerSets) -> list[Holding]:
+        """Every block of these groups that can be reached, on its best holder."""
+        return [
+            Holding(min(held, key=workers.rank), group.index, index, group.code.piece_of(index))
+            for group in map(self.groups.__getitem__, groups)
+            for index, key in group.blocks.items()
+            if group.code and (held := workers.responsive.intersection(self.context.store.holders(key)))
+        ]
 
     def ref(self, group: int, index: int) -> TaskRef | Task:
         return self.as_block(self.groups[group], index, TaskRef(self.groups[group].blocks[index]))

@@ -57,6 +57,7 @@ class Agents:
         self.alike = False  # no worker is behind the others in any way
         self.silent_hosts: frozenset[str] = frozenset()  # with a worker that is unresponsive
         self.modules: list[str] = []  # that an agent imports as it starts, if marked tasks are to come
+        self.handlers: dict[str, str] = {}  # that it adds for the features
         self.expects_marks = False
         self._adapter = adapter
         self._scheduler = adapter.scheduler
@@ -115,7 +116,8 @@ class Agents:
         try:
             await self._adapter.insist(address, "identity")
             agent.loading_since = monotonic()
-            await self._adapter.add_plugin(address, Agent(self._id, modules, address, agent.signature))
+            plugin = Agent(self._id, modules, self.handlers, address, agent.signature)
+            await self._adapter.add_plugin(address, plugin)
         except Exception as error:
             agent.error = repr(error)  # all that is left of a handler's error is its text
             agent.lacks_package = "ModuleNotFoundError" in agent.error or "ImportError" in agent.error
