@@ -17,6 +17,7 @@ from dask.typing import Key
 from dask_ccam import _tuning as tuning
 
 Places = dict[str, tuple[int, int]]  # by share, the start and the length of a pickled shard
+Contents = list[tuple[Key, Places]]  # of a buffer, by transfer
 
 
 class ShardStore:
@@ -44,20 +45,26 @@ class ShardStore:
                 self._size = file.tell()
         return places
 
-    def read(self, keys: Iterable[Key], share: str | None) -> list[tuple[Key, dict[str, bytes]]]:
+    def read(self, keys: Iterable[Key], share: str | None) -> tuple[Contents, memoryview]:
         """The pickled shards of the first few of these transfers, for one share or for all."""
-        found, room = [], tuning.SHARD_BATCH
+        contents: Contents = []
+        copies, size = [], 0
+        for key in keys:
+            places = {}
+            for name, (start, length) in self.index[key].items():
+                if share in (None, name):
+                    places[name] = size, length
+                    copies.append((start, slice(size, size := size + length)))
+            contents.append((key, places))
+            if size >= tuning.SHARD_BATCH:
+                break
+        buffer = memoryview(bytearray(size))
         with open(self._path, "rb") as file:
-            for key in keys:
-                shards = {}
-                for name, (start, length) in self.index[key].items():
-                    if share in (None, name):
-                        file.seek(start)
-                        shards[name] = file.read(length)
-                found.append((key, shards))
-                if (room := room - sum(map(len, shards.values()))) <= 0:
-                    break
-        return found
+            for start, place in copies:
+                file.seek(start)
+                if file.readinto(buffer[place]) < place.stop - place.start:
+                    raise OSError(f"{self._path} has been cut short")
+        return contents, buffer
 
     def spare_the_cache(self) -> None:
         """Shards are seldom read, and fresh pages for them cost more than the writing does.

@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 
 from dask.typing import Key
 from distributed import Reschedule, Worker
+from distributed.protocol import to_serialize
 
 from dask_ccam import _tuning as tuning
 from dask_ccam._compat.shuffle_run import RunAdapter, hooks_of, is_undeliverable
@@ -24,7 +25,7 @@ TAKE_OVER = "ccam_take_over"  # to the worker that is to keep another's shards
 MAX_KEYS = 256  # in one request
 
 T = TypeVar("T")
-Batch = Sequence[tuple[Key, Mapping[str, bytes]]]
+Batch = Sequence[tuple[Key, Mapping[str, memoryview]]]
 
 
 class _Gone(Exception):
@@ -159,7 +160,11 @@ class KeepingRun:
     async def _fetch(self, keeper: str, keys: Sequence[Key], share: str | None) -> Batch:
         run = {"shuffle": self._dask.id, "run_id": self._dask.run_id}
         request = getattr(self._dask.worker.rpc(keeper), SHARDS)(keys=keys[:MAX_KEYS], share=share, **run)
-        return await self._unless_gone(request, keeper, "is_silent")
+        contents, buffer = await self._unless_gone(request, keeper, "is_silent")
+        return [
+            (key, {name: buffer[start : start + length] for name, (start, length) in places.items()})
+            for key, places in contents
+        ]
 
     async def take_over(self, keeper: str, keys: Sequence[Key]) -> None:
         while keys:
@@ -220,11 +225,12 @@ class KeepingRun:
             await self._inherited.popitem()[1].run.close()
 
 
-async def serve(worker: Worker, shuffle: str, run_id: int, keys: Sequence[Key], share: str | None) -> Batch:
+async def serve(worker: Worker, shuffle: str, run_id: int, keys: Sequence[Key], share: str | None) -> Any:
     run: KeepingRun = await hooks_of(worker, shuffle, run_id)
     if not run.store.index.keys() >= set(keys):
         await run.delivering.over()
-    return await asyncio.to_thread(run.store.read, keys, share)
+    contents, buffer = await asyncio.to_thread(run.store.read, keys, share)
+    return contents, to_serialize(buffer)  # as a frame of its own, which is not copied
 
 
 async def take_over(worker: Worker, shuffle: str, run_id: int, keeper: str, keys: Sequence[Key]) -> None:
