@@ -40,11 +40,8 @@ def _per_call(job: Callable[[], object], clock: Callable[[], float] = time.perf_
 
 
 def _persisted(a: np.ndarray) -> da.Array:
-    wait(
-        array := da.concatenate(
-            [da.from_array(rows, -1, name=False) for rows in np.split(a, WORKERS)]
-        ).persist()
-    )
+    """As random as `a`, in a chunk for each worker."""
+    wait(array := da.random.default_rng(0).random(a.shape, chunks=(len(a) // WORKERS, -1)).persist())
     return array
 
 
@@ -75,6 +72,7 @@ def _rows(client: Client) -> Iterator[Row]:
     numpy = _per_call(partial(np.matmul, a, x), time.thread_time)
     yield "`matvec`, 100 MB: CPU time", _per_call(_checked(a, x), cpu), "NumPy", numpy, 2
     plain, encode = _persisted(a), partial(dask_ccam.encode, redundancy=1)
+    theirs = _per_call(lambda: (plain @ x).compute())
     yield "`encode` of that, from the client", partial(seconds, encode, a), "a plain Dask step", theirs, 10
     yield "From the workers", partial(seconds, encode, plain), "a plain Dask step", theirs, 10
 
@@ -103,5 +101,5 @@ def run(pairs: int) -> bool:
                 1000 * np.median(times, axis=0),
             )
             print(f"| {work} | {mine:.1f} ms | {peer}, {other:.1f} ms | {ratio:.2f} |", flush=True)
-            missed |= ratio > limit
+            missed |= bool(ratio > limit)
     return missed
