@@ -118,6 +118,10 @@ def gpu(repeats: int) -> Iterator[Line]:
     blocks = [cupy.asarray(_random(shape, "float32", seed)) for seed in range(8)]
     lefts, rights, weights = blocks[:4], blocks[4:], np.linspace(-1, 1, 8).tolist()
     jobs = {
+        "GPU product, 4000 x 4000": (
+            partial(panel_product, lefts[:1], rights[:1], "float32"),
+            partial(cupy.matmul, lefts[0], rights[0]),
+        ),
         "GPU panel of 4, 4000 x 4000": (
             partial(panel_product, lefts, rights, "float32"),
             lambda: sum(a @ b for a, b in zip(lefts, rights)),

@@ -24,7 +24,7 @@ def dense(value: Any, what: str) -> np.ndarray | Array:
             "with np.ma.filled(x, 0) or dask.array.ma.filled(x, 0), products are those of np.ma.dot."
         )
     if not isinstance(chunk, np.ndarray | np.generic):
-        raise TypeError(f"{what} must be dense and unmasked, not {typename(type(chunk))}")
+        raise TypeError(f"{what} must be dense and unmasked NumPy data, not {typename(type(chunk))}")
     return _with_known_chunks(value, what) if isinstance(value, Array) else np.asarray(value)
 
 
