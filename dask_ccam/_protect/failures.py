@@ -15,7 +15,8 @@ from dask_ccam._protocol import messages
 from dask_ccam._scheduler.extension import Extension
 from dask_ccam._scheduler.health.progress import Timing
 from dask_ccam._scheduler.part import Part
-from dask_ccam._scheduler.rescue.copies import Copies
+from dask_ccam._scheduler.rescue.copies import Copies, SecondCopy
+from dask_ccam._scheduler.rescue.policy import overdue
 from dask_ccam._scheduler.tasks import Note, TaskRecord
 
 
@@ -105,9 +106,14 @@ class Failures(Part, Extension):
             failure.copies += 1
             self.copies.start(ts, self.scheduler.workers[failure.worker], doubted=True)
         copy = self.copies.running.get(ts)
-        if hazard or copy is None or copy.elder:  # an error is better than a hang
+        if hazard or copy is None or self._hangs(ts, copy.elder or copy):
             return False
         return self._make_room(copy.key)
+
+    def _hangs(self, ts: TaskState, copy: SecondCopy) -> bool:
+        """An error is better than that. A copy that is only late may be long by nature."""
+        estimate = self.costs.estimate(ts)
+        return bool(copy.began and estimate and overdue(monotonic() - copy.began, estimate.longest))
 
     def _make_room(self, key: Key | None) -> bool:
         """Every thread may be taken by a task that waits like this one. False if it is not about to run."""

@@ -255,3 +255,12 @@ def test_a_second_hung_task_is_rescued_as_soon_as_the_first():
             rounds.append(cluster.now - start)
         assert report(cluster)["rescued_tasks"] == 2
         assert rounds[3] == pytest.approx(rounds[2], abs=0.2)
+
+
+def test_a_failed_task_that_is_longer_than_its_like_is_still_done_elsewhere():
+    with VirtualCluster(4, limit=60) as cluster, dask_ccam.protect():
+        client, broken = cluster.client, cluster.workers[0]
+        wait(client.map(use_device, [0.5] * 40, pure=False))
+        broken.process.device.change(BROKEN)
+        client.submit(use_device, 3.0, workers=[broken.address], allow_other_workers=True).result()
+        assert report(cluster)["rescued_tasks"] == 1
