@@ -227,9 +227,10 @@ def steps(client: Client, rng: random.Random, storm: Storm) -> None:
         matrix = dask_ccam.encode(source, redundancy=redundancy, code=code)
     del source
     _begin_losses(storm, rng, redundancy, recomputable)
-    for _ in range(rng.randint(2, 5)):
+    for step in range(rng.randint(2, 5)):
         x = _values(rng, 24).astype(values.dtype)
-        assert_allclose(matrix.matvec(x), values @ x, rtol=1e-8)
+        by_graph = (step + len(code)) % 3 == 0
+        assert_allclose(dask.compute(matrix @ x)[0] if by_graph else matrix.matvec(x), values @ x, rtol=1e-8)
         storm.cluster.sleep(rng.choice([0, 0, 0.3, 2]))
 
 

@@ -77,6 +77,13 @@ def rescheduled(key: Key) -> RescheduleEvent:
     return RescheduleEvent(key=key, stimulus_id=f"ccam-reschedule-{time()}")
 
 
+def result_of(work: asyncio.Future[Any]) -> Any:
+    """Of a finished `WorkerAdapter.in_thread`."""
+    if (outcome := work.result())["op"] != "task-finished":
+        raise RuntimeError("the work has failed") from outcome["actual_exception"]
+    return outcome["result"]
+
+
 def unstarted(worker: Worker) -> list[Key]:
     return [key for key, ts in worker.state.tasks.items() if ts.state in ("waiting", "ready", "constrained")]
 
@@ -98,6 +105,7 @@ class WorkerAdapter:
         self.worker = worker
         self.threads = worker.state.nthreads  # which is lower while one is borrowed
         self._borrowable = asyncio.Semaphore(self.threads)
+        self._hung: set[asyncio.Future[Any]] = set()
         self.fetches: dict[str, Fetch] = {}
         self.unreachable: set[str] = set()  # senders, until the agent has told of them
         self._fetched = fetched
@@ -224,24 +232,31 @@ class WorkerAdapter:
                 if state.running and (state.ready or state.constrained):
                     self.worker.handle_stimulus(UnpauseEvent(stimulus_id=f"ccam-thread-{time()}"))
 
-    async def in_thread(self, name: str, task: Callable[[Any], Any], data: Mapping[Key, Any]) -> Any:
-        """As a task is run, so that `get_worker` works and Dask's profiler sees it."""
+    def in_thread(self, name: str, task: Callable[..., Any], data: Mapping[Key, Any]) -> asyncio.Future[Any]:
+        """As a task is run, so that `get_worker` works and Dask's profiler sees it. See `result_of`."""
         worker, loop = self.worker, asyncio.get_running_loop()
+        run: Callable[..., Any] = dask_worker._run_task
         state = worker.execution_state, name, worker.active_threads, worker.active_threads_lock, 0.0
-        outcome: Any = await loop.run_in_executor(worker.executor, dask_worker._run_task, task, data, *state)
-        if outcome["op"] != "task-finished":
-            raise RuntimeError(f"{name} has failed") from outcome["actual_exception"]
-        return outcome["result"]
+        return loop.run_in_executor(worker.executor, run, task, data, *state)
+
+    def replace_thread(self, hung: asyncio.Future[Any]) -> None:
+        """Let the pool start another beside that of an `in_thread`."""
+        self._hung.add(hung)
+        hung.add_done_callback(self._hung.discard)
+        if isinstance(self.worker.executor, ThreadPoolExecutor):
+            allow_threads(self.worker.executor, self._threads_in_use())
+
+    def _threads_in_use(self) -> int:
+        return self.threads + len(self.worker.state.long_running) + len(self._hung)
 
     def has_slot(self, ts: TaskState) -> bool:
         return ts not in self.worker.state.long_running
 
     def step_aside(self, ts: TaskState) -> None:
         """Do for a cancelled task what `secede` does, which only its own thread can call."""
-        state = self.worker.state
         pool = self.worker.executors.get((ts.annotations or {}).get("executor", "default"))
         if pool is self.worker.executor and isinstance(pool, ThreadPoolExecutor):
-            allow_threads(pool, self.threads + len(state.long_running) + 1)
+            allow_threads(pool, self._threads_in_use() + 1)
             event = SecedeEvent(key=ts.key, compute_duration=0.0, stimulus_id=f"ccam-aside-{time()}")
             self.worker.handle_stimulus(event)
 

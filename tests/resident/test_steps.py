@@ -17,7 +17,7 @@ from dask_ccam._resident import worker as resident_tasks
 from dask_ccam._resident.steps import messages
 from dask_ccam._resident.steps.links import links_of
 from virtual import VirtualCluster
-from virtual.processes import compute, current
+from virtual.processes import compute, current, use_device
 
 RNG = np.random.default_rng(0)
 A, X = RNG.random((120, 10)), RNG.random(10)
@@ -267,3 +267,19 @@ def test_a_matrix_from_the_client_brings_no_advice_on_graphs(cluster, make):
     with dask.config.set({"distributed.admin.large-graph-warning-threshold": "8 kB"}):
         assert_guarantee(dask_ccam.encode(make(A), redundancy=1).matvec(X), A, X)
         assert len(dask_ccam.replicate(A, redundancy=1))
+
+
+def read_and_count(rows):
+    use_device(0.001)
+    return len(rows)
+
+
+def test_a_share_that_hangs_gives_its_thread_back(cluster):
+    parts, worker = dask_ccam.replicate(A, redundancy=1), cluster.workers[0]
+    worker.process.device.change(0.0)
+    for _ in range(10):
+        assert dask_ccam.map_reduce(read_and_count, parts, meta=np.ones(())).compute() == 120
+        cluster.sleep(1)
+    assert cluster.client.submit(abs, -1, workers=[worker.address]).result(timeout=1) == 1
+    assert len(cluster.loop.threads) == tuning.MOST_IN_FLIGHT
+    worker.process.device.change(1.0)

@@ -102,7 +102,7 @@ class CodedMatrix:
         rows = view.shape[0]
         if x.size == 0:
             return da.zeros((0, rows) if flip else (rows, 0), dtype=dtype, chunks=-1)
-        if isinstance(x, np.ndarray):
+        if isinstance(x, np.ndarray) and x.nbytes <= max(tuning.EMBEDDED_BYTES, scheme.chunk_bytes):
             x = np.array(x, order="C")  # solvers go on to overwrite theirs
         product = self._placeholders(view, x, dtype, flip)
         if not isinstance(x, np.ndarray) or not scheme.suits_a_step(x.nbytes, product.nbytes):

@@ -23,7 +23,7 @@ def bytes_of(a: Any) -> int:
     return a.nnz * (a.dtype.itemsize + 8) if hasattr(a, "nnz") else a.nbytes
 
 
-def persist_from_client(client: Client, arrays: list[Array], embedded: bool) -> list[Array]:
+def persist_from_client(client: Client, arrays: list[Array], embedded: bool) -> list[Any]:
     """Arrays of the client's are `embedded` in the graph on purpose: Dask can then make them again."""
     with dask.config.set(
         {"distributed.admin.large-graph-warning-threshold": sys.maxsize} if embedded else {}

@@ -170,6 +170,11 @@ class StepRace:
         for request in self._requests:
             if not request.ended:
                 self._links.owed[request.worker][request.name] = request.needed
-                if monotonic() - self._started > tuning.LATE_SHARE_FLOOR:  # or it is soon done anyway
-                    self._links.start(self._links.ask(request.worker, messages.CANCEL, name=request.name))
+                self._links.start(self._cancel(request))
             request.value = None
+
+    async def _cancel(self, request: _Request) -> None:
+        """Not at once in a short step, whose last shares are done sooner than another message is read."""
+        await asyncio.sleep(self._started + tuning.LATE_SHARE_FLOOR - monotonic())
+        if not request.ended:
+            await self._links.ask(request.worker, messages.CANCEL, name=request.name)

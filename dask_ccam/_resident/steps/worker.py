@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import asyncio
 import logging
 from functools import partial
 from typing import Any
 
 from distributed.protocol import to_serialize
 
-from dask_ccam._clock import monotonic
+from dask_ccam import _tuning as tuning
+from dask_ccam._clock import monotonic, process_time
 from dask_ccam._compat.task_spec import TaskRef
-from dask_ccam._compat.worker import WorkerAdapter
+from dask_ccam._compat.worker import WorkerAdapter, result_of
 from dask_ccam._resident.steps.messages import Answer, BlockRef, Fold, Share
 
 logger = logging.getLogger(__name__)
@@ -22,9 +24,19 @@ def _fold_in(fold: Fold, total: Any, group: int, ref: BlockRef, stored: dict[Any
     return fold(total, group, stored[ref.key] if isinstance(ref, TaskRef) else ref(stored))
 
 
+async def _hangs(work: asyncio.Future[Any], name: str) -> bool:
+    """Returns once the work is done, or has been cancelled and only waits."""
+    while True:
+        before = process_time()
+        if (await asyncio.wait([work], timeout=tuning.LATE_FLOOR))[0]:
+            return False
+        if name not in _wanted and process_time() - before < tuning.WAITING_THREADS * tuning.LATE_FLOOR:
+            return True
+
+
 async def do_share(adapter: WorkerAdapter, name: str, share: Share) -> Any:
     """One block at a time, so that the others can stay on disk."""
-    total, done, started = None, 0, monotonic()
+    total, done, started, hung = None, 0, monotonic(), None
     _wanted.add(name)
     try:
         async with adapter.borrowed_thread(lambda: name in _wanted):
@@ -34,10 +46,14 @@ async def do_share(adapter: WorkerAdapter, name: str, share: Share) -> Any:
                     break
                 keys = [ref.key] if isinstance(ref, TaskRef) else ref.dependencies
                 stored = {key: adapter.worker.data[key] for key in keys}
-                total = await adapter.in_thread(
-                    name, partial(_fold_in, share.fold, total, group, ref), stored
-                )
-                done += 1
+                work = adapter.in_thread(name, partial(_fold_in, share.fold, total, group, ref), stored)
+                if await _hangs(work, name):
+                    adapter.replace_thread(hung := work)
+                    break
+                total, done = result_of(work), done + 1
+        if hung:  # while the answer is owed, its client sends few more
+            await hung
+            total, done = result_of(hung), done + 1
     except Exception:  # unless others make up for it, a graph runs, which tells the user
         logger.debug("The share %s has failed", name, exc_info=True)
     finally:
