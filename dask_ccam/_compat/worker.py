@@ -6,7 +6,7 @@ import asyncio
 import logging
 import sys
 from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Mapping
-from contextlib import asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass
 from types import FrameType
 from typing import Any
@@ -104,7 +104,7 @@ class WorkerAdapter:
     ) -> None:
         self.worker = worker
         self.threads = worker.state.nthreads  # which is lower while one is borrowed
-        self._borrowable = asyncio.Semaphore(self.threads)
+        self._borrowable, self._next_borrower = asyncio.Semaphore(self.threads), asyncio.Lock()
         self._hung: set[asyncio.Future[Any]] = set()
         self.fetches: dict[str, Fetch] = {}
         self.unreachable: set[str] = set()  # senders, until the agent has told of them
@@ -221,16 +221,19 @@ class WorkerAdapter:
     async def borrowed_thread(self, is_wanted: Callable[[], bool]) -> AsyncIterator[None]:
         """Take the next slot that a task gives up, ahead of those that wait. It is not waited for in vain."""
         state = self.worker.state
-        async with self._borrowable:
-            state.nthreads -= 1
-            try:
+        async with self._borrowable, AsyncExitStack() as borrowed:
+            async with self._next_borrower:  # two would each wait for both of their slots
+                state.nthreads -= 1
+                borrowed.callback(self._return_thread)
                 while len(state.executing) > state.nthreads and is_wanted():
                     await asyncio.sleep(tuning.LATENCY)
-                yield
-            finally:
-                state.nthreads += 1
-                if state.running and (state.ready or state.constrained):
-                    self.worker.handle_stimulus(UnpauseEvent(stimulus_id=f"ccam-thread-{time()}"))
+            yield
+
+    def _return_thread(self) -> None:
+        state = self.worker.state
+        state.nthreads += 1
+        if state.running and (state.ready or state.constrained):
+            self.worker.handle_stimulus(UnpauseEvent(stimulus_id=f"ccam-thread-{time()}"))
 
     def in_thread(self, name: str, task: Callable[..., Any], data: Mapping[Key, Any]) -> asyncio.Future[Any]:
         """As a task is run, so that `get_worker` works and Dask's profiler sees it. See `result_of`."""

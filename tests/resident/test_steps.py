@@ -1,5 +1,6 @@
 """Steps that go from the client to the workers, with no graph."""
 
+import asyncio
 import pickle
 
 import dask
@@ -14,6 +15,7 @@ from resident_tools import assert_guarantee, sample
 import dask_ccam
 from dask_ccam import _tuning as tuning
 from dask_ccam._resident import worker as resident_tasks
+from dask_ccam._resident.client.stepped import take
 from dask_ccam._resident.steps import messages
 from dask_ccam._resident.steps.links import links_of
 from virtual import VirtualCluster
@@ -283,3 +285,17 @@ def test_a_share_that_hangs_gives_its_thread_back(cluster):
     assert cluster.client.submit(abs, -1, workers=[worker.address]).result(timeout=1) == 1
     assert len(cluster.loop.threads) == tuning.MOST_IN_FLIGHT
     worker.process.device.change(1.0)
+
+
+def test_two_steps_share_the_thread_that_comes_free():
+    with VirtualCluster(1, 2) as cluster:
+        coded = dask_ccam.encode(A, redundancy=0)
+        tasks, start = cluster.client.map(compute, [1.0, 50.0]), cluster.now
+        cluster.sleep(0.5)
+        shortcuts = [(coded @ x).shortcut for x in (X, 2 * X)]
+
+        async def both():
+            return await asyncio.gather(*(take(each.lease, each.step) for each in shortcuts))
+
+        np.testing.assert_allclose(cluster.run(both()), [A @ X, A @ (2 * X)])
+        assert cluster.now - start < 1.1 and not tasks[1].done()
