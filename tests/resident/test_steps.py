@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import scipy.sparse
 from cluster_tools import process_cluster, wait_until
-from distributed import get_worker, wait
+from distributed import Client, get_worker, wait
 from resident_tools import assert_guarantee, sample
 
 import dask_ccam
@@ -299,3 +299,13 @@ def test_two_steps_share_the_thread_that_comes_free():
 
         np.testing.assert_allclose(cluster.run(both()), [A @ X, A @ (2 * X)])
         assert cluster.now - start < 1.1 and not tasks[1].done()
+
+
+@pytest.mark.parametrize("direct", [False, True])
+def test_steps_on_a_cluster_in_one_process(direct):
+    options = {"n_workers": 3, "dashboard_address": None, "direct_to_workers": direct}
+    with Client(processes=False, **options) as client:
+        coded = dask_ccam.encode(A, redundancy=1)
+        for _ in range(20):
+            assert_guarantee(coded.matvec(X), A, X)
+        assert not [key for key, *_ in client.cluster.scheduler.transition_log if "matmul" in str(key)]

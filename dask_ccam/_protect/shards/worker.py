@@ -230,7 +230,8 @@ async def serve(worker: Worker, shuffle: str, run_id: int, keys: Sequence[Key], 
     if not run.store.index.keys() >= set(keys):
         await run.delivering.over()
     contents, buffer = await asyncio.to_thread(run.store.read, keys, share)
-    return contents, to_serialize(buffer)  # as a frame of its own, which is not copied
+    # A frame of its own is not copied. Within one process, Dask would not unwrap it in a tuple.
+    return [contents, to_serialize(buffer)]
 
 
 async def take_over(worker: Worker, shuffle: str, run_id: int, keeper: str, keys: Sequence[Key]) -> None:

@@ -80,9 +80,8 @@ class StepRace:
     async def _ask(self, request: _Request) -> None:
         links, step, worker = self._links, self._step, request.worker
         share = Share(step.fold, [(h.stripe, self._route.blocks[h]) for h in request.share])
-        answer: Answer | None = await links.ask(
-            worker, messages.SHARE, name=request.name, share=to_serialize(share)
-        )
+        reply = await links.ask(worker, messages.SHARE, name=request.name, share=to_serialize(share))
+        answer: Answer | None = reply[0] if reply else None
         request.ended, request.value = True, answer and answer.value
         self._news.set()
         links.owed[worker].pop(request.name, None)

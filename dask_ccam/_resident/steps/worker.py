@@ -58,7 +58,8 @@ async def do_share(adapter: WorkerAdapter, name: str, share: Share) -> Any:
         logger.debug("The share %s has failed", name, exc_info=True)
     finally:
         _wanted.discard(name)
-    return to_serialize(Answer(total if done == len(share.blocks) else None, done, monotonic() - started))
+    answer = Answer(total if done == len(share.blocks) else None, done, monotonic() - started)
+    return [to_serialize(answer)]  # within one process, Dask would not unwrap a bare one
 
 
 async def cancel(adapter: WorkerAdapter, name: str) -> None:
