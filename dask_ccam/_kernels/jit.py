@@ -20,6 +20,9 @@ logger = logging.getLogger(__name__)
 # Loading a kernel from the disk cache costs about this much, so a process that does less work than
 # this without the kernel is better off never loading it.
 PATIENCE_SECONDS = 0.5
+# Loading takes CPU time from the tasks, enough to make a worker look slow. So it waits for a lull, in which
+# the process uses less than this share of a core, unless the work without it grows this many times over.
+_LULL_SECONDS, _LULL_SHARE, _PRESSING = 0.1, 0.05, 10
 
 
 def _compile(func: Callable[..., Any], signature: Any) -> Callable[..., Any]:
@@ -72,7 +75,7 @@ class BackgroundKernel:
     """A function of `loops.py` that no task waits for.
 
     Until it is `ready`, the caller does its work with NumPy inside `standing_in`. Once that
-    has taken long enough to be worth it, a thread compiles the kernel.
+    has taken long enough to be worth it, a thread compiles the kernel at the next lull.
     """
 
     def __init__(self, name: str) -> None:
@@ -111,10 +114,17 @@ class BackgroundKernel:
             self._requested.add(signature)
         # Not a daemon: an interpreter that exits while LLVM is running can crash.
         threading.Thread(
-            target=self._try_to_load, args=(signature,), name="ccam-compile", daemon=False
+            target=self._try_to_load, args=(signature, worth), name="ccam-compile", daemon=False
         ).start()
 
-    def _try_to_load(self, signature: str) -> None:
+    def _try_to_load(self, signature: str, worth: float) -> None:
+        while self._work_without[signature] < _PRESSING * worth:
+            if not threading.main_thread().is_alive():
+                return
+            before = time.process_time()
+            time.sleep(_LULL_SECONDS)
+            if time.process_time() - before < _LULL_SHARE * _LULL_SECONDS:
+                break
         try:
             self.load(signature)
         except Exception:

@@ -15,7 +15,7 @@ from dask_ccam._kernels.product import panel_product
 BUNDLE = 8  # vectors: one for the magnitudes, then those for the matrix itself
 _STRIP_BYTES = 2**19
 _STRIP_ROWS = 512  # the kernel adds rows one after another, so its rounding grows with their number
-_WORTH_COMPILING = 2**22  # elements, over all sweeps
+_WORTH_COMPILING = 2**28  # elements over all sweeps, on which it saves what loading it costs
 
 _kernel = BackgroundKernel("sweep_rows")
 

@@ -86,7 +86,7 @@ class StragglerPlugin(SchedulerPlugin):
         self.routes = routes = Routes(*basics, versions)
         self.copies = copies = Copies(*basics, permits, versions)
         self.observer = observer = Observer(*basics, rate)
-        self.rescuer = rescuer = Rescuer(*basics, permits, waits, placer, copies)
+        self.rescuer = rescuer = Rescuer(*basics, permits, waits, races, placer, copies)
         late, stacks = LateTasks(*basics, rate, placer, copies, waits), Stacks(*basics, waits)
         for feature in features:
             self.extensions += feature(self)

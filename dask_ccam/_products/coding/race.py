@@ -10,6 +10,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 from math import prod
+from types import MappingProxyType
 from typing import Any
 
 from dask.typing import Key
@@ -32,8 +33,11 @@ def refs(keys: Iterable[Key]) -> List:
 class CodedRace(Race):
     """The parities of one group."""
 
-    def __init__(self, group: Group, redundancy: int, name: str) -> None:
-        self.group, self._name = group, name
+    def __init__(
+        self, group: Group, redundancy: int, name: str, recipes: Mapping[Key, GraphNode] = MappingProxyType({})
+    ) -> None:
+        """An input with one of the `recipes` is made by each task that needs it, and not fetched."""
+        self.group, self._name, self._recipes = group, name, recipes
         inner = 2 * sum(run.length for run in group.runs)  # the lengths are estimates
         terms = group.terms
         self.scheme = Scheme(
@@ -83,10 +87,10 @@ class CodedRace(Race):
         if (target := self.scheme.plain(block)) is not None:
             row, column = divmod(target, len(right))
             left, right = (left[row],), (right[column],)
-        return (
-            refs(key for row in left for key in row[run.chunks]),
-            refs(key for column in right for key in column[run.chunks]),
-        )
+        return self._chunks(left, run), self._chunks(right, run)
+
+    def _chunks(self, lines: Iterable[Sequence[Key]], run: Run) -> List:
+        return List(*(self._recipes.get(key, TaskRef(key)) for line in lines for key in line[run.chunks]))
 
     def _block_tasks(self, block: int) -> Iterator[ProductTask]:
         scheme, runs = self.scheme, self.group.runs

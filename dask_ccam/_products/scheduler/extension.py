@@ -13,4 +13,4 @@ from dask_ccam._scheduler.plugin import StragglerPlugin
 def extension(plugin: StragglerPlugin) -> list[Extension]:
     rows = ProductRows(plugin.tasks)
     groups = Groups(*plugin.basics, plugin.races, plugin.straggler_rate, rows)
-    return [Streams(*plugin.basics), rows, groups, Sharing(*plugin.basics, plugin.placer)]
+    return [Streams(*plugin.basics), rows, groups, Sharing(*plugin.basics, plugin.races, plugin.placer)]

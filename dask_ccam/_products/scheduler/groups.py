@@ -6,6 +6,7 @@ import math
 from collections.abc import Hashable
 from dataclasses import dataclass
 
+from dask.sizeof import sizeof
 from dask.typing import Key
 from distributed.scheduler import TaskState
 
@@ -97,7 +98,10 @@ class Groups(CodedGroups):
             return
         targets = [[tree[-1][0].key for tree in row] for row in trees]
         specs = [[_specs(block) for block in row] for row in panels]
-        race = CodedRace(group_from_tasks(terms, targets, specs), choice.parities, self.side.new_name())
+        fetching = situation.input_bytes / (2 * chunks) / situation.bandwidth
+        recipes = {dep.key: dep.run_spec for dep in inputs if dep.run_spec and self._is_cheap(dep, fetching)}
+        group = group_from_tasks(terms, targets, specs)
+        race = CodedRace(group, choice.parities, self.side.new_name(), recipes)
         members: dict[TaskState, Key] = {
             ts: tree[-1][0].key for row in trees for tree in row for ts, _ in tree
         }
@@ -113,6 +117,19 @@ class Groups(CodedGroups):
                 self.adapter.set_rank(ts, last_on[mark.inner])
 
         self.races.start(race, f"{label(terms)} {list(trees[0][0][-1][1].block)}", members, prepare=rank)
+
+    def _is_cheap(self, chunk: TaskState, fetching: float) -> bool:
+        """Whether a parity had better make the input itself, and so need nothing of the chunk's holder.
+
+        Not if anything else uses it: that may overwrite its source.
+        """
+        if chunk.dependencies or chunk.who_wants or not all(map(_mark_of, chunk.dependents)):
+            return False
+        if chunk.worker_restrictions or chunk.host_restrictions or chunk.resource_restrictions:
+            return False
+        if (estimate := self.costs.estimate(chunk)) is None or estimate.usual > fetching:
+            return False
+        return sizeof(chunk.run_spec) <= tuning.RECEIPT and self.costs.is_reproducible(chunk)
 
     def _situation(
         self, rows: int, columns: int, panels: list[tuple[TaskState, ProductMark]], inputs: set[TaskState]

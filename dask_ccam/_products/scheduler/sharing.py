@@ -22,7 +22,7 @@ from dask_ccam._protocol import messages
 from dask_ccam._scheduler.extension import Extension
 from dask_ccam._scheduler.part import Part
 from dask_ccam._scheduler.placement.placer import Placer
-from dask_ccam._scheduler.race.races import RACE
+from dask_ccam._scheduler.race.races import Races
 from dask_ccam._scheduler.tasks import TaskRecord
 
 
@@ -38,6 +38,7 @@ class SharedPanel:
 class Sharing(Part, Extension):
     """Matches idle workers with running panels, while some worker is behind."""
 
+    races: Races
     placer: Placer
 
     def __post_init__(self) -> None:
@@ -77,19 +78,16 @@ class Sharing(Part, Extension):
                 if (ts := scheduler.tasks.get(key)) and ts.processing_on is ws and self._may_share(ts):
                     kept = self.shared[ts].kept if ts in self.shared else STRIPS
                     seconds = self.costs.seconds(ts) / STRIPS / speed
-                    if any(left[:kept]):
-                        found.append((ts, ws, [share * seconds for share in left[:kept]]))
+                    needed = [share * seconds for share in left[:kept]]
+                    if any(needed) and not self.races.covers(ts, sum(needed) / 2):
+                        found.append((ts, ws, needed))
         return found
 
     def _may_share(self, ts: TaskState) -> bool:
         record = self.tasks.active.get(ts)
         if not (record and record.rescue and isinstance(mark := record.mark, ProductMark) and mark.primary):
             return False
-        return (
-            mark.terms.shares
-            and not ((race := record.notes.get(RACE)) and race.covered())
-            and all(map(self.adapter.available, ts.dependencies))
-        )
+        return mark.terms.shares and all(map(self.adapter.available, ts.dependencies))
 
     def _share(
         self, ts: TaskState, owner: WorkerState, left: list[float], idle: set[WorkerState], most: int

@@ -72,10 +72,13 @@ class Placer(Part):
                 # A task that has outlasted its estimate will likely go on for as long again.
                 usual, elapsed = load[ts], now - since
                 seconds += max(usual - elapsed, 0.1 * usual, elapsed - usual) - usual
-        seconds += tuning.TRANSFER_WEIGHT * self.adapter.awaited_bytes(ws) / self.costs.bandwidth
+        seconds += self._fetching(ws)
         if (others := len(ws.processing) - len(load)) > 0:
             seconds += ws.occupancy * others / len(ws.processing)
         return doubt + seconds / ws.nthreads
+
+    def _fetching(self, ws: WorkerState) -> float:
+        return tuning.TRANSFER_WEIGHT * self.adapter.awaited_bytes(ws) / self.costs.bandwidth
 
     def _overtaken(self, ts: TaskState, ws: WorkerState) -> float:
         """The seconds of a worker's backlog that an urgent task would go ahead of."""
@@ -89,7 +92,8 @@ class Placer(Part):
             return any(self.adapter.stranded(dep) for dep in other.dependencies)
 
         running = self.agents.states[ws.address].running
-        return sum(load[t] for t in load if t.key not in running and yields(t)) / ws.nthreads
+        behind = [seconds for t, seconds in load.items() if t.key not in running and yields(t)]
+        return (sum(behind) + self._fetching(ws) * (0 < len(behind) == len(load))) / ws.nthreads
 
     def _candidates(
         self, ts: TaskState, record: TaskRecord, workers: Iterable[WorkerState]
@@ -112,6 +116,7 @@ class Placer(Part):
                 sidelined=ws is rival or ws.address in shunned or self._unfit(ws, ts),
                 siblings=siblings[ws],
                 host_siblings=hosts[ws.host] + (ws.host in doubted_hosts),
+                stored=ws.nbytes if record.side else 0,
             )
             for ws in workers
         ]

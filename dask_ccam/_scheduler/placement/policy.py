@@ -19,6 +19,7 @@ class Candidate:
     sidelined: bool = False
     siblings: int = 0  # other blocks of the task's coded group on this worker
     host_siblings: int = 0  # and on its host
+    stored: int = 0  # bytes; their readers are best run here
 
 
 def transfer_weight(tasks: int, threads: int, streamed: bool) -> float:
@@ -46,8 +47,8 @@ def finish_time(candidate: Candidate, seconds: float, weight: float | None = Non
 def choose(candidates: Iterable[Candidate], seconds: float, weight: float | None = None) -> Candidate:
     """The best worker. One fault should cost a coded group one block, so spreading comes before speed."""
 
-    def rank(c: Candidate) -> tuple[bool, int, int, float]:
-        return c.sidelined, c.siblings, c.host_siblings, finish_time(c, seconds, weight)
+    def rank(c: Candidate) -> tuple[bool, int, int, float, int]:
+        return c.sidelined, c.siblings, c.host_siblings, finish_time(c, seconds, weight), c.stored
 
     return min(candidates, key=rank)
 

@@ -4,13 +4,16 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from dask.typing import Key
 from distributed.scheduler import TaskState, WorkerState
 
+from dask_ccam import _tuning as tuning
+from dask_ccam._clock import monotonic
 from dask_ccam._protocol.race import Race
 from dask_ccam._scheduler.part import Part
+from dask_ccam._scheduler.race.policy import seconds_left
 from dask_ccam._scheduler.race.running import RunningRace
 from dask_ccam._scheduler.tasks import Note, TaskRecord
 
@@ -110,6 +113,21 @@ class Races(Part):
             running.benched.add(block)
             self.touch(running)
         return block in running.benched
+
+    def covers(self, ts: TaskState, seconds: float) -> bool:
+        """Whether decoding gives the task's block sooner than another remedy, which takes so long."""
+        running, limit = self.of(ts), max(seconds, tuning.STALL)
+        return running is not None and running.covers(ts, lambda other: self._seconds_left(other) <= limit)
+
+    def _seconds_left(self, ts: TaskState) -> float:
+        record = self.tasks.record(ts)
+        if not (record.mark and ts.processing_on) or (record.side and record.side.home):
+            return 0.0
+        # A parity is cancelled when all is well, so only the plain blocks have been timed.
+        seconds = self.costs.mark_seconds(replace(record.mark, role="panel"))
+        seconds *= tuning.PARITY_LENGTH if record.side else 1.0
+        speed = self.profiles.workers[ts.processing_on.address].speed
+        return seconds_left(seconds / speed, monotonic() - self.agents.running(ts)[ts.key])
 
     def siblings(self, ts: TaskState) -> Counter[WorkerState]:
         """How many other blocks of the task's race each worker has had a part in."""

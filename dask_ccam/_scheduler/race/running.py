@@ -60,6 +60,7 @@ class RunningRace:
         self._decoded: set[Key] = set()
         self._rejected: set[Key] = set()
         self._pins: dict[Key, Key] = {}
+        self._gatherer, self._gathered = "", set[TaskState]()
         self._attempts: dict[Key, Key] = {}
         self._failed_with: dict[Key, list[frozenset[Key]]] = {}
 
@@ -137,25 +138,42 @@ class RunningRace:
             or (ts.key != block and ts.waiters and self.adapter.stranded(ts))
         }
 
-    def covered(self) -> bool:
-        """Whether the missing blocks will be decoded about as soon as the healthy workers finish."""
+    def covers(self, task: TaskState, is_in_time: Callable[[TaskState], bool]) -> bool:
+        """Whether k blocks are in, or on their way in time, without the one that the task works for."""
         if self.exhausted or self._failed_with:
             return False
-        available, troubled = self.adapter.available, self._troubled()
-        stalled = {
-            block
-            for ts, block in self.members.items()
-            if ts.state in UNFINISHED
-            and ts.key not in self.agents.running(ts)
-            and (block in self.coded or any(self.adapter.stranded(dep) for dep in ts.dependencies))
-            and not any(dep in self.members for dep in ts.dependencies)
-        }
+        available, doubtful = self.adapter.available, self._troubled() | self.benched | {self.members[task]}
+        for ts, block in self.members.items():
+            if ts.key in self.agents.running(ts):
+                in_doubt = not is_in_time(ts)
+            else:
+                in_doubt = (
+                    ts.state in UNFINISHED
+                    and (block in self.coded or any(map(self.adapter.stranded, ts.dependencies)))
+                    and not any(dep in self.members for dep in ts.dependencies)
+                )
+            if in_doubt:
+                doubtful.add(block)
         dependable = {
             self.originals[ts.key]
             for ts in self._live_blocks()
-            if available(ts) or (ts.state in UNFINISHED and ts.key not in troubled | stalled | self.benched)
+            if available(ts) or (ts.state in UNFINISHED and ts.key not in doubtful)
         }
         return parity_covers(self.race.k, len(dependable))
+
+    def gather(self) -> None:
+        """Bring the large blocks that are in to one idle worker, so that a decode fetches only the last."""
+        if self.race.homes or self._attempts:
+            return
+        blocks = [ts for ts in self._live_blocks() if self.adapter.available(ts) and ts not in self._gathered]
+        blocks = [ts for ts in blocks if ts.get_nbytes() >= tuning.LINK_BYTES]
+        idle = [ws for ts in blocks for ws in ts.who_has or () if not ws.processing]
+        idle = [ws for ws in idle if ws not in self.adapter.sidelined]
+        self._gatherer = self._gatherer or min((ws.address for ws in idle), default="")
+        if ws := self.adapter.scheduler.workers.get(self._gatherer):
+            self._gathered.update(blocks)
+            if missing := [ts for ts in blocks if ws not in (ts.who_has or ())]:
+                self.adapter.copy_to(ws, *missing)
 
     def decoding(self, ts: TaskState) -> bool:
         """Whether the block that `ts` works on is being decoded."""

@@ -18,7 +18,7 @@ from dask_ccam._scheduler.effects.permits import Permits
 from dask_ccam._scheduler.effects.policy import SHUFFLE, Hazard
 from dask_ccam._scheduler.part import Part
 from dask_ccam._scheduler.placement.placer import Placer
-from dask_ccam._scheduler.race.races import RACE
+from dask_ccam._scheduler.race.races import RACE, Races
 from dask_ccam._scheduler.rescue import policy
 from dask_ccam._scheduler.rescue.copies import RESTRICTED, Copies
 from dask_ccam._scheduler.rescue.waits import Waits
@@ -31,6 +31,7 @@ class Rescuer(Part):
 
     permits: Permits
     waits: Waits
+    races: Races
     placer: Placer
     copies: Copies
 
@@ -98,7 +99,8 @@ class Rescuer(Part):
             return False
         if ts.processing_on is not ws and (self.adapter.available(ts) or not ts.who_has):
             return False  # an earlier rescue in this round has changed it
-        if race and (started or side or ts.who_has) and race.covered():
+        if race and (started or side or ts.who_has) and self.races.covers(ts, self.costs.seconds(ts)):
+            race.gather()
             return False
         return not (side and side.adopt_as and ts.who_has)
 
