@@ -147,7 +147,9 @@ SHARD_BATCH = 16 * 2**20  # that is fetched at a time
 MAX_PARITIES = 3  # under "auto"; so many stragglers in one group are rare
 PARITY_GAIN = 0.01  # share of a block's time that a parity must save, to be worth the cluster's CPU
 PARITY_OVERHEAD = 0.03  # that its tasks cost the scheduler and the workers, however small
-PARITY_LENGTH = 1.5  # of a plain block, on the wave of `benchmarks storm`: it also checks and mixes its inputs
+PARITY_LENGTH = (
+    1.5  # of a plain block, on the wave of `benchmarks storm`: it also checks and mixes its inputs
+)
 STRANDED_BLOCKS = 10.0  # the price of waiting for an input that only a straggler has, and nothing can make
 
 # Resident data

@@ -18,9 +18,17 @@ import numpy as np
 from dask_ccam._codes import storage_ring as ring
 from dask_ccam._codes.errors import InaccurateDecode
 from dask_ccam._codes.storage_code import StripeCode, parity_dtype
-from dask_ccam._codes.storage_sketch import RowSketch, as_real, choose_exponents, scaled, sketch_rows
+from dask_ccam._codes.storage_sketch import (
+    SHORTEST_WEIGHED,
+    RowSketch,
+    as_real,
+    choose_exponents,
+    scaled,
+    sketch_rows,
+)
 from dask_ccam._events import checkpoint
 from dask_ccam._kernels.foreign import is_sparse
+from dask_ccam._kernels.pieces import bands
 from dask_ccam._kernels.residue import pack_residue, unpack_residue
 
 _STRIP_SIZE = 2**14  # elements of each block that are mixed together, in the cache
@@ -28,7 +36,7 @@ _STRIP_SIZE = 2**14  # elements of each block that are mixed together, in the ca
 
 @dataclass(frozen=True)
 class Block:
-    """What one worker holds of a stripe. Only coded blocks of floats have more than `values`."""
+    """What one worker holds of a stripe. Only coded blocks of floats have more arrays than `values`."""
 
     index: int
     values: np.ndarray
@@ -36,6 +44,7 @@ class Block:
     column_exponents: np.ndarray | None = None
     residue: np.ndarray | None = None
     checksums: tuple[int, ...] = ()
+    weighs: bool = False  # like all of its stripe; see `storage_sketch`
 
     def __sizeof__(self) -> int:
         parts = self.values, self.sketch, self.column_exponents, self.residue
@@ -63,13 +72,15 @@ def encode_stripe(stripe: np.ndarray, code: StripeCode, indices: Sequence[int]) 
         return [Block(i, stripe) for i in indices]
     stripe = np.ascontiguousarray(stripe)
     pieces = [stripe[rows] for rows in piece_rows(code, len(stripe))]
-    blocks = {i: Block(i, pieces[j]) for i in indices if (j := code.piece_of(i)) is not None}
-    if coded := [i for i in indices if i not in blocks]:
-        if code.is_exact:
-            height, dtype = code.piece_height(len(stripe)), parity_dtype(code.dtype)
-            blocks |= {i: Block(i, ring.parity(pieces, i, code.n, height, dtype)) for i in coded}
-        else:
-            blocks |= {block.index: block for block in _encode_floats(stripe, code, coded)}
+    coded = [i for i in indices if code.piece_of(i) is None]
+    blocks, weighs = {}, False
+    if code.is_exact:
+        height, dtype = code.piece_height(len(stripe)), parity_dtype(code.dtype)
+        blocks = {i: Block(i, ring.parity(pieces, i, code.n, height, dtype)) for i in coded}
+    elif 1 < code.k < code.n or coded:
+        mixes, weighs = _encode_floats(stripe, code, coded)
+        blocks = dict(zip(coded, mixes))
+    blocks |= {i: Block(i, pieces[j], weighs=weighs) for i in indices if (j := code.piece_of(i)) is not None}
     return [blocks[i] for i in indices]
 
 
@@ -92,27 +103,30 @@ def restore_stripe(blocks: Sequence[Block], code: StripeCode, rows: int) -> np.n
     return np.concatenate(cropped, dtype=code.dtype, casting="unsafe")
 
 
-def _encode_floats(stripe: np.ndarray, code: StripeCode, indices: list[int]) -> list[Block]:
+def _encode_floats(stripe: np.ndarray, code: StripeCode, indices: list[int]) -> tuple[list[Block], bool]:
+    """These coded blocks, if any, and whether the stripe's blocks are to weigh."""
     row_exponents, column_exponents = choose_exponents(stripe)
     spans, height = piece_rows(code, len(stripe)), code.piece_height(len(stripe))
     stack = np.zeros((code.k * height, stripe.shape[1]), parity_dtype(code.dtype))
-    residues = []
-    for span in spans:
+    for rows in bands(*stripe.shape):
         checkpoint()
-        stack[span] = scaled(
-            stripe[span].astype(stack.dtype, copy=False), row_exponents[span], column_exponents
+        stack[rows] = scaled(
+            stripe[rows].astype(stack.dtype, copy=False), row_exponents[rows], column_exponents
         )
-        residues.append(_residue(stripe[span], stack[span], code))
     sketch = sketch_rows(stripe, stack[: len(stripe)], row_exponents)
+    weighs = stripe.shape[1] >= SHORTEST_WEIGHED and sketch.needs_weighing
+    if not indices:
+        return [], weighs
+    residues = [_residue(stripe[span], stack[span], code) for span in spans]
     checksums = tuple(_checksum(stripe[span]) for span in spans)
     mixes = _mix(code.generator[indices], np.split(stack, code.k), stack.dtype)
     slices = ring.slice_count(code.k, code.n)
     length = -(-max(map(len, residues)) // slices) * slices
-    words = np.dtype(np.uint64)
+    parities = (ring.parity(residues, i, code.n, length, np.dtype(np.uint64)) for i in indices)
     return [
-        Block(i, mix, sketch, column_exponents, ring.parity(residues, i, code.n, length, words), checksums)
-        for i, mix in zip(indices, mixes)
-    ]
+        Block(i, mix, sketch, column_exponents, parity, checksums, weighs)
+        for i, mix, parity in zip(indices, mixes, parities)
+    ], weighs
 
 
 def _restore_floats(
@@ -158,8 +172,8 @@ def _checksum(piece: np.ndarray) -> int:
 
 
 def _residue(piece: np.ndarray, scaled_piece: np.ndarray, code: StripeCode) -> np.ndarray:
-    quanta = np.multiply(as_real(scaled_piece), 2.0**code.fraction_bits, dtype=np.float64)
-    return pack_residue(as_real(piece), quanta)
+    checkpoint()
+    return pack_residue(as_real(piece), as_real(scaled_piece), 2.0**code.fraction_bits)
 
 
 def _mix(weights: np.ndarray, terms: Sequence[np.ndarray], dtype: np.dtype) -> list[np.ndarray]:

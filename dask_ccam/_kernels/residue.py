@@ -12,12 +12,15 @@ import numpy as np
 from dask_ccam._kernels.jit import lazy_kernel
 
 
-def pack_residue(values: np.ndarray, quanta: np.ndarray) -> np.ndarray:
-    """The residue, as 64-bit words. `quanta` is `values` times powers of two, and 0 where not finite."""
-    patterns = values.view(f"u{values.itemsize}").astype(np.uint64).ravel()
+def pack_residue(values: np.ndarray, scaled: np.ndarray, quanta: float) -> np.ndarray:
+    """The residue, as 64-bit words.
+
+    `scaled` is `values` times powers of two, and 0 where not finite. A unit of it has so many `quanta`.
+    """
+    patterns = _flat(values.view(f"u{values.itemsize}"), np.uint64)
     width = 8 * values.itemsize
     words = np.zeros(values.size * (width + 3) // 64 + 3, np.uint64)
-    used = _pack(_flat(quanta), patterns, words, np.finfo(values.dtype).nmant, width)
+    used = _pack(_flat(scaled, np.float64), quanta, patterns, words, np.finfo(values.dtype).nmant, width)
     return words[:used].copy()
 
 
@@ -25,7 +28,7 @@ def unpack_residue(
     words: np.ndarray, approximate: np.ndarray, exponents: np.ndarray, dtype: np.dtype
 ) -> np.ndarray:
     """The values, given about how many quanta each has. A quantum is 2 to the power of `exponents`."""
-    quanta = _flat(approximate).copy()
+    quanta = _flat(approximate, np.float64).copy()
     patterns = np.zeros(quanta.size, np.uint64)
     padded = np.concatenate([words, np.zeros(3, np.uint64)])
     _unpack(quanta, patterns, padded, np.finfo(dtype).nmant, 8 * dtype.itemsize)
@@ -35,21 +38,24 @@ def unpack_residue(
     return values
 
 
-def _flat(array: np.ndarray) -> np.ndarray:
-    return np.require(array, np.float64, ["C", "A", "W"]).reshape(-1)
+def _flat(array: np.ndarray, dtype: type) -> np.ndarray:
+    return np.require(array, dtype, ["C", "A", "W"]).reshape(-1)
 
 
 @lazy_kernel
-def _pack(quanta: np.ndarray, patterns: np.ndarray, words: np.ndarray, mantissa: int, width: int) -> int:
+def _pack(
+    scaled: np.ndarray, unit: float, patterns: np.ndarray, words: np.ndarray, mantissa: int, width: int
+) -> int:
     def put(bits: np.uint64, at: int) -> None:
         words[at >> 6] |= bits << np.uint64(at & 63)
         words[(at >> 6) + 1] |= (bits >> np.uint64(1)) >> np.uint64(63 - (at & 63))
 
     position = 0
-    for i in range(quanta.size):
-        whole = np.int64(quanta[i])
+    for i in range(scaled.size):
+        quanta = scaled[i] * unit
+        whole = np.int64(quanta)
         if whole != 0:
-            bits = np.float64(quanta[i]).view(np.int64)
+            bits = np.float64(quanta).view(np.int64)
             count = max(0, mantissa - int(((bits >> 52) & 2047) - 1023))
             rest = (bits >> (52 - mantissa)) & ((1 << count) - 1)
             put(np.uint64((whole & 3) | (rest << 2)), position)

@@ -1,5 +1,6 @@
 """The mathematics of resident arrays, without a cluster."""
 
+from contextlib import suppress
 from itertools import combinations
 
 import numpy as np
@@ -148,3 +149,47 @@ def test_a_damaged_block_is_noticed():
 def test_six_of_eight_take_under_one_and_a_half_times_the_bytes(dtype):
     a = sample(np.random.default_rng(5), (900, 300), dtype)
     assert sum(block.__sizeof__() for block in encoded(a)[1]) < 1.5 * a.nbytes
+
+
+def kernel_matrix(rng, size, features, gamma):
+    points = rng.standard_normal((size, features))
+    return np.exp(-gamma * ((points[:, None] - points) ** 2).sum(axis=-1)) + 10 * np.eye(size)
+
+
+@pytest.mark.parametrize("dtype", ["f8", "f4"])
+@pytest.mark.parametrize("width, redundancy", [(4, 1), (8, 2)])
+@pytest.mark.parametrize("features, gamma", [(2, 0.5), (5, 0.2), (5, 0.5), (20, 0.05)])
+def test_a_kernel_matrix_decodes_with_an_operand_of_mixed_signs(features, gamma, width, redundancy, dtype):
+    rng = np.random.default_rng(6)
+    a = kernel_matrix(rng, 900, features, gamma).astype(dtype)
+    code, blocks = encoded(a, width, redundancy)
+    refused, tries = 0, list(combinations(blocks, code.k))
+    for kept in tries:
+        x = rng.standard_normal((900, 1)).astype(dtype)
+        try:
+            assert_guarantee(product(kept, code, len(a), x), a, x)
+        except InaccurateDecode:  # an outlier has next to nothing in its row, and may meet a small entry
+            refused += 1
+    assert refused <= len(tries) // 4
+
+
+def test_a_repaired_plain_block_weighs_like_its_stripe():
+    rng = np.random.default_rng(7)
+    for a, weighs in ((kernel_matrix(rng, 300, 5, 0.5), True), (rng.random((300, 300)), False)):
+        code, blocks = encoded(a)
+        assert {block.weighs for block in (*blocks, *encode_stripe(a, code, [1]))} == {weighs}
+
+
+@settings(seeded, max_examples=300)
+@given(st.integers(0, 2**32), st.sampled_from(["f8", "f4"]), st.booleans())
+def test_peaked_rows_keep_the_guarantee_or_are_refused(seed, dtype, complex_x):
+    rng = np.random.default_rng(seed)
+    rows, inner, columns = rng.integers(6, 40), rng.integers(20, 400), rng.integers(1, 4)
+    a = np.exp(-rng.uniform(5, 60) * rng.random((rows, inner)) ** 0.3) * 10.0 ** rng.uniform(-3, 3, (rows, 1))
+    a *= np.where(rng.random(a.shape) < rng.choice([0, 0.002, 0.05]), -1, 1) * rng.choice([-1, 1], (rows, 1))
+    x = rng.standard_normal((inner, columns)) * 10.0 ** (rng.uniform(-1, 1, (inner, 1)) * rng.integers(8))
+    a, x = a.astype(dtype), x.astype(dtype) * (1 + 2j if complex_x else 1)
+    code, blocks = encoded(a, name=rng.choice(CODE_NAMES))
+    with suppress(InaccurateDecode):
+        result = product([blocks[i] for i in rng.permutation(code.n)[: code.k]], code, rows, x)
+        assert_guarantee(result, a, x)

@@ -34,7 +34,11 @@ class CodedRace(Race):
     """The parities of one group."""
 
     def __init__(
-        self, group: Group, redundancy: int, name: str, recipes: Mapping[Key, GraphNode] = MappingProxyType({})
+        self,
+        group: Group,
+        redundancy: int,
+        name: str,
+        recipes: Mapping[Key, GraphNode] = MappingProxyType({}),
     ) -> None:
         """An input with one of the `recipes` is made by each task that needs it, and not fetched."""
         self.group, self._name, self._recipes = group, name, recipes
