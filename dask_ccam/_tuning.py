@@ -162,6 +162,7 @@ SIMILAR_SIZE = 0.8  # of the chunks of a stripe, whose parity is as large as the
 EMBEDDED_BYTES = 4 * 2**20  # of an operand inside the tasks, which saves a hop and depends on no worker
 MIN_BLOCK_BYTES = 2**20  # a smaller block costs less to multiply than to leave out of a step
 PROMOTE_AFTER = 3  # uses; encoding costs more than one product saves
+PROMOTED_SHARE = 0.5  # of the cluster's work between those uses, so that most of the loop gains
 THINNESS = 32  # of the other operand, since every worker gets all of it and the result moves once more
 MAX_OPERAND_BYTES = 64 * 2**20  # for the same reason
 DECODE_BYTES = 32 * 2**20  # of a result that one worker decodes at a time, so that others share the work

@@ -29,7 +29,9 @@ from dask_ccam._products.client.rewrite import (
     replace_all,
     replace_top,
 )
+from dask_ccam._promotion.client import shortcut_for
 from dask_ccam._protect import client as protection
+from dask_ccam._resident.client.stepped import SteppedArray
 
 T = TypeVar("T")
 
@@ -161,7 +163,10 @@ def _rewrite_new_array(array: Any) -> Array | None:
                 array.dask = graph  # in place, or the user's plugins would meet this name twice
         elif install_if_on_cluster(required=False):
             graph, name = replace_top(array.dask, verdict)
-            return Array(graph, name, array.chunks, meta=meta_of(array))
+            result = Array(graph, name, array.chunks, meta=meta_of(array))
+            assert verdict.plan
+            shortcut = shortcut_for(verdict.plan.product, graph, result) if settings.promotes else None
+            return SteppedArray.of(result, shortcut) if shortcut else result
     return None
 
 

@@ -31,7 +31,7 @@ from dask_ccam._kernels.foreign import is_sparse
 from dask_ccam._kernels.pieces import bands
 from dask_ccam._kernels.residue import pack_residue, unpack_residue
 
-_STRIP_SIZE = 2**14  # elements of each block that are mixed together, in the cache
+_STRIP_SIZE = 2**12  # elements of each block that are mixed together, in the cache
 
 
 @dataclass(frozen=True)

@@ -25,7 +25,7 @@ from dask_ccam._codes.storage_sketch import (
 )
 from dask_ccam._kernels import panel_product
 from dask_ccam._kernels.foreign import is_sparse
-from dask_ccam._kernels.pieces import bands
+from dask_ccam._kernels.pieces import CACHED_BAND, bands
 
 _MOST_WEIGHED = 4  # columns of x; with more, a row of the result is seldom small throughout
 
@@ -53,7 +53,8 @@ def multiply_block(block: Block, x: np.ndarray, dtype: np.dtype) -> Partial:
             return Partial(block.index, _product(block.values, scaled_x), block.sketch, summary)
         operands = scaled_x, np.abs(scaled_x)
         parts = [
-            [_product(block.values[rows], each) for each in operands] for rows in bands(*block.values.shape)
+            [_product(block.values[rows], each) for each in operands]
+            for rows in bands(*block.values.shape, entries=CACHED_BAND)
         ]
         values, weighed = map(np.concatenate, zip(*parts))  # each band was read from memory once
         return Partial(block.index, values, block.sketch, summary, weighed)

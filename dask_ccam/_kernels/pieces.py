@@ -13,7 +13,9 @@ Pair = tuple[np.ndarray, np.ndarray]
 # BLAS itself goes through the inner axis in steps that divide this, so cutting there costs nothing.
 _BLAS_STEP = 768
 _MULTIPLICATIONS_PER_PIECE = 2**30
-_BAND = 2**16  # entries handled at a time, so that temporaries stay in the cache
+# Entries handled at a time. A worker's malloc takes a temporary of over 128 kB from the kernel each time.
+_BAND = 2**13
+CACHED_BAND = 2**16  # where there are no temporaries
 
 
 def blas_depth(rows: int, columns: int) -> int:
@@ -29,6 +31,6 @@ def pieces(pairs: Sequence[Pair], depth: int) -> Iterator[Pair]:
             yield left[:, start : start + depth], right[start : start + depth]
 
 
-def bands(rows: int, columns: int) -> list[slice]:
-    height = max(1, _BAND // columns)
+def bands(rows: int, columns: int, *, entries: int = _BAND) -> list[slice]:
+    height = max(1, entries // columns)
     return [slice(top, min(top + height, rows)) for top in range(0, rows, height)]

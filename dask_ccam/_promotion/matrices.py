@@ -3,10 +3,14 @@
 from __future__ import annotations
 
 import math
-from collections import Counter
+import pickle
+from collections import deque
+from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import dask.config
+from dask.typing import Key
 from dask.utils import format_bytes, parse_bytes
 from distributed.scheduler import TaskState
 
@@ -23,6 +27,10 @@ from dask_ccam._resident.scheme import MatrixScheme, auto_redundancy
 from dask_ccam._resident.spec import PROMOTED, CodedSpec, count_domains
 from dask_ccam._scheduler.extension import Extension
 from dask_ccam._scheduler.part import Part
+from dask_ccam._scheduler.tasks import Note, TaskRecord
+
+THIN = Note[bool]()  # of a task whose work a promotion would take over
+LOOK_UP = "ccam_promoted"  # asks for the name and the view of a matrix's encoding
 
 
 @dataclass(frozen=True)
@@ -38,10 +46,13 @@ class Promotion:
         return all(group.code for group in self.encoding.groups)
 
 
+def _is_users(client: str) -> bool:
+    """The plugin's own claims have names of their own."""
+    return not client.startswith(("ccam-", "dask-ccam"))
+
+
 def _is_persisted(ts: TaskState | None) -> bool:
-    """Whether a client holds it. The plugin's own claims have names of their own."""
-    holders = (client.client_key for client in ts.who_wants or ()) if ts else ()
-    return any(not name.startswith(("ccam-", "dask-ccam")) for name in holders)
+    return bool(ts and any(_is_users(client.client_key) for client in ts.who_wants or ()))
 
 
 @dataclass(eq=False)
@@ -52,8 +63,18 @@ class Promotions(Part, Extension):
 
     def __post_init__(self) -> None:
         self.by_matrix: dict[ChunkedMatrix, Promotion] = {}
-        self._uses = Counter[int]()
+        self._uses: dict[int, deque[policy.Tally]] = {}  # the cluster's, at the latest uses of each matrix
+        self._thin_seconds = 0.0
         self._paused_until = self._next_review = 0.0
+        self.handlers = {LOOK_UP: self.boundary.handler(self._look_up)}
+
+    def _look_up(self, matrix: bytes) -> bytes:
+        found = self.by_matrix.get(pickle.loads(matrix))
+        return pickle.dumps((found.name, found.encoding.view) if found and found.is_ready else None)
+
+    def made(self, ts: TaskState, record: TaskRecord, seconds: float) -> None:
+        if THIN in record.notes:
+            self._thin_seconds += seconds + tuning.LATENCY
 
     def used(self, matrix: ChunkedMatrix, terms: ProductTerms) -> None:
         chunks = [self.scheduler.tasks.get(key) for key in matrix.all_keys()]
@@ -61,15 +82,17 @@ class Promotions(Part, Extension):
         dense = all(ts and ts.who_has and (ts.type or "numpy.ndarray") == "numpy.ndarray" for ts in chunks)
         if matrix in self.by_matrix or not (dense and all(map(_is_persisted, chunks))):
             return
-        uses = self._uses[hash(matrix)] = self._uses.pop(hash(matrix), 0) + 1
+        uses = self._uses.pop(hash(matrix), None) or deque(maxlen=tuning.PROMOTE_AFTER)
+        uses.append(policy.Tally(self._thin_seconds, self.history.useful_seconds))
+        self._uses[hash(matrix)] = uses
         if len(self._uses) > tuning.HISTORY:
             del self._uses[next(iter(self._uses))]
         if (
-            uses >= tuning.PROMOTE_AFTER
+            policy.is_worth_it(uses)
             and monotonic() >= self._paused_until
             and (spec := self._plan(matrix, terms.code))
         ):
-            self._promote(matrix, spec, uses, terms.patience)
+            self._promote(matrix, spec, len(uses), terms.patience)
 
     def _memory(self) -> list[policy.Memory]:
         workers = self.scheduler.workers.values()
@@ -102,6 +125,18 @@ class Promotions(Part, Extension):
         self.by_matrix[matrix] = Promotion(name, dataset.original, reason)
         self.history.note("", f"{source} is promoted: {reason}")
 
+    def last_client_leaves(self, tasks: Sequence[TaskState], client: str) -> None:
+        """At once: the keys may come back with other contents, or the cluster may be closing."""
+        if self.by_matrix and _is_users(client):
+            self._drop_with({ts.key for ts in tasks})
+
+    def input_changed(self, ts: TaskState) -> None:
+        self._drop_with({ts.key})
+
+    def _drop_with(self, keys: set[Key]) -> None:
+        for matrix in [matrix for matrix in self.by_matrix if not keys.isdisjoint(matrix.all_keys())]:
+            self._drop(matrix)
+
     def tick(self) -> None:
         if not self.by_matrix or (now := monotonic()) < self._next_review:
             return
@@ -118,7 +153,7 @@ class Promotions(Part, Extension):
 
     def _drop(self, matrix: ChunkedMatrix) -> None:
         self._uses.pop(hash(matrix), None)
-        self.residents.drop(self.by_matrix.pop(matrix).name)
+        self.defer(partial(self.residents.drop, self.by_matrix.pop(matrix).name))
 
     def describe(self, snapshot: Snapshot) -> None:
         reasons = {promotion.name: promotion.reason for promotion in self.by_matrix.values()}

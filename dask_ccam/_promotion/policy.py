@@ -22,6 +22,19 @@ class Memory(NamedTuple):
     process: int
 
 
+class Tally(NamedTuple):
+    """The seconds of a cluster's finished tasks."""
+
+    thin: float  # in products that a promotion would take over
+    total: float
+
+
+def is_worth_it(uses: Sequence[Tally]) -> bool:
+    """Not if the loop spends its time on other work, which a straggler would hold up all the same."""
+    thin, total = uses[-1].thin - uses[0].thin, uses[-1].total - uses[0].total
+    return len(uses) >= tuning.PROMOTE_AFTER and thin >= tuning.PROMOTED_SHARE * total
+
+
 def is_thin(rows: int, inner: int, width: int, itemsize: int) -> bool:
     """Whether the other operand, of `inner` x `width`, suits a matrix of `rows` x `inner`."""
     return (

@@ -24,7 +24,7 @@ from dask_ccam._compat.task_spec import DataNode, List, Task, TaskRef
 from dask_ccam._products.marks import ProductMark
 from dask_ccam._products.scheduler.groups import Groups
 from dask_ccam._products.scheduler.rows import label
-from dask_ccam._promotion.matrices import Promotion, Promotions
+from dask_ccam._promotion.matrices import THIN, Promotion, Promotions
 from dask_ccam._promotion.operands import OutputBlock, read_product
 from dask_ccam._protocol.marks import Mark
 from dask_ccam._resident.scheduler.layout import WorkerSets
@@ -134,6 +134,8 @@ class PromotionExtension(Deliveries[WorkerSets, BlockRun]):
                 continue
             matrix, blocks = found
             if (promotion := self.promotions.by_matrix.get(matrix)) is None:
+                for ts, _ in (task for block in blocks for task in block.tree):
+                    self.tasks.record(ts).notes[THIN] = True
                 self.defer(partial(self.promotions.used, matrix, finals[0][1].terms))
             elif promotion.is_ready:
                 for run in _runs(blocks):

@@ -35,6 +35,7 @@ class Stripe(NamedTuple):
     k: int
     target: int
     others: Mapping[int, Key]
+    place: int = 0  # of its parities in their bundles
 
 
 class Detour(NamedTuple):
@@ -42,6 +43,7 @@ class Detour(NamedTuple):
 
     target: int
     basis: dict[int, Source]
+    place: int = 0
 
 
 def choose_route(
@@ -55,7 +57,8 @@ def choose_route(
         better = {i: at for i, other in stripe.others.items() if (at := locate(other)) and at.reach < reach}
         if len(better) >= stripe.k:
             basis = sorted(better, key=lambda i: (better[i].reach, i))[: stripe.k]
-            route, reach = Detour(stripe.target, {i: better[i] for i in basis}), better[basis[-1]].reach
+            route = Detour(stripe.target, {i: better[i] for i in basis}, stripe.place)
+            reach = better[basis[-1]].reach
     return route
 
 
@@ -90,12 +93,16 @@ class ChunkPlan:
         self.bundles: list[Bundle] = []
         self._budget = budget
         self._filling: dict[str, int] = {}
-        self._slots: dict[tuple[Key, Region, bool], Slot] = {}
+        self._slots: dict[tuple[Key, Region, bool, int], Slot] = {}
         tiles = list(zip(mosaic.regions(), routes))
         self._own = {route.key: region for region, route in tiles if isinstance(route, Source)}
         # These come first, so that a piece which serves twice is cut as a checked one.
         recoveries = {
-            i: Recovery(region, route.target, {j: self._term(at, region) for j, at in route.basis.items()})
+            i: Recovery(
+                region,
+                route.target,
+                {j: self._term(at, region, route.place) for j, at in route.basis.items()},
+            )
             for i, (region, route) in enumerate(tiles)
             if isinstance(route, Detour)
         }
@@ -108,13 +115,13 @@ class ChunkPlan:
         self.recovered = list(recoveries)
         self.assembly = Assembly(mosaic.grid, itemsize, pieces)
 
-    def _term(self, source: Source, region: Region) -> Slot:
+    def _term(self, source: Source, region: Region, place: int) -> Slot:
         if (own := self._own.get(source.key)) and covers(own, region):
             return self._take(source, Cut(own, own=True, checked=True))
-        return self._take(source, Cut(region, own=False, checked=True))
+        return self._take(source, Cut(region, own=False, checked=True, place=place))
 
     def _take(self, source: Source, cut: Cut) -> Slot:
-        if (name := (source.key, cut.region, cut.own)) not in self._slots:
+        if (name := (source.key, cut.region, cut.own, cut.place)) not in self._slots:
             bundle = self.bundles[index := self._bundle_for(source)]
             self._slots[name] = index, len(bundle.cuts)
             bundle.keys.append(source.key)

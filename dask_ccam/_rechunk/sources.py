@@ -37,7 +37,7 @@ class Sources:
         if (chunk := self._chunks.get(key)) is None or key in self._undecodable:
             return
         for stripe in reversed(chunk.coded_in):
-            yield Stripe(len(stripe.chunks), stripe.chunks.index(chunk), stripe.others(chunk))
+            yield Stripe(len(stripe.chunks), stripe.chunks.index(chunk), stripe.others(chunk), stripe.place)
 
     def _locate(self, key: Key) -> Source | None:
         if (ts := self._scheduler.tasks.get(key)) is None:

@@ -50,6 +50,7 @@ class Cut(NamedTuple):
     region: Region
     own: bool
     checked: bool  # a decode reads it, so the block must be as it was when it was coded
+    place: int = 0  # of the block in its bundle, if it is a parity
 
 
 class Recovery(NamedTuple):

@@ -29,7 +29,7 @@ from dask_ccam._rechunk.spec import (
     slices_of,
 )
 from dask_ccam._resident.packing import Checksum, checksum, raw_bytes
-from dask_ccam._resident.parity import ChunkManifest, ParityBlock
+from dask_ccam._resident.parity import ChunkManifest, ParityBundle
 
 _LONGEST_SKELETON = 2**16  # of a plain array, whose dtype may have many fields
 
@@ -89,7 +89,8 @@ def join_pieces(assembly: Assembly, *bundles: CutPieces) -> Any:
 
 
 def _cut(block: Any, cut: Cut, itemsize: int, epoch: str) -> Piece:
-    if isinstance(block, ParityBlock) and not cut.own:
+    if isinstance(block, ParityBundle) and not cut.own:
+        block = block.blocks[cut.place]
         stripe = list(map(_facts_when_coded, block.manifests))
         return Piece(_bytes_at(block.data, cut.region, itemsize), stripe=stripe)
     if type(block) is not np.ndarray or block.dtype.hasobject:

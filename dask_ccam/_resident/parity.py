@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import accumulate, pairwise
+from itertools import accumulate, chain, pairwise
 from typing import Any, NoReturn
 
 import numpy as np
 
 from dask_ccam._codes.bytewise import decode_shard, encode_shard
-from dask_ccam._resident.packing import Checksum, PackedChunk, checksum, join
+from dask_ccam._resident.packing import Checksum, PackedChunk, checksum, join, pack
 from dask_ccam._resident.spec import DataLost
 
 
@@ -32,9 +32,36 @@ class ParityBlock:
     def __sizeof__(self) -> int:
         return self.data.nbytes + sum(len(manifest.skeleton) for manifest in self.manifests)
 
-    def detached(self) -> ParityBlock:
+
+@dataclass(frozen=True)
+class ParityBundle:
+    """What is stored under one key: a parity of each stripe that one job has coded."""
+
+    blocks: list[ParityBlock]
+
+    def __sizeof__(self) -> int:
+        return sum(block.__sizeof__() for block in self.blocks)
+
+    def detached(self) -> ParityBundle:
         """It is no view of anything, and no kernel needs it aligned."""
         return self
+
+
+def pack_each(*chunks: Any) -> list[PackedChunk]:
+    return list(map(pack, chunks))
+
+
+def encode_bundles(
+    packed: list[list[PackedChunk]], stripes: list[list[int]], indices: list[int]
+) -> dict[int, ParityBundle]:
+    """`stripes` has the places of their chunks among all that are packed."""
+    chunks = list(chain.from_iterable(packed))
+    coded = [encode_parity([chunks[place] for place in places], indices) for places in stripes]
+    return {i: ParityBundle([parities[i] for parities in coded]) for i in indices}
+
+
+def unbundle(place: int, bundle: ParityBundle) -> ParityBlock:
+    return bundle.blocks[place]
 
 
 def encode_parity(chunks: list[PackedChunk], indices: list[int]) -> dict[int, ParityBlock]:
@@ -78,8 +105,8 @@ def _concatenate(parts: Sequence[np.ndarray]) -> np.ndarray:
     return parts[0] if len(parts) == 1 else np.concatenate([np.empty(0, np.uint8), *parts])
 
 
-def fetch(chunk: Any) -> bool:
-    """Running this leaves a replica of the chunk on the worker."""
+def fetch(*chunks: Any) -> bool:
+    """Running this leaves a replica of the chunks on the worker."""
     return True
 
 

@@ -6,6 +6,8 @@ its blocks that fits its speed (S2C2, arXiv:1904.07098), and the others are kept
 
 from __future__ import annotations
 
+import math
+import statistics
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
@@ -24,6 +26,33 @@ class Holding(NamedTuple):
     stripe: int
     block: int
     piece: int | None  # of which it is a plain copy
+
+
+class Habit:
+    """How the last steps of one kind have gone, as their client saw them.
+
+    A worker's rate includes its round trip, so shares that follow the rates come to end together.
+    """
+
+    def __init__(self) -> None:
+        self.seconds = 0.0
+        self._rates: dict[str, tuple[float, float]] = {}  # blocks a second, and as of when
+
+    def record(self, now: float, worker: str, blocks: int, seconds: float) -> None:
+        rate, (before, then) = max(blocks, 0.5) / seconds, self._rates.get(worker, (0.0, -math.inf))
+        self._rates[worker] = math.sqrt(rate * before) if now - then < tuning.EVIDENCE_LIFE else rate, now
+
+    def speeds(self, now: float, judged: Mapping[str, float]) -> dict[str, float]:
+        """Of the workers that the scheduler has `judged`. It takes many steps to see what one shows."""
+        self._rates = {w: each for w, each in self._rates.items() if now - each[1] < tuning.EVIDENCE_LIFE}
+        if self.seconds < tuning.LATE_SHARE_FLOOR or not self._rates:
+            return dict(judged)
+        usual = statistics.median_high(rate for rate, _ in self._rates.values())
+        seen = {w: rate / usual for w, (rate, _) in self._rates.items() if w in judged}
+        return {
+            **judged,
+            **{w: 1.0 if speed > tuning.LIKE_PEERS_ABOVE else speed for w, speed in seen.items()},
+        }
 
 
 def first_shares(

@@ -13,7 +13,7 @@ from dask_ccam._codes.storage import Block, encode_stripe
 from dask_ccam._codes.storage_code import StripeCode
 from dask_ccam._codes.storage_product import Partial, decode_product, multiply_block
 from dask_ccam._events import checkpoint
-from dask_ccam._resident.parity import ParityBlock
+from dask_ccam._resident.parity import ParityBundle
 from dask_ccam._resident.spec import DataLost, ProductRequest, ReduceRequest
 from dask_ccam._worker.fingerprint import fingerprint
 
@@ -63,7 +63,7 @@ def chunk_as_block(chunk: np.ndarray, index: int, dtype: np.dtype, digest: int |
     return Block(index, np.require(np.asarray(chunk), dtype, ["C", "A"]))
 
 
-def store_block(block: Block | ParityBlock) -> Block | ParityBlock:
+def store_block(block: Block | ParityBundle) -> Block | ParityBundle:
     return block.detached()
 
 

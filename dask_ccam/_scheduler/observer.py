@@ -42,7 +42,7 @@ class Observer(Part):
         if side and side.adopt_as:
             return "rescued"
         if record.mark is None:
-            return "other"
+            return "parity" if side else "other"  # storing redundancy is no work of the user's
         if running and side and side.home and running.blocks.index(running.members[ts]) < running.race.k:
             return "plain"  # the first k blocks that the workers keep are the work that had to be done anyway
         return _KINDS.get(record.mark.role, "parity" if side and not side.home else "plain")

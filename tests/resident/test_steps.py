@@ -15,7 +15,6 @@ from resident_tools import assert_guarantee, sample
 import dask_ccam
 from dask_ccam import _tuning as tuning
 from dask_ccam._resident import worker as resident_tasks
-from dask_ccam._resident.client.stepped import take
 from dask_ccam._resident.steps import messages
 from dask_ccam._resident.steps.links import links_of
 from virtual import VirtualCluster
@@ -295,7 +294,7 @@ def test_two_steps_share_the_thread_that_comes_free():
         shortcuts = [(coded @ x).shortcut for x in (X, 2 * X)]
 
         async def both():
-            return await asyncio.gather(*(take(each.lease, each.step) for each in shortcuts))
+            return await asyncio.gather(*(each.source.take(each.step) for each in shortcuts))
 
         np.testing.assert_allclose(cluster.run(both()), [A @ X, A @ (2 * X)])
         assert cluster.now - start < 1.1 and not tasks[1].done()

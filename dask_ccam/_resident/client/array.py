@@ -144,11 +144,17 @@ class CodedArray(NDArrayOperatorsMixin):
 
     def matvec(self, x: Any) -> np.ndarray:
         """``A @ x``, computed now. SciPy's solvers call this."""
-        return self._compute(self @ x)
+        shortcut = self._matrix.shortcut(*self._operands(self, x))
+        if shortcut is None or self._conjugated:
+            return self._compute(self @ x)
+        # Naming the lazy product would take a pass over x.
+        return shortcut.compute(
+            {"scheduler": self._matrix.client}, lambda **_: self._compute((self @ x).copy())
+        )
 
     def rmatvec(self, y: Any) -> np.ndarray:
         """``A.H @ y``, computed now. SciPy's solvers call this."""
-        return self._compute(self.H @ y)
+        return self.H.matvec(y)
 
     matmat, rmatmat = matvec, rmatvec
 
@@ -162,6 +168,13 @@ class CodedArray(NDArrayOperatorsMixin):
         return array.compute(**{"scheduler": client} | options)
 
     def _ccam_matmul(self, a: Any, b: Any, dtype: DTypeLike | None = None) -> Array:
+        product = self._matrix.multiply(*self._operands(a, b, dtype))
+        return conjugated(product) if self._conjugated else product
+
+    def _operands(
+        self, a: Any, b: Any, dtype: DTypeLike | None = None
+    ) -> tuple[bool, np.ndarray | Array, np.dtype, bool]:
+        """Checks a product, and gives the arguments of `CodedMatrix.multiply`."""
         flip = a is not self
         x = dense(a if flip else b, "the other operand")
         shapes = (x.shape, self.shape) if flip else (self.shape, x.shape)
@@ -176,8 +189,7 @@ class CodedArray(NDArrayOperatorsMixin):
         require_codable(result)
         x = x.T if flip else x
         x = x.conj() if self._conjugated and x.dtype.kind == "c" else x
-        product = self._matrix.multiply(self._transposed != flip, x, result, flip)
-        return conjugated(product) if self._conjugated else product
+        return self._transposed != flip, x, result, flip
 
     # NumPy's protocols
 

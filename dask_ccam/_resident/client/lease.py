@@ -9,10 +9,11 @@ from distributed import Client, futures_of
 
 from dask_ccam._clock import new_id
 from dask_ccam._resident.client.placing import place
-from dask_ccam._resident.spec import CodedSpec, DataLost, DatasetStatus, EncodingView, ReplicatedSpec
+from dask_ccam._resident.spec import CodedSpec, DataLost, DatasetStatus, ReplicatedSpec
+from dask_ccam._resident.steps.source import StepSource
 
 
-class Lease:
+class Lease(StepSource):
     """The scheduler keeps the data while a handle or a lazy array refers to this object.
 
     The claim is a future. Its release so reaches the scheduler after every graph sent before it, and
@@ -20,11 +21,8 @@ class Lease:
     """
 
     def __init__(self, client: Client, kind: str, patience: float = 0.0) -> None:
-        self.client = client
-        self.name = f"{kind}-{new_id()[:16]}"
+        super().__init__(client, f"{kind}-{new_id()[:16]}")
         self.last_status: DatasetStatus | None = None
-        self.routes: dict[EncodingView | None, tuple[Any, float]] = {}  # of steps, and when each was fetched
-        self.step_seconds: dict[str, float] = {}  # of the last one of each kind
         self._patience = patience
         self._claim = client.submit(int, key=self.name)
 

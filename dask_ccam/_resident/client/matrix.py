@@ -97,19 +97,28 @@ class CodedMatrix:
 
     def multiply(self, transposed: bool, x: np.ndarray | Array, dtype: np.dtype, flip: bool) -> Array:
         """The matrix or its transpose times `x`; with `flip`, the transpose of that product."""
-        scheme = self.scheme
-        view = scheme.view(transposed, stored_dtype(self.dtype, dtype))
+        view = self.scheme.view(transposed, stored_dtype(self.dtype, dtype))
         rows = view.shape[0]
         if x.size == 0:
             return da.zeros((0, rows) if flip else (rows, 0), dtype=dtype, chunks=-1)
-        if isinstance(x, np.ndarray) and x.nbytes <= max(tuning.EMBEDDED_BYTES, scheme.chunk_bytes):
+        if isinstance(x, np.ndarray) and x.nbytes <= max(tuning.EMBEDDED_BYTES, self.scheme.chunk_bytes):
             x = np.array(x, order="C")  # solvers go on to overwrite theirs
         product = self._placeholders(view, x, dtype, flip)
-        if not isinstance(x, np.ndarray) or not scheme.suits_a_step(x.nbytes, product.nbytes):
-            return product
+        shortcut = self.shortcut(transposed, x, dtype, flip, product.name)
+        return SteppedArray.of(product, shortcut) if shortcut else product
+
+    def shortcut(
+        self, transposed: bool, x: np.ndarray | Array, dtype: np.dtype, flip: bool, name: str = ""
+    ) -> Shortcut | None:
+        """The same product as a step, if it can be one."""
+        view = self.scheme.view(transposed, stored_dtype(self.dtype, dtype))
+        shape = (view.shape[0], *x.shape[1:])[:: -1 if flip else 1]
+        nbytes = math.prod(shape) * dtype.itemsize
+        if not (isinstance(x, np.ndarray) and x.size and self.scheme.suits_a_step(x.nbytes, nbytes)):
+            return None
         request = ProductRequest(view, range(len(view.stripes)), dtype, flip)
-        step = ProductStep(product.name, request, x, product.shape)
-        return SteppedArray.of(product, Shortcut(self.lease, step))
+        name = name or f"coded-matmul-{new_id()}"
+        return Shortcut(self.lease, ProductStep(name, request, np.ascontiguousarray(x), shape))
 
     def _placeholders(self, view: EncodingView, x: np.ndarray | Array, dtype: np.dtype, flip: bool) -> Array:
         scheme, inner = self.scheme, view.shape[1]
@@ -175,6 +184,9 @@ class UncodedMatrix:
     def multiply(self, transposed: bool, x: np.ndarray | Array, dtype: np.dtype, flip: bool) -> Array:
         product = self.matmul(self.array.T if transposed else self.array, x, dtype=dtype)
         return product.T if flip else product
+
+    def shortcut(self, transposed: bool, x: np.ndarray | Array, dtype: np.dtype, flip: bool) -> None:
+        """It has no steps."""
 
 
 def scheme_for(

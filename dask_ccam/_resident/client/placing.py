@@ -43,7 +43,7 @@ async def place(
             bar.show(placed, max(1, total))
             if attached and placed == total:
                 return
-            await asyncio.sleep(pause := min(_LONGEST_POLL, 1.2 * pause))
+            await asyncio.sleep(pause := min(_LONGEST_POLL, 1.05 * pause))
 
 
 def _raise_if_failed(progress: PlacingProgress) -> None:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -12,57 +11,24 @@ from dask.array.core import Array
 from dask.base import get_scheduler
 from dask.delayed import Delayed
 
-from dask_ccam import _tuning as tuning
-from dask_ccam._clock import monotonic
 from dask_ccam._compat.arrays import meta_of
-from dask_ccam._resident.client.lease import Lease
-from dask_ccam._resident.spec import EncodingView
 from dask_ccam._resident.steps.kinds import DirectStep
-from dask_ccam._resident.steps.links import links_of
-from dask_ccam._resident.steps.messages import Route
-from dask_ccam._resident.steps.race import StepRace
-
-
-async def _fetch_route(lease: Lease, view: EncodingView | None) -> Route | None:
-    route = await links_of(lease.client).route(lease.name, view)
-    if route and route.is_lasting:
-        lease.routes[view] = route, monotonic()
-    else:
-        lease.routes.pop(view, None)
-    return route
-
-
-async def take(lease: Lease, step: DirectStep) -> np.ndarray | None:
-    """None if it is left to a graph."""
-    links, fetch = links_of(lease.client), partial(_fetch_route, lease, step.view)
-    route, fetched = lease.routes.get(step.view, (None, 0.0))
-    if route is None or (age := monotonic() - fetched) > tuning.LAPSE:
-        route = await fetch()
-    elif age > tuning.SLOW_TICK:
-        lease.routes[step.view] = route, monotonic()
-        links.start(fetch())
-    started, usual = monotonic(), lease.step_seconds.get(step.like, 0.0)
-    result = await StepRace(links, lease.name, step, route, usual).run() if route else None
-    lease.step_seconds[step.like] = monotonic() - started
-    if result is None:
-        lease.routes.pop(step.view, None)
-        await links.tell()  # of a refusal, so that the graph need not find that out again
-    return result
+from dask_ccam._resident.steps.source import StepSource
 
 
 @dataclass(frozen=True)
 class Shortcut:
     """The step that gives a collection's value, but for a last touch."""
 
-    lease: Lease
+    source: StepSource
     step: DirectStep
     finish: Callable[[np.ndarray], Any] = np.asarray
 
     def compute(self, options: dict[str, Any], by_graph: Callable[..., Any]) -> Any:
-        client = self.lease.client
+        client = self.source.client
         usable = client.status == "running" and not client.asynchronous and options.keys() <= {"scheduler"}
         if usable and get_scheduler(**options) == client.get:
-            result = client.sync(take, self.lease, self.step)
+            result = client.sync(self.source.take, self.step)
             if result is not None:
                 return self.finish(result)
         return by_graph(**options)
@@ -84,6 +50,14 @@ class SteppedArray(Array):
         if self.name != self._stands_for:  # it has been assigned to
             return super().compute(**options)
         return self.shortcut.compute(options, super().compute)
+
+    def squeeze(self, axis: Any = None) -> Array:
+        """Dask's product with a vector ends in this."""
+        squeezed, finish = super().squeeze(axis), self.shortcut.finish
+        if self.name != self._stands_for or not squeezed.ndim:
+            return squeezed
+        shape = squeezed.shape
+        return self.of(squeezed, replace(self.shortcut, finish=lambda value: finish(value).reshape(shape)))
 
 
 def conjugated(product: Array) -> Array:

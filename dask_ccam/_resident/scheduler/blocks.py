@@ -124,8 +124,10 @@ class BlockSet(ABC, Generic[G]):
 
     def advance(self, workers: WorkerSets, settled: bool) -> None:
         """Collect finished jobs and start new ones. `settled`: no worker has come or gone lately."""
+        running = set()  # a job may be that of several groups
         for group, job in list(self.jobs.items()):
-            self._collect(group, job, workers)
+            if job not in running and not self._collect(group, job, workers):
+                running.add(job)
         if (workers, settled) != self._audited or monotonic() >= self._audit_at:
             self._audit(workers, settled)
         self._start_jobs(workers, settled)
@@ -166,8 +168,8 @@ class BlockSet(ABC, Generic[G]):
                 job.start()
             self._to_review.pop(group, None)
 
-    def _collect(self, group: G, job: WriteJob, workers: WorkerSets) -> None:
-        """End the job if it is complete, has failed or is held up."""
+    def _collect(self, group: G, job: WriteJob, workers: WorkerSets) -> bool:
+        """End the job if it is complete, has failed or is held up. Returns whether it has ended."""
         if job.is_complete():
             written = job.keep()
             # A source that is computed again may differ, so no older block goes with what comes from it.
@@ -184,22 +186,25 @@ class BlockSet(ABC, Generic[G]):
         elif job.is_held_up(workers, patience=2.0**group.aborts):
             group.aborts += 1
         else:
-            return
+            return False
         self._cancel(group)
         self._to_review[group] = None
+        return True
 
     def _cancel(self, group: G) -> None:
         if job := self.jobs.pop(group, None):
             job.cancel()
 
     def _drop(self, group: G, indices: Iterable[int]) -> None:
-        keys = [group.blocks.pop(i) for i in list(indices) if i in group.blocks]
+        self._release([group.blocks.pop(i) for i in list(indices) if i in group.blocks])
+
+    def _release(self, keys: list[Key]) -> None:
         self.context.store.release(self.context.owner, keys)
 
     def _idlest(self, candidates: Collection[str], nbytes: float, workers: WorkerSets) -> list[str]:
         """The best builders for a step of that size: with room for it, healthy, and building the least."""
         able = self.context.store.with_capacity(candidates, nbytes)
-        busy = Counter(job.builder for job in self.jobs.values())
+        busy = Counter(job.builder for job in set(self.jobs.values()))
         ranks = {w: (w not in able, w not in workers.healthy, busy[w]) for w in candidates}
         best = min(ranks.values())
         return sorted(worker for worker, rank in ranks.items() if rank == best)

@@ -63,6 +63,8 @@ class ChunkStripe(BlockGroup):
     owner: ChunkOwner
     chunks: list[PersistedChunk]
     retired: bool = False  # it only serves until its chunks are in other stripes
+    place: int = 0  # of its parities in their bundles
+    bundled: int = 1  # the stripes that those had when they were written
 
     def others(self, chunk: PersistedChunk) -> dict[int, Key]:
         """The blocks that can give this chunk. One that was made anew is no longer among them."""

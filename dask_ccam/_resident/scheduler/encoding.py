@@ -16,7 +16,7 @@ from dask_ccam import _tuning as tuning
 from dask_ccam._clock import monotonic
 from dask_ccam._codes.storage import restore_stripe
 from dask_ccam._codes.storage_code import StripeCode, stripe_code
-from dask_ccam._compat.task_spec import List, TaskRef
+from dask_ccam._compat.task_spec import List, Task, TaskRef
 from dask_ccam._resident import worker as resident_tasks
 from dask_ccam._resident.memory import stripe_copies
 from dask_ccam._resident.scheduler.jobs import DatasetContext, WriteJob
@@ -96,10 +96,8 @@ class Encoding(RowBlocks):
         get_stripe = self.restore if self.is_whole(group) else self._gather
         if (stripe := get_stripe(group, job, workers)) is None:
             return None
-        blocks = job.add("encode", job.builder, resident_tasks.encode, stripe, code, list(homes))
-        job.distribute("block", blocks, homes, size / code.k)
-        if not homes:  # the chunks are checked all the same
-            job.errands.append(blocks.key)
+        encode = Task(None, resident_tasks.encode, stripe, code, list(homes))
+        job.distribute("block", encode, homes, size / code.k)
         return job
 
     def _choose_builder(self, group: RowGroup, homes: Mapping[int, str], builders: Collection[str]) -> str:

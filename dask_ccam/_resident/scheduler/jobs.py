@@ -10,6 +10,7 @@ from typing import Any
 
 from dask.typing import Key
 
+from dask_ccam import _tuning as tuning
 from dask_ccam._clock import monotonic, new_id
 from dask_ccam._codes.storage_code import StripeCode
 from dask_ccam._compat.task_spec import GraphNode, List, Task, TaskRef
@@ -85,25 +86,34 @@ class WriteJob:
         if worker and nbytes >= 1:
             self.needs[worker] += int(nbytes)
 
-    def read(
-        self, key: Key, workers: WorkerSets, func: Callable[[Any], Any] = export, copies: int = 1
-    ) -> TaskRef:
-        """`func` of a block, computed where that is. A paused or retiring worker can only send it."""
+    def reader(self, key: Key, workers: WorkerSets, copies: int) -> str | None:
+        """Where a block is worked on: where it is. A paused or retiring worker can only send it."""
         holder = min(self.context.store.holders(key), key=workers.rank)
         home = holder if holder in workers.responsive else self.builder
         if home != self.builder:  # whose need includes its inputs
             self.need(home, copies * self.context.store.nbytes(key))
-        self.inputs.append(key)
-        return self.add("export", home, func, TaskRef(key))
+        return home
 
-    def distribute(self, kind: str, blocks: TaskRef, homes: Mapping[int, str], nbytes: float) -> None:
-        """Send out the `blocks` that the builder has made: a dict by index, of `nbytes` each."""
+    def read(
+        self, key: Key, workers: WorkerSets, func: Callable[[Any], Any] = export, copies: int = 1
+    ) -> TaskRef:
+        """`func` of a block."""
+        self.inputs.append(key)
+        return self.add("export", self.reader(key, workers, copies), func, TaskRef(key))
+
+    def distribute(self, kind: str, encode: Task, homes: Mapping[int, str], nbytes: float) -> None:
+        """Have the builder `encode` a dict of blocks by their index, of `nbytes` each, and send them out."""
+        stays = list(homes.values()) == [self.builder]
+        blocks = encode if stays else self.add("encode", self.builder, encode.func, *encode.args)
         for i, home in homes.items():
             block: GraphNode | TaskRef = Task(None, getitem, blocks, i)
             if home != self.builder:
-                block = self.add("pick", self.builder, getitem, blocks, i)
+                if nbytes > tuning.TINY_RESULT:
+                    block = self.add("pick", self.builder, getitem, blocks, i)
                 self.need(home, BLOCK_COPIES * nbytes)
             self.results[i] = self.add(kind, home, store_block, block).key
+        if not homes:  # its inputs are checked all the same
+            self.errands.append(blocks.key)
 
     def fits(self) -> bool:
         """Whether its workers can take it now, beside their other jobs."""

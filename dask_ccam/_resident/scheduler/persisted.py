@@ -6,6 +6,7 @@ retires: its chunks join new stripes, and its parity stays until those are coded
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterator
 
 import numpy as np
@@ -14,12 +15,10 @@ from dask.typing import Key
 from dask_ccam import _tuning as tuning
 from dask_ccam._clock import monotonic
 from dask_ccam._codes.storage_code import StripeCode
-from dask_ccam._compat.task_spec import List, TaskRef
-from dask_ccam._resident.memory import BLOCK_COPIES, CHUNK_COPIES, parity_bytes, widest_stripe
-from dask_ccam._resident.packing import pack
-from dask_ccam._resident.parity import encode_parity, fetch
+from dask_ccam._resident.memory import parity_bytes, widest_stripe
 from dask_ccam._resident.scheduler.blocks import BlockSet
 from dask_ccam._resident.scheduler.chunks import ChunkStripe, PersistedChunk, PersistedChunks
+from dask_ccam._resident.scheduler.coding import ParityJob
 from dask_ccam._resident.scheduler.jobs import DatasetContext, WriteJob
 from dask_ccam._resident.scheduler.layout import (
     WorkerSets,
@@ -47,6 +46,8 @@ class ChunkParity(BlockSet[ChunkStripe]):
         self._members: dict[PersistedChunk, None] = {}
         self._loose: dict[PersistedChunk, None] = {}
         self._bare: set[PersistedChunk] = set()  # not yet coded with this redundancy
+        self._unsent: list[ParityJob] = []
+        self._sharers = Counter[Key]()  # the stripes that have a parity in each bundle
         self._largest = 0  # of its chunks, in bytes
         self._group_at = 0.0
         self._error: dict[str, object] | None = None
@@ -103,7 +104,7 @@ class ChunkParity(BlockSet[ChunkStripe]):
 
     def own_keys(self) -> Iterator[Key]:
         yield from (chunk.key for chunk in self._members)
-        yield from (key for s in self.groups for i, key in s.blocks.items() if i >= len(s.chunks))
+        yield from self._sharers
 
     def keepers(self) -> list[str]:
         return sorted(self._keepers)
@@ -139,13 +140,23 @@ class ChunkParity(BlockSet[ChunkStripe]):
         fewer = settled and -(-sum(len(stripe.chunks) for stripe in short) // k) < len(short)
         for stripe in live:
             assert stripe.code
-            if stripe.code.n - stripe.code.k < parities or (fewer and stripe.code.k < k):
+            # The rest of its bundle has gone, and would be kept for its sake.
+            wasteful = (
+                2 * self._sharers.get(stripe.blocks.get(stripe.code.k, ""), stripe.bundled) < stripe.bundled
+            )
+            if wasteful or stripe.code.n - stripe.code.k < parities or (fewer and stripe.code.k < k):
                 self._retire(stripe)
 
     def _start_jobs(self, workers: WorkerSets, settled: bool) -> None:
         if self._loose and workers.responsive and monotonic() >= self._group_at:
             self._form_stripes(workers)
         super()._start_jobs(workers, settled)
+        while self._unsent:
+            job = self._unsent.pop(0)
+            if job.is_open:  # its last stripe may have found no room
+                job.stripes = {s: moves for s, moves in job.stripes.items() if self.jobs.get(s) is job}
+                if job.stripes:
+                    job.submit()
 
     def _form_stripes(self, workers: WorkerSets) -> None:
         store, ready = self.context.store, {}
@@ -235,31 +246,40 @@ class ChunkParity(BlockSet[ChunkStripe]):
         """Move chunks to their new homes. If a parity is missing, write all that have a home anew."""
         assert stripe.code
         k, n, homes = stripe.code.k, stripe.code.n, homes | new
-        job = WriteJob(self.context, stripe.code, inputs=[chunk.key for chunk in stripe.chunks])
-        sizes = [self.context.store.nbytes(chunk.key) for chunk in stripe.chunks]
-        for i, chunk in enumerate(stripe.chunks):
-            if i in new:
-                chunk.home = new[i]
-                job.need(new[i], BLOCK_COPIES * sizes[i])
-                job.errands.append(job.add("fetch", new[i], fetch, TaskRef(chunk.key)).key)
-        if any(i >= k for i in new):
-            parities = {i: homes[i] for i in range(k, n) if homes.get(i) in workers.responsive}
-            nbytes = parity_bytes(max(sizes), k, n - k)
-            job.builder = self._idlest(parities.values(), nbytes, workers)[0]
-            job.need(job.builder, nbytes)
-            packed = List(*(job.read(chunk.key, workers, pack, CHUNK_COPIES) for chunk in stripe.chunks))
-            blocks = job.add("encode", job.builder, encode_parity, packed, list(parities))
-            job.distribute("parity", blocks, parities, max(sizes))
+        moves = {i: home for i, home in new.items() if i < k}
+        for i, home in moves.items():
+            stripe.chunks[i].home = home
+        recodes, occupied = len(moves) < len(new), {home for i, home in homes.items() if i < k}
+        job = next((job for job in self._unsent if recodes and job.admits(stripe, occupied)), None)
+        if job is None:
+            parities = {i: homes[i] for i in range(k, n) if recodes and homes.get(i) in workers.responsive}
+            self._unsent.append(
+                job := ParityJob(self.context, stripe.code, workers=workers, parities=parities)
+            )
+            if parities:
+                largest = max(self.context.store.nbytes(chunk.key) for chunk in stripe.chunks)
+                job.builder = self._idlest(parities.values(), parity_bytes(largest, k, n - k), workers)[0]
+        job.join(stripe, moves)
         return job
 
     def _on_written(self, group: ChunkStripe, job: WriteJob) -> None:
+        assert isinstance(job, ParityJob)
         if job.results:
+            self._sharers.update(job.results.values())
+            group.place, group.bundled = list(job.stripes).index(group), len(job.stripes)
             # Parities of different jobs may order a chunk's parts differently.
             self._drop(group, [i for i in group.blocks if i >= len(group.chunks) and i not in job.results])
             self._on_coded(group)
-        if job.errands:
+        if job.stripes[group]:
             for chunk in group.chunks:
                 self._chunks.drop_surplus(chunk)
+
+    def _release(self, keys: list[Key]) -> None:
+        self._sharers.subtract(keys)
+        unused = [key for key in keys if self._sharers[key] <= 0]
+        for key in unused:
+            del self._sharers[key]
+        super()._release(unused)
 
     def _on_failed(self, group: ChunkStripe) -> None:
         if group.failures >= tuning.MAX_MISHAPS and group.error:

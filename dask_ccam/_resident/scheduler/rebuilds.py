@@ -16,11 +16,10 @@ from dask_ccam._compat.scheduler import UNFINISHED, failure_of
 from dask_ccam._compat.task_spec import List
 from dask_ccam._resident.memory import BLOCK_COPIES, parity_bytes
 from dask_ccam._resident.packing import split
-from dask_ccam._resident.parity import rebuild_chunk
+from dask_ccam._resident.parity import rebuild_chunk, unbundle
 from dask_ccam._resident.scheduler.chunks import ChunkStripe, PersistedChunk, PersistedChunks
 from dask_ccam._resident.scheduler.jobs import DatasetContext, WriteJob
 from dask_ccam._resident.scheduler.layout import WorkerSets, choose_builder
-from dask_ccam._resident.worker import export
 from dask_ccam._scheduler.part import Part
 
 
@@ -154,9 +153,10 @@ class Rebuilder(Part):
             job.need(job.builder, nbytes)
             if job.builder in self._holders(chunk.key):
                 return None  # every worker is as bad as its holder
+            parity = partial(unbundle, stripe.place)
             blocks = List(
                 *(
-                    job.read(stripe.blocks[i], workers, split if i < k else export, BLOCK_COPIES)
+                    job.read(stripe.blocks[i], workers, split if i < k else parity, BLOCK_COPIES)
                     for i in basis
                 )
             )

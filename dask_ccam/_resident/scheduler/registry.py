@@ -90,6 +90,7 @@ class ResidentRegistry(Extension):
         return dataset.status(self.store.workers()) if (dataset := self.datasets.get(name)) else None
 
     def _progress(self, names: Sequence[str]) -> list[PlacingProgress]:
+        self.wake()  # its source may have arrived, of which nothing else tells
         return [self.datasets[name].original.progress() for name in names if name in self.datasets]
 
     def drop(self, name: str) -> None:

@@ -2,9 +2,14 @@
 
 from __future__ import annotations
 
+import pickle
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
+
+import cloudpickle
+import numpy as np
+from distributed.protocol import to_serialize
 
 from dask_ccam._codes.storage_code import StripeCode
 from dask_ccam._compat.task_spec import Task, TaskRef
@@ -16,6 +21,9 @@ RELAY = "ccam_step_relay"  # to the scheduler, for a worker
 SHARE = "ccam_step_share"  # to a worker
 CANCEL = "ccam_step_cancel"
 
+_LARGE_BUFFER = 2**16
+
+Packed = Sequence[Any]
 BlockRef = TaskRef | Task  # a stored key, or what makes a block of it
 
 
@@ -41,17 +49,26 @@ class Fold(Protocol):
     def __call__(self, total: Any, group: int, block: Any, /) -> Any: ...
 
 
-@dataclass(frozen=True)
-class Share:
-    """One worker's part of a step."""
+def pack(value: object) -> Packed:
+    """Dask takes longer to wrap an object than a small share takes. Large buffers are still not copied."""
+    large = []
 
-    fold: Fold
-    blocks: Sequence[tuple[int, BlockRef]]  # each with its stripe or partition
+    def is_small(buffer: pickle.PickleBuffer) -> bool:
+        if buffer.raw().nbytes < _LARGE_BUFFER:
+            return True
+        large.append(to_serialize(np.frombuffer(buffer.raw(), np.uint8)))
+        return False
+
+    return [cloudpickle.dumps(value, protocol=5, buffer_callback=is_small), *large]
+
+
+def unpack(packed: Packed) -> Any:
+    return pickle.loads(packed[0], buffers=packed[1:])
 
 
 @dataclass(frozen=True)
 class Answer:
-    """To a `Share`."""
+    """To one worker's share of a step."""
 
     value: Any  # None if it was cancelled, or has failed
     blocks: int  # that were done

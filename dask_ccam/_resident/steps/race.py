@@ -3,23 +3,27 @@
 from __future__ import annotations
 
 import asyncio
+import logging
 import math
+import pickle
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
-from distributed.protocol import to_serialize
 
 from dask_ccam import _tuning as tuning
 from dask_ccam._clock import monotonic, new_id
 from dask_ccam._codes.errors import InaccurateDecode
 from dask_ccam._protocol.snapshot import GroupRow, SpanKind
-from dask_ccam._resident.shares import Holding, lateness
+from dask_ccam._resident.shares import Habit, Holding, lateness
 from dask_ccam._resident.steps import messages
 from dask_ccam._resident.steps.kinds import DirectStep, Holdings
 from dask_ccam._resident.steps.links import WorkerLinks
-from dask_ccam._resident.steps.messages import Answer, Route, Share, ShareRow
+from dask_ccam._resident.steps.messages import Answer, Packed, Route, ShareRow, pack, unpack
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass(eq=False)
@@ -41,10 +45,10 @@ class StepRace:
     """It gives up on anything that only a repair can get past. A graph then does the step."""
 
     def __init__(
-        self, links: WorkerLinks, dataset: str, step: DirectStep, route: Route, usual_seconds: float
+        self, links: WorkerLinks, dataset: str, step: DirectStep, route: Route, habit: Habit
     ) -> None:
         self._links, self._dataset, self._step = links, dataset, step
-        self._route, self._usual_seconds = route, usual_seconds
+        self._route, self._habit = route, habit
         self._id, self._started = new_id(), monotonic()
         self._requests: list[_Request] = []
         self._answering = route.ids.keys()  # workers
@@ -58,12 +62,16 @@ class StepRace:
         try:
             return await self._finish() if self._start() else None
         finally:
+            self._habit.seconds = monotonic() - self._started
             self._abandon()
 
     def _start(self) -> bool:
         step, route, held, owed = self._step, self._route, self._held, self._links.owed
-        speeds = {w: speed for w, speed in route.speeds.items() if not any(owed.get(w, {}).values())}
-        first = step.first(held, route, speeds)
+        speeds = self._habit.speeds(self._started, route.speeds)
+        prompt = {w: speed for w, speed in speeds.items() if not any(owed.get(w, {}).values())}
+        first = step.first(held, route, prompt)
+        if first is None and len(prompt) < len(speeds):
+            first = step.first(held, route, speeds)
         shares = step.shares(first or held, route)
         if (needed := step.choose(shares, route)) is None:
             return False
@@ -77,11 +85,20 @@ class StepRace:
             self._requests.append(request)
             self._links.start(self._ask(request))
 
+    @cached_property
+    def _fold(self) -> Packed:
+        return pack(self._step.fold)
+
     async def _ask(self, request: _Request) -> None:
         links, step, worker = self._links, self._step, request.worker
-        share = Share(step.fold, [(h.stripe, self._route.blocks[h]) for h in request.share])
-        reply = await links.ask(worker, messages.SHARE, name=request.name, share=to_serialize(share))
-        answer: Answer | None = reply[0] if reply else None
+        sent, answer = monotonic(), None
+        try:
+            blocks = pickle.dumps([(h.stripe, self._route.blocks[h]) for h in request.share])
+            reply = await links.ask(worker, messages.SHARE, name=request.name, fold=self._fold, blocks=blocks)
+            if reply:
+                answer = Answer(reply["value"] and unpack(reply["value"]), reply["blocks"], reply["seconds"])
+        except Exception:  # the graph will meet the same, and tell the user
+            logger.debug("The share %s has failed", request.name, exc_info=True)
         request.ended, request.value = True, answer and answer.value
         self._news.set()
         links.owed[worker].pop(request.name, None)
@@ -90,6 +107,8 @@ class StepRace:
         if answer:
             kind: SpanKind = "cancelled" if answer.value is None else "plain" if request.needed else "parity"
             like, now = f"{self._dataset} {step.like}", monotonic()
+            if request.needed and now > sent:
+                self._habit.record(now, worker, answer.blocks, now - sent)
             links.diary.shares.append(
                 ShareRow(
                     worker, step.name, kind, like, answer.blocks, bool(step.view), now - answer.seconds, now
@@ -101,12 +120,15 @@ class StepRace:
         while True:
             self._news.clear()
             answers = {each.share: each.value for each in self._requests if each.value is not None}
-            if chosen := self._step.choose(answers, self._route):
+            # While each is still needed, there is nothing to choose.
+            is_due = len(answers) >= self._k or len(self._requests) > self._k
+            if is_due and (chosen := self._step.choose(answers, self._route)):
                 if (result := await self._decode({share: answers[share] for share in chosen})) is not None:
                     return result
                 continue
             pending = [r.share for r in self._requests if not r.ended and r.worker in self._answering]
-            hopeless = self._step.choose([*answers, *pending], self._route) is None
+            intact = len(answers) + len(pending) == len(self._requests) and not self._route.plain
+            hopeless = not intact and self._step.choose([*answers, *pending], self._route) is None
             now, late_at = monotonic(), self._late_at(len(answers))
             if self._spares and (hopeless or now >= late_at):
                 self._call_spares()
@@ -131,7 +153,7 @@ class StepRace:
         if self._half_done is None and arrived and 2 * arrived >= self._k:
             self._half_done = monotonic() - self._started
         if self._spares:
-            return self._started + lateness(self._half_done, self._usual_seconds)
+            return self._started + lateness(self._half_done, self._habit.seconds)
         if self._route.plain and self._half_done is not None:
             return self._started + tuning.STALL + tuning.OVERDUE_FACTOR * self._half_done
         return math.inf
