@@ -13,6 +13,8 @@ import dask_ccam
 from dask_ccam._promotion import policy
 from dask_ccam._promotion.policy import Memory
 from dask_ccam._resident.scheduler.registry import ResidentRegistry
+from virtual import VirtualCluster
+from virtual.processes import compute
 
 RNG = np.random.default_rng(0)
 VALUES = RNG.random((1200, 600))
@@ -156,3 +158,57 @@ def test_memory_rules_leave_a_gap_between_promoting_and_giving_up():
     assert not policy.has_room([Memory(1000, 300, 400)] * 4, 400, 20, 3, 4)
     assert not policy.is_pressed([Memory(1000, 450, 550), Memory(0, 10**9, 10**9)])
     assert policy.is_pressed([Memory(1000, 100, 700)])
+
+
+def persisted(values=VALUES):
+    wait(a := da.from_array(values, (300, 600)).map_blocks(np.copy).persist())
+    return a
+
+
+def panels(cluster):
+    return sum("ccam-product" in line and "-> waiting" in line for line in cluster.trace)
+
+
+@pytest.mark.parametrize(
+    "multiply, shape",
+    [*FORMS.values(), (lambda a, x: a @ x, (600,)), (lambda a, x: x @ a, (1200,)), (lambda a, x: a.dot(x), (600,))],
+)
+def test_a_bare_product_of_a_promoted_matrix_is_a_step(multiply, shape, monkeypatch):
+    monkeypatch.setattr("dask_ccam._products.client.rewrite.MIN_FLOPS", 0)
+    with VirtualCluster(4) as cluster, dask_ccam.enable():
+        a = persisted()
+        for turn in range(8):
+            if turn == 6:
+                before = panels(cluster)
+                cluster.workers[1].process.stop()
+            x = RNG.random(shape)
+            product = multiply(a, da.from_array(x))
+            assert_allclose(product.compute(), multiply(VALUES, x), rtol=1e-12)
+            cluster.sleep(0.3 * (turn < 6))
+        assert 0 < before == panels(cluster)
+        cluster.workers[1].process.resume()
+        assert_allclose((product + 1).compute(), multiply(VALUES, x) + 1, rtol=1e-12)
+        assert dask_ccam.report().to_dict()["redundant_seconds"] > 0
+
+
+def test_keys_that_come_back_with_other_contents_are_not_taken_for_the_promoted_ones():
+    with VirtualCluster(4) as cluster, dask_ccam.enable():
+        x = RNG.random((600, 8))
+        for values in (VALUES, VALUES + 1):
+            a = cluster.run(scattered(cluster.client, cluster.workers, values))
+            for turn in range(6):
+                assert_allclose((a @ x).compute(), values @ x, rtol=1e-12)
+                cluster.sleep(0.3 * (turn < 5))
+            assert promoted(cluster.scheduler)
+            del a
+            cluster.sleep(0.02)
+
+
+@pytest.mark.parametrize("others, expected", [(0.0, True), (1.0, False)])
+def test_a_loop_that_spends_its_time_on_other_work_promotes_nothing(others, expected):
+    with VirtualCluster(4) as cluster, dask_ccam.protect():
+        a = persisted()
+        for _ in range(5):
+            (a @ RNG.random((600, 8))).compute()
+            cluster.client.submit(compute, others, pure=False).result()
+        assert bool(promoted(cluster.scheduler)) == expected

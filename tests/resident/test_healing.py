@@ -127,6 +127,7 @@ async def test_what_the_guard_refuses_comes_from_exact_stand_ins(c, s, *workers,
         a, x = np.eye(30), np.eye(30)[:, 15:16]
     else:
         a *= 10.0 ** rng.uniform(-100, 100, a.shape)
+        x *= 10.0 ** rng.uniform(-100, 100, (30, 1))
     A = await dask_ccam.encode(await scattered(c, a, 30), redundancy=1)
     assert_guarantee(await c.compute(A @ x), a, x)
     first = next(w for w in workers for key in blocks_on(w) if w.data[key].index == 0)

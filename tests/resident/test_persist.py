@@ -2,6 +2,7 @@
 
 import asyncio
 
+import dask
 import dask.array as da
 import dask.dataframe as dd
 import numpy as np
@@ -270,3 +271,28 @@ async def test_blocks_go_at_once_with_their_client(c, s, *workers, keep):
         s.remove_client(other.id)
         await asyncio.sleep(0)  # the plugin hears of it in the next turn of the loop
         assert not any(ws.has_what for ws in s.workers.values())
+
+
+@ccam_cluster(workers=4, config=AT_ONCE)
+async def test_tiny_chunks_share_their_tasks_and_are_rebuilt_one_by_one(c, s, *workers):
+    values = list(rng.random((240, 100)))
+    futures = await c.scatter(values, hash=False)
+    before = s.n_tasks
+    await dask_ccam.persist(futures, redundancy=1)
+    assert s.n_tasks - before < len(values) / 8
+    assert row_of(s)["nbytes"] < 1.7 * 240 * 800
+    for victim, n in zip(workers, (3, 2)):
+        await kill(s, victim)
+        await repaired(s, n=n, spare=1)
+    np.testing.assert_array_equal(await c.gather(futures), values)
+
+
+@ccam_cluster(workers=4, config=PATIENT)
+async def test_a_few_chunks_do_not_keep_the_parity_of_many(c, s, *workers):
+    values = list(rng.random((240, 100)))
+    futures = await dask_ccam.persist(await c.scatter(values, hash=False), redundancy=1)
+    await asyncio.sleep(0.5)
+    del futures[12:]
+    await until(lambda: row_of(s)["nbytes"] < 2 * 12 * 800 and row_of(s)["state"] == "healthy", timeout=20)
+    await kill(s, workers[0])
+    np.testing.assert_array_equal(await c.compute(dask.delayed(list)(futures)), values[:12])

@@ -148,9 +148,10 @@ def test_with_too_many_frozen_a_step_waits(cluster):
 @pytest.mark.parametrize("make", [np.asarray, scipy.sparse.csr_array])
 def test_a_calm_step_does_the_work_of_one_product(cluster, multiplied, make):
     coded = dask_ccam.encode(make(A), redundancy=1)
+    encoding = report(cluster)["redundant_seconds"]
     assert_guarantee(coded.matvec(X), A, X)
     assert len(multiplied) == 4 * (3 if make is np.asarray else 1) and len(set(multiplied)) == 4
-    assert report(cluster)["redundant_seconds"] < 0.01
+    assert report(cluster)["redundant_seconds"] == encoding > 0
     cluster.workers[0].process.stop()
     assert_guarantee(coded.matvec(X), A, X)
     assert graphs(cluster) == 0
@@ -169,6 +170,35 @@ def test_shares_follow_the_speeds_that_steps_have_shown(cluster, multiplied):
     start = cluster.now
     coded.matvec(X)
     assert "0" not in multiplied and cluster.now - start < 0.45
+
+
+@pytest.mark.usefixtures("large")
+def test_one_step_is_enough_to_learn_that_workers_are_uneven(multiplied):
+    with VirtualCluster(8) as cluster:
+        coded = dask_ccam.encode(A, redundancy=2)
+        for worker in cluster.workers[:4]:
+            worker.process.cpu.change(0.5)
+        times = []
+        for _ in range(4):
+            start = cluster.now
+            assert_guarantee(coded.matvec(X), A, X)
+            times.append(cluster.now - start)
+        assert max(times[2:]) < 0.85  # perfect sharing takes 0.8, and even shares 1.2
+
+
+def test_an_answer_that_cannot_be_read_leaves_the_step_to_a_graph(cluster, monkeypatch):
+    coded = dask_ccam.encode(A, redundancy=1)
+    monkeypatch.setattr("dask_ccam._resident.steps.race.unpack", lambda _: 1 / 0)
+    assert_guarantee(coded.matvec(X), A, X)
+    assert graphs(cluster)
+
+
+def test_large_operands_and_results_travel_beside_the_pickle(cluster):
+    a, x = RNG.random((30_000, 3)), RNG.random((3, 2))
+    coded = dask_ccam.encode(a, redundancy=1)
+    assert_guarantee(y := coded.matmat(x), a, x)
+    for _ in range(2):
+        assert_guarantee(coded.rmatmat(y), a.T, y)
 
 
 def test_a_step_takes_the_next_free_thread_and_no_other(cluster, multiplied):

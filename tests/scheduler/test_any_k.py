@@ -260,3 +260,20 @@ async def test_auto_runs_next_to_no_parity_while_threads_have_other_work(c, s, *
     assert_allclose(await c.compute(x.sum()), expected.sum())
     assert totals(s)["parity_blocks"] < 0.05 * side * side / 8
     assert totals(s)["products"][-1]["reason"]
+
+
+@pytest.mark.parametrize("shared", [False, True])
+@ccam_cluster(workers=8)
+async def test_a_parity_makes_cheap_inputs_that_only_the_product_reads(c, s, *workers, shared):
+    s.bandwidth = 1e5
+    rng = da.random.default_rng(0)
+    a, b = rng.random((120, 40), chunks=40), rng.random((40, 80), chunks=40)
+    expected = a.compute(scheduler="sync") @ b.compute(scheduler="sync")
+    with Hold(workers, lambda key, mark: plain_block((0, 0))(key, mark) or role("parity")(key, mark)) as hold:
+        futures = c.compute([dask_ccam.matmul(a, b, redundancy=1), *[a.sum()] * shared])
+        await until(lambda: len(hold.held) == 2)
+        (parity,) = (ts for ts in s.tasks.values() if ts.prefix.name == "ccam-parity")
+        assert len(parity.dependencies) == 3 * shared
+    assert_allclose(await futures[0], expected)
+    with dask.config.set(NO_RESCUE), Hold(workers, plain_block((1, 1))):
+        assert_allclose(await c.compute(dask_ccam.matmul(a, b, redundancy=1)), expected)

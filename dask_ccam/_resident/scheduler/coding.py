@@ -15,6 +15,8 @@ from dask_ccam._resident.scheduler.chunks import ChunkStripe
 from dask_ccam._resident.scheduler.jobs import WriteJob
 from dask_ccam._resident.scheduler.layout import WorkerSets
 
+_MANIFEST_BYTES = 1000  # about what the parity of the least of stripes takes
+
 
 @dataclass(eq=False)
 class ParityJob(WriteJob):
@@ -24,6 +26,7 @@ class ParityJob(WriteJob):
     parities: dict[int, str] = field(default_factory=dict)  # their homes, by their indices
     stripes: dict[ChunkStripe, dict[int, str]] = field(default_factory=dict)  # with their chunks' new homes
     nbytes: int = 0  # of each of its bundles
+    room: float = 0.0  # the most that those may take, unless it has one stripe
     is_open: bool = True  # to more stripes
     _members: int = 0
 
@@ -31,7 +34,7 @@ class ParityJob(WriteJob):
         assert stripe.code
         sizes = [self.context.store.nbytes(chunk.key) for chunk in stripe.chunks]
         self.stripes[stripe] = moves
-        self.nbytes += max(*sizes, tuning.SMALLEST_RECEIPT)
+        self.nbytes += max(*sizes, _MANIFEST_BYTES)
         for i, home in moves.items():
             self.need(home, BLOCK_COPIES * sizes[i])
         if self.parities:
@@ -45,7 +48,7 @@ class ParityJob(WriteJob):
             and stripe.code is not None
             and stripe.code == self.code
             and len(self.parities) == stripe.code.n - stripe.code.k
-            and self.nbytes + nbytes <= tuning.TINY_RESULT
+            and self.nbytes + nbytes <= self.room
             and self.workers.domains(homes).isdisjoint(self.workers.domains(self.parities.values()))
         )
 
@@ -55,7 +58,7 @@ class ParityJob(WriteJob):
     def start(self, **options: object) -> None:
         """One more of its stripes has been taken on. While others may join, the tasks wait for `submit`."""
         self._members += 1
-        if 2 * self.nbytes > tuning.TINY_RESULT:
+        if 2 * self.nbytes > self.room:
             self.submit()
 
     def submit(self) -> None:

@@ -15,7 +15,7 @@ from dask.typing import Key
 from dask_ccam import _tuning as tuning
 from dask_ccam._clock import monotonic
 from dask_ccam._codes.storage_code import StripeCode
-from dask_ccam._resident.memory import parity_bytes, widest_stripe
+from dask_ccam._resident.memory import parity_bytes, step_bytes, widest_stripe
 from dask_ccam._resident.scheduler.blocks import BlockSet
 from dask_ccam._resident.scheduler.chunks import ChunkStripe, PersistedChunk, PersistedChunks
 from dask_ccam._resident.scheduler.coding import ParityJob
@@ -257,6 +257,8 @@ class ChunkParity(BlockSet[ChunkStripe]):
                 job := ParityJob(self.context, stripe.code, workers=workers, parities=parities)
             )
             if parities:
+                budget = step_bytes(self.context.store.memory(workers.present).values())
+                job.room = min(tuning.TINY_RESULT, budget / parity_bytes(1, k, n - k))
                 largest = max(self.context.store.nbytes(chunk.key) for chunk in stripe.chunks)
                 job.builder = self._idlest(parities.values(), parity_bytes(largest, k, n - k), workers)[0]
         job.join(stripe, moves)

@@ -34,13 +34,20 @@ class StepSource:
         elif age > tuning.SLOW_TICK:
             self.routes[step.view] = route, monotonic()
             links.start(self._fetch_route(step.view))
-        result = (
-            await StepRace(links, self.name, step, route, self._habits[step.like]).run() if route else None
-        )
+        result = await self._race(step, route)
+        if result is None and route:
+            tried, route = route, await self._fetch_route(step.view)
+            if route and route.blocks.keys() != tried.blocks.keys():  # a repair has moved them
+                result = await self._race(step, route)
         if result is None:
             self.routes.pop(step.view, None)
             await links.tell()  # of a refusal, so that the graph need not find that out again
         return result
+
+    async def _race(self, step: DirectStep, route: Route | None) -> np.ndarray | None:
+        if route is None:
+            return None
+        return await StepRace(links_of(self.client), self.name, step, route, self._habits[step.like]).run()
 
     async def _fetch_route(self, view: EncodingView | None) -> Route | None:
         route = await links_of(self.client).route(self.name, view)
