@@ -22,7 +22,7 @@ logger = logging.getLogger(__name__)
 PATIENCE_SECONDS = 0.5
 # Loading takes CPU time from the tasks, enough to make a worker look slow. So it waits for a lull, in which
 # the process uses less than this share of a core, unless the work without it grows this many times over.
-_LULL_SECONDS, _LULL_SHARE, _PRESSING = 0.1, 0.05, 10
+_LULL_SECONDS, _LULL_SHARE, _PRESSING = 0.1, 0.05, 16
 
 
 def _compile(func: Callable[..., Any], signature: Any) -> Callable[..., Any]:

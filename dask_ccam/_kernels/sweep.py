@@ -15,7 +15,7 @@ from dask_ccam._kernels.product import panel_product
 BUNDLE = 8  # vectors: one for the magnitudes, then those for the matrix itself
 _STRIP_BYTES = 2**19
 _STRIP_ROWS = 512  # the kernel adds rows one after another, so its rounding grows with their number
-_WORTH_COMPILING = 2**28  # elements over all sweeps, on which it saves what loading it costs
+_WORTH_COMPILING = 2**24  # elements over all sweeps; it saves what loading costs on sixteen times as many
 
 _kernel = BackgroundKernel("sweep_rows")
 
@@ -92,9 +92,11 @@ def _sweep_by_products(
 
     down, across = np.ascontiguousarray(left[:, 0].real), np.ascontiguousarray(right[:, 0].real)
     step = max(1, _STRIP_BYTES // matrix[0].nbytes) if isinstance(matrix, np.ndarray) else height
+    # A worker's malloc would take each strip from the kernel anew.
+    scratch = np.empty((step, width), matrix.real.dtype) if step < height else None
     for start in range(0, height, step):
         rows = slice(start, start + step)
-        magnitudes = abs(matrix[rows] if step < height else matrix)
+        magnitudes = abs(matrix) if scratch is None else np.abs(matrix[rows], out=scratch[: height - start])
         if len(left):
             from_left[:, 0] += _product(down[:, rows], magnitudes)
         if len(right):

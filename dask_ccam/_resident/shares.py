@@ -42,6 +42,10 @@ class Habit:
         rate, (before, then) = max(blocks, 0.5) / seconds, self._rates.get(worker, (0.0, -math.inf))
         self._rates[worker] = math.sqrt(rate * before) if now - then < tuning.EVIDENCE_LIFE else rate, now
 
+    def expected(self, worker: str, blocks: int) -> float:
+        """The seconds for a share, or 0 if they are not known."""
+        return blocks / self._rates[worker][0] if worker in self._rates else 0.0
+
     def speeds(self, now: float, judged: Mapping[str, float]) -> dict[str, float]:
         """Of the workers that the scheduler has `judged`. It takes many steps to see what one shows."""
         self._rates = {w: each for w, each in self._rates.items() if now - each[1] < tuning.EVIDENCE_LIFE}

@@ -171,7 +171,12 @@ def panels(cluster):
 
 @pytest.mark.parametrize(
     "multiply, shape",
-    [*FORMS.values(), (lambda a, x: a @ x, (600,)), (lambda a, x: x @ a, (1200,)), (lambda a, x: a.dot(x), (600,))],
+    [
+        *FORMS.values(),
+        (lambda a, x: a @ x, (600,)),
+        (lambda a, x: x @ a, (1200,)),
+        (lambda a, x: a.dot(x), (600,)),
+    ],
 )
 def test_a_bare_product_of_a_promoted_matrix_is_a_step(multiply, shape, monkeypatch):
     monkeypatch.setattr("dask_ccam._products.client.rewrite.MIN_FLOPS", 0)

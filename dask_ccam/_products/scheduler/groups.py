@@ -76,6 +76,27 @@ class Groups(CodedGroups):
         spreads = mark.terms.redundancy == "auto" and mark.terms.code == "rkrp"
         return HOLD if self.begin(ts, panel) and not spreads else None
 
+    def tick(self) -> None:
+        """A straggler has cost the cluster a thread. A parity's goes to a plain block that has none."""
+        sidelined = self.adapter.sidelined
+        if not sidelined or any(
+            len(ws.processing) < ws.nthreads for ws in self.scheduler.running - sidelined
+        ):
+            return
+        for running in self.races:
+            if isinstance(running.race, CodedRace) and any(map(self._is_displaced, running.members)):
+                inputs = filter(None, map(self.scheduler.tasks.get, running.inputs))
+                if all(map(recomputable, inputs)):  # or a second fault would be waited for
+                    running.give_way(len(sidelined))
+
+    def _is_displaced(self, ts: TaskState) -> bool:
+        record, ws = self.tasks.peek(ts), ts.processing_on
+        if ws is None or record.side or not (record.rescue and record.mark and record.mark.primary):
+            return False
+        running, seconds = self.agents.running(ts), self.costs.seconds(ts)
+        waits = ts.key not in running and len(running) >= ws.nthreads and seconds > tuning.STALL
+        return waits and not self.races.covers(ts, seconds)
+
     def start(self, blocks: list[TaskState]) -> None:
         finals = {ts: mark for ts in blocks if isinstance(mark := self.tasks.record(ts).mark, ProductMark)}
         trees = {mark.block: tree_of(ts, mark) for ts, mark in finals.items()}

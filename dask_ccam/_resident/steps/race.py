@@ -153,7 +153,11 @@ class StepRace:
         if self._half_done is None and arrived and 2 * arrived >= self._k:
             self._half_done = monotonic() - self._started
         if self._spares:
-            return self._started + lateness(self._half_done, self._habit.seconds)
+            out = (each for each in self._requests if not each.ended)
+            usual = max((self._habit.expected(each.worker, len(each.share)) for each in out), default=0.0)
+            # A worker that is always behind is not late, unless the spares would be far quicker.
+            excused = min(tuning.LATE_FACTOR * usual, 3 * (self._half_done or 0.0))
+            return self._started + max(lateness(self._half_done, self._habit.seconds), excused)
         if self._route.plain and self._half_done is not None:
             return self._started + tuning.STALL + tuning.OVERDUE_FACTOR * self._half_done
         return math.inf

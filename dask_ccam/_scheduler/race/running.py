@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import partial
@@ -174,6 +175,16 @@ class RunningRace:
             self._gathered.update(blocks)
             if missing := [ts for ts in blocks if ws not in (ts.who_has or ())]:
                 self.adapter.copy_to(ws, *missing)
+
+    def give_way(self, most: int) -> None:
+        """Free the thread of the youngest unfinished parity, unless so many have been given up already."""
+        started = {
+            block: self.agents.running(ts).get(ts.key, math.inf)
+            for ts, block in self.members.items()
+            if block in self.coded and ts.processing_on and ts.processing_on not in self.adapter.sidelined
+        }
+        if started and len(self._lost) < most:
+            self._block_done(max(started, key=started.__getitem__), ok=False)
 
     def decoding(self, ts: TaskState) -> bool:
         """Whether the block that `ts` works on is being decoded."""
