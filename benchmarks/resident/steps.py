@@ -9,6 +9,7 @@ import statistics
 import time
 from collections.abc import Callable, Iterator
 from functools import partial
+from itertools import chain
 
 import dask.array as da
 import numpy as np
@@ -89,11 +90,26 @@ def _rows(client: Client) -> Iterator[Row]:
     )
 
 
+def _small_chunks(client: Client) -> Row:
+    def timer(persist: Callable[[da.Array], object]) -> Timer:
+        def measure() -> float:
+            before = len(client.cluster.scheduler.tasks)
+            elapsed = seconds(persist, da.random.default_rng().random((2500, 1000), chunks=(1, -1)))
+            while len(client.cluster.scheduler.tasks) > before:
+                time.sleep(0.05)
+            return elapsed
+
+        return measure
+
+    ours, theirs = timer(partial(dask_ccam.persist, redundancy=1)), timer(lambda x: wait(x.persist()))
+    return "`persist`, 2,500 chunks of 8 kB", ours, "plain `persist`", theirs, 1.5
+
+
 def run(pairs: int) -> bool:
     missed = False
     print("| Work | `dask_ccam` | Peer | Ratio |\n|---|---|---|---|")
     with local_cluster(WORKERS) as client, threadpool_limits(1):
-        for work, ours, peer, theirs, limit in _rows(client):
+        for work, ours, peer, theirs, limit in chain(_rows(client), [_small_chunks(client)]):
             ours(), theirs()
             times = np.array([(ours(), theirs()) for _ in range(pairs)])
             ratio, (mine, other) = (

@@ -36,7 +36,7 @@ class SharedPanel:
 
 @dataclass(eq=False)
 class Sharing(Part, Extension):
-    """Matches idle workers with running panels, while some worker is behind."""
+    """Matches idle workers with running panels, while some worker is behind or has just been lost."""
 
     races: Races
     placer: Placer
@@ -44,9 +44,14 @@ class Sharing(Part, Extension):
     def __post_init__(self) -> None:
         self.shared: dict[TaskState, SharedPanel] = {}
         self._idle: set[WorkerState] = set()
+        self._has_lost = False  # a worker, since the cluster last had no panel to do
+
+    def worker_removed(self, address: str) -> None:
+        self._has_lost = True
 
     def tick(self) -> None:
-        panels = [] if self.agents.alike or not self.tasks.heavy else self._panels()
+        self._has_lost &= bool(self.tasks.heavy)
+        panels = self._panels() if self.tasks.heavy and (self._has_lost or not self.agents.alike) else []
         # A worker that has only just fallen idle may yet be given a whole task.
         before, self._idle = self._idle, set(self.placer.idle_workers() if panels else ())
         idle = self._idle & before
@@ -70,9 +75,10 @@ class Sharing(Part, Extension):
     def _panels(self) -> list[tuple[TaskState, WorkerState, list[float]]]:
         """Those that may take help, with the seconds that their workers need for each strip they keep."""
         scheduler, sidelined, found = self.scheduler, self.adapter.sidelined, []
-        for address, agent in self.agents.states.items():
+        upset = self._has_lost or sidelined or any(each.speed < 1 for each in self.profiles.workers.values())
+        for address, agent in self.agents.states.items() if upset else ():
             ws, speed = scheduler.workers[address], self.profiles.workers[address].speed
-            if ws in sidelined or not (speed < 1 or sidelined):
+            if ws in sidelined:
                 continue
             for key, left in agent.statuses.items():
                 if (ts := scheduler.tasks.get(key)) and ts.processing_on is ws and self._may_share(ts):

@@ -231,26 +231,47 @@ class Placer(Part):
                 3, filter(self._is_crowded, crowded), key=lambda ws: self._backlog(ws, now)
             )
             any(self._move_last(victim, thief, now) for victim in victims)
-        slow = [ws for ws in crowded if self.profiles.workers[ws.address].steady_pace < 1]
+        slow = [ws for ws in crowded if self._pace(ws) < 1]
         if slow and not self.scheduler.queued:
             self._shorten_queues(slow, now)
 
     def _shorten_queues(self, slow: list[WorkerState], now: float) -> None:
         """Before a fast worker is idle, for by then a slow one has begun what would end last."""
         others = set(self.adapter.some_workers(tuning.SHORTLIST)) & self.scheduler.running
-        fast = [
-            ws for ws in others if self._keeps_up(ws) and self.profiles.workers[ws.address].steady_pace == 1
-        ]
+        fast = [ws for ws in others if self._keeps_up(ws) and self._pace(ws) == 1]
         for victim, thief in zip(slow, sorted(fast, key=lambda ws: (self._backlog(ws, now), ws.address))):
-            load, running = self.load.get(victim.address, {}), self.agents.states[victim.address].running
-            waiting = (ts for ts in load if ts.key not in running and ts.processing_on is victim)
-            ts = max(waiting, key=lambda ts: ts.priority or (), default=None)
-            if ts and self._is_ordinary(record := self.tasks.active[ts]) and thief in self.usable(ts, record):
-                here, there = self._candidates(ts, record, (victim, thief))
-                here.backlog = max(0.0, here.backlog - load[ts] / victim.nthreads)
-                here.speed = min(here.speed, self.profiles.workers[victim.address].steady_pace)
-                if placement.worth_moving(here, there, load[ts]):
-                    self.adapter.ask_to_move(ts, thief)
+            for ts in heapq.nlargest(1, self._waiting_on(victim), key=lambda ts: ts.priority or ()):
+                record = self.tasks.active[ts]
+                ordinary = self._is_ordinary(record) and self.profiles.workers[victim.address].steady_pace < 1
+                if ordinary or (record.mark and record.mark.primary):
+                    self._move(ts, victim, thief, self._pace(victim), asks=ordinary)
+
+    def _pace(self, ws: WorkerState) -> float:
+        profile = self.profiles.workers[ws.address]
+        return min(profile.speed, profile.steady_pace)
+
+    def _waiting_on(self, ws: WorkerState) -> list[TaskState]:
+        running = self.agents.states[ws.address].running
+        return [
+            ts for ts in self.load.get(ws.address, ()) if ts.key not in running and ts.processing_on is ws
+        ]
+
+    def _move(
+        self, ts: TaskState, victim: WorkerState, thief: WorkerState, pace: float, asks: bool
+    ) -> bool | None:
+        """Whether a waiting task is on its way, or None if that would not pay. One that `asks` is stolen."""
+        record, seconds = self.tasks.active[ts], self.load[victim.address][ts]
+        if thief not in self.usable(ts, record):
+            return None
+        here, there = self._candidates(ts, record, (victim, thief))
+        here.backlog, here.speed = max(0.0, here.backlog - seconds / victim.nthreads), pace
+        if not placement.worth_moving(here, there, seconds):
+            return None
+        if asks or not (record.mark or record.rescue) or not self.hazards.is_harmless(ts):
+            return self.adapter.ask_to_move(ts, thief)
+        record.destination = thief
+        self.adapter.redo([ts])
+        return True
 
     def _is_crowded(self, ws: WorkerState) -> bool:
         waiting = len(ws.processing) + len(self.agents.states[ws.address].clogs) > ws.nthreads
@@ -267,32 +288,20 @@ class Placer(Part):
         return late + len(agent.clogs) >= ws.nthreads
 
     def _move_last(self, victim: WorkerState, thief: WorkerState, now: float) -> bool:
-        load, running = self.load[victim.address], self.agents.states[victim.address].running
+        load, speed = self.load[victim.address], self.profiles.workers[victim.address].speed
         # Dask steals short ordinary tasks well enough, except that it sees neither a jam nor a slow worker.
         # Nor does it make up for a copy, which may leave one worker with more inputs than it has threads.
         jammed = self._jammed(victim, now)
         behind = not self._keeps_up(victim) or now < self._last_copy + tuning.MEMORY
         waiting = [
             ts
-            for ts in load
-            if ts.key not in running
-            and ts.processing_on is victim
-            and (
-                jammed or behind or load[ts] > LONG_TASK or self.tasks.active[ts].mark or self.tasks.side(ts)
-            )
+            for ts in self._waiting_on(victim)
+            if jammed or behind or load[ts] > LONG_TASK or self.tasks.active[ts].mark or self.tasks.side(ts)
         ]
         for ts in heapq.nlargest(3, waiting, key=lambda ts: ts.priority or ()):
-            record = self.tasks.active[ts]
-            ordinary = self._is_ordinary(record) and not jammed
-            if (ordinary and not behind) or thief not in self.usable(ts, record):
-                continue
-            here, there = self._candidates(ts, record, (victim, thief))
-            here.backlog = max(0.0, here.backlog - load[ts] / victim.nthreads)
-            if not placement.worth_moving(here, there, load[ts]):
-                continue
-            if not (record.mark or record.rescue) or ordinary or not self.hazards.is_harmless(ts):
-                return self.adapter.ask_to_move(ts, thief)
-            record.destination = thief
-            self.adapter.redo([ts])
-            return True
+            ordinary = self._is_ordinary(self.tasks.active[ts]) and not jammed
+            if (behind or not ordinary) and (
+                moved := self._move(ts, victim, thief, speed, ordinary)
+            ) is not None:
+                return moved
         return False
