@@ -121,6 +121,15 @@ def test_steps_do_not_wait_for_one_worker(cluster, fault):
     assert cluster.now - start < 0.1 and graphs(cluster) == 0
 
 
+def test_a_worker_is_done_without_though_each_has_a_plain_block(cluster):
+    with dask.config.set({"array.chunk-size": "2KiB"}):
+        coded = dask_ccam.encode(A, redundancy=1)
+    cluster.workers[2].process.stop()
+    start = cluster.now
+    assert_guarantee(coded.matvec(X), A, X)
+    assert cluster.now - start < 0.1
+
+
 def test_a_frozen_worker_keeps_no_data_alive_and_is_not_flooded(cluster):
     coded, frozen = dask_ccam.encode(A, redundancy=1), cluster.workers[0]
     shares, do_share = [], frozen.handlers[messages.SHARE]

@@ -7,7 +7,6 @@ from dataclasses import dataclass, field
 
 from dask.typing import Key
 
-from dask_ccam import _tuning as tuning
 from dask_ccam._compat.task_spec import List, Task, TaskRef
 from dask_ccam._resident.memory import BLOCK_COPIES, CHUNK_COPIES, parity_bytes
 from dask_ccam._resident.parity import encode_bundles, fetch, pack_each

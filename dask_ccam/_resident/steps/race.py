@@ -120,8 +120,8 @@ class StepRace:
         while True:
             self._news.clear()
             answers = {each.share: each.value for each in self._requests if each.value is not None}
-            # While each is still needed, there is nothing to choose.
-            is_due = len(answers) >= self._k or len(self._requests) > self._k
+            # The first shares of a step with spares have no block too many.
+            is_due = len(answers) == len(self._requests) or not self._spares or self._route.plain
             if is_due and (chosen := self._step.choose(answers, self._route)):
                 if (result := await self._decode({share: answers[share] for share in chosen})) is not None:
                     return result
