@@ -13,7 +13,7 @@ fresh_venv() {
     python -m compileall -qq -j0 "$venv/lib" dask_ccam || true
 }
 
-# The dashboard's browser test skips without Chromium.
-if [ -n "${CI:-}" ] && ! command -v chromium >/dev/null && [ "$(id -u)" = 0 ]; then
-    (apt-get update -qq && apt-get install -y -qq chromium) >/dev/null || echo "Chromium could not be installed"
+# The dashboard's browser tests skip without Chromium, and one without nginx.
+if [ -n "${CI:-}" ] && ! (command -v chromium && command -v nginx) >/dev/null && [ "$(id -u)" = 0 ]; then
+    (apt-get update -qq && apt-get install -y -qq chromium nginx-light) >/dev/null || echo "They could not be installed"
 fi

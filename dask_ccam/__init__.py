@@ -1,4 +1,4 @@
-"""Linear algebra on Dask that does not wait for slow, frozen or dying workers."""
+"""Dask jobs that do not wait for hung tasks, paused or frozen workers, or spot machines that die."""
 
 from __future__ import annotations
 
@@ -93,5 +93,7 @@ def __dir__() -> list[str]:
 def dask_setup(scheduler: Scheduler) -> None:
     """The hook that `dask scheduler --preload dask_ccam` calls."""
     from dask_ccam._api.install import preload
+    from dask_ccam._config import warn_of_unknown_keys
 
+    warn_of_unknown_keys()
     preload(scheduler)

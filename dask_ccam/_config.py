@@ -1,6 +1,8 @@
 """The packaged defaults, and Dask's config on top of them."""
 
+import difflib
 import math
+import warnings
 from importlib.resources import files
 from typing import Any
 
@@ -9,6 +11,7 @@ import yaml
 from dask.utils import parse_timedelta
 
 _DEFAULTS = yaml.safe_load(files("dask_ccam").joinpath("ccam.yaml").read_text())
+_reported: set[str] = set()
 
 
 def register_defaults() -> None:
@@ -22,6 +25,21 @@ def register_defaults() -> None:
 def setting(name: str) -> Any:
     """The value of `ccam.<name>`, also after Dask's config has been reset to a time before our import."""
     return dask.config.get(f"ccam.{name}", _DEFAULTS["ccam"][name])
+
+
+def warn_of_unknown_keys() -> None:
+    """Once for each. With one underscore in its place, a variable of the environment lands outside `ccam`."""
+    config, known = dask.config.config, _DEFAULTS["ccam"]
+    given = {
+        f"ccam.{key}": str(key) for key in config.get("ccam") or () if str(key).replace("_", "-") not in known
+    }
+    given |= {key: key[5:] for key in map(str, config) if key.startswith(("ccam_", "ccam-"))}
+    for spelling in given.keys() - _reported:
+        _reported.add(spelling)
+        (nearest,) = difflib.get_close_matches(given[spelling].lower(), known, n=1, cutoff=0)
+        variable = f"DASK_CCAM__{nearest.upper().replace('-', '_')}"
+        message = f"{spelling} is no setting, and has no effect. Did you mean ccam.{nearest} ({variable})?"
+        warnings.warn(message, stacklevel=2)
 
 
 def read_flag(key: str) -> bool:

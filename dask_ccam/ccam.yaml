@@ -1,5 +1,6 @@
 ccam:
   enabled: true     # false turns off the rewrite, coding and rescue
+  rewrite: true     # false leaves products as Dask builds them, so that results are its own bit for bit
   code: rkrp
   redundancy: auto  # or the number of losses always survived
   rescue: true      # run a second copy of work that a straggler holds up

@@ -45,5 +45,6 @@ def complaints(log, stderr):
 
 
 def ends_a_worker(source):
-    """Dask is right to warn of that. Under `protect()` a frozen worker may be fenced."""
-    return "testing.kill" in source or ("testing.freeze" in source and "protect(" in source)
+    """Dask is right to warn of that. Under `protect()` a frozen worker that writes may be fenced."""
+    writes = re.search(r"\.to_(zarr|parquet|npy_stack)", source)
+    return "testing.kill" in source or bool(writes and "testing.freeze" in source and "protect(" in source)

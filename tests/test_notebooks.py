@@ -15,6 +15,14 @@ def outputs(notebook):
     return [output for cell in notebook.cells for output in cell.get("outputs", [])]
 
 
+@pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.name)
+def test_notebook_is_stored_with_a_plot_and_no_complaint(path):
+    notebook = nbformat.read(path, as_version=4)
+    assert any("image/png" in output.get("data", {}) for output in outputs(notebook))
+    assert not [each for each in outputs(notebook) if "ename" in each or each.get("name") == "stderr"]
+    assert "plain dask" in "".join(cell.source for cell in notebook.cells).lower()
+
+
 @pytest.mark.parametrize(
     "path",
     [pytest.param(path, marks=[] if path.stem == "quick-start" else pytest.mark.slow) for path in NOTEBOOKS],
@@ -23,7 +31,9 @@ def outputs(notebook):
 def test_notebook_runs_quietly_and_plots(path, tmp_path, monkeypatch):
     monkeypatch.delenv("MPLBACKEND", raising=False)
     notebook = nbformat.read(path, as_version=4)
-    assert not outputs(notebook), "notebooks are stored without outputs"
+    for cell in notebook.cells:
+        if cell.cell_type == "code":
+            cell.outputs = []
 
     log, until_a_fault = tmp_path / "warnings.log", []
     ends_a_worker = quiet.ends_a_worker("".join(c.source for c in notebook.cells if c.cell_type == "code"))

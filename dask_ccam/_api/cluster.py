@@ -6,29 +6,12 @@ from collections.abc import Awaitable
 from typing import cast
 
 from dask.array.core import Array
-from distributed import Client, futures_of, get_client
+from distributed import Client, futures_of
 
 from dask_ccam._api.install import install
 from dask_ccam._protocol.marks import Redundancy
 from dask_ccam._resident.memory import WorkerMemory
 from dask_ccam._resident.scheme import auto_redundancy
-
-
-def require_client(client: Client | None, caller: str) -> Client:
-    """The client that was passed, or else the current one. It is open."""
-    if client is None:
-        try:
-            client = get_client()
-        except ValueError:
-            raise ValueError(
-                f"{caller} uses the workers of a cluster, so it needs an open distributed.Client"
-            ) from None
-    if not isinstance(client, Client):
-        hint = " Connect to an address with Client(address)." * isinstance(client, str)
-        raise TypeError(f"{caller}: client must be a distributed.Client, not {type(client).__name__}.{hint}")
-    if client.status in ("closing", "closed"):
-        raise ValueError(f"{caller} needs an open distributed.Client, and this one is closed")
-    return client
 
 
 async def prepare_cluster(client: Client, redundancy: Redundancy, most: int) -> tuple[list[str], int]:

@@ -8,12 +8,12 @@ import dask.config
 from dask.utils import parse_bytes
 from distributed import Client
 
+from dask_ccam._api.clients import require_client
 from dask_ccam._api.cluster import (
     count_workers,
     fetch_memory,
     persist_plainly,
     prepare_cluster,
-    require_client,
 )
 from dask_ccam._api.matmul import matmul
 from dask_ccam._api.options import read_code, read_flag, read_patience, read_redundancy

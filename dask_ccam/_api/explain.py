@@ -47,9 +47,10 @@ class Explanation:
             return "No products"
         kinds = Counter(product.kind for product in self.products)
         counts = ", ".join(f"{count} {kind}{'s' * (count != 1)}" for kind, count in kinds.items())
-        coded = sum(product.coded for product in self.products)
+        on_demand = sum(product.coded and product.redundancy == "auto" for product in self.products)
+        coded = sum(product.coded for product in self.products) - on_demand
         rescued = sum(product.rescue for product in self.products)
-        return f"{counts}, {coded} coded, {rescued} rescued"
+        return f"{counts}, {coded} coded, {f'{on_demand} on demand, ' * bool(on_demand)}{rescued} rescued"
 
 
 def explain(x: Any) -> Explanation:

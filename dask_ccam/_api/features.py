@@ -1,6 +1,7 @@
 """The features that join the core on the scheduler."""
 
 from dask_ccam._api import worker_versions
+from dask_ccam._jobs import scheduler as jobs
 from dask_ccam._polynomial import scheduler as polynomial
 from dask_ccam._products.scheduler import extension as products
 from dask_ccam._promotion import scheduler as promotion
@@ -15,5 +16,6 @@ FEATURES = (
     rechunk.extension,
     promotion.extension,
     protect.extension,
+    jobs.extension,
     worker_versions.extension,
 )

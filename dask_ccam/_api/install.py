@@ -13,10 +13,12 @@ from typing import Any
 
 from distributed import Client, Scheduler, get_client
 
+from dask_ccam._api.clients import require_client
 from dask_ccam._clock import monotonic
 from dask_ccam._compat.annotations import kept_annotation
-from dask_ccam._compat.client import labelled_graphs, watched_gathers
+from dask_ccam._compat.client import labelled_graphs, watched_gathers, watched_schedulers
 from dask_ccam._compat.scheduler import SchedulerAdapter, receiving_scheduler
+from dask_ccam._config import warn_of_unknown_keys
 from dask_ccam._protect import client as protection
 from dask_ccam._protocol.messages import NAME, STUCK, TAKE_DIGESTS
 from dask_ccam._versions import VERSION, mismatch
@@ -118,25 +120,28 @@ async def _uninstall(client: Client) -> None:
     await client.run_on_scheduler(_stop)
     if not (protection.is_on() or _pending or any(other.status == "running" for other in _tried)):
         labelled_graphs.release()
+        watched_schedulers.release()
         kept_annotation.release()
 
 
-def _client(client: Client | None) -> Client:
+def _client(client: Client | None, caller: str) -> Client:
     try:
-        return client or get_client()
+        client = get_client() if client is None else client
     except ValueError:
-        raise RuntimeError("dask_ccam needs a distributed.Client for this, and none is open") from None
+        raise RuntimeError(f"{caller} needs a distributed.Client, and none is open") from None
+    return require_client(client, caller)
 
 
 def install(client: Client | None = None) -> Any:
     """Install the plugin on the scheduler, as the first product would. Await it on an async client."""
-    client = _client(client)
+    warn_of_unknown_keys()
+    client = _client(client, "install")
     return client.sync(_install, client)
 
 
 def uninstall(client: Client | None = None) -> Any:
     """Remove the plugin and its patches. Running jobs finish as plain Dask; resident arrays are dropped."""
-    client = _client(client)
+    client = _client(client, "uninstall")
     return client.sync(_uninstall, client)
 
 

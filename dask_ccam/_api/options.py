@@ -13,7 +13,7 @@ from dask.utils import parse_bytes, parse_timedelta
 
 from dask_ccam._api.arrival import Arrival
 from dask_ccam._codes import CODE_NAMES
-from dask_ccam._config import read_flag, setting
+from dask_ccam._config import read_flag, setting, warn_of_unknown_keys
 from dask_ccam._products.client.plan import Settings
 from dask_ccam._protocol.marks import Redundancy
 
@@ -45,6 +45,7 @@ def read_code(code: str | None = None) -> str:
 
 
 def read_redundancy(redundancy: Redundancy | None = None) -> Redundancy:
+    warn_of_unknown_keys()
     name, value = _argument_or_config("redundancy", redundancy)
     if isinstance(value, str) and _plain(value) == "auto":
         return "auto"
@@ -84,6 +85,7 @@ def read_settings(
         redundancy=read_redundancy(redundancy),
         rescue=read_flag("rescue") and enabled,
         enabled=enabled,
+        rewrites=read_flag("rewrite"),
         panel_bytes=_read_bytes("panel-size"),
         task_bytes=None if setting("task-memory") is None else _read_bytes("task-memory"),
         lost=lost_blocks() if enabled and lose else (),

@@ -6,7 +6,8 @@ from typing import Any
 
 from distributed import Client
 
-from dask_ccam._api.cluster import fetch_memory, prepare_cluster, require_client
+from dask_ccam._api.clients import require_client
+from dask_ccam._api.cluster import fetch_memory, prepare_cluster
 from dask_ccam._api.options import read_flag, read_patience, read_redundancy
 from dask_ccam._protocol.marks import Redundancy
 from dask_ccam._resident.client.persisting import add_parity, futures_in, require_finished, start

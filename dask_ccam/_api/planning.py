@@ -18,6 +18,8 @@ if TYPE_CHECKING:
 _ALWAYS_FITS = 128 * 2**20
 _PASSED_OVER = ("dask", "dask_ccam", "contextlib")
 
+_warned: set[str] = set()
+
 
 def check_promises(plan: Plan) -> None:
     """Warn of an explicit redundancy that is not honoured; raise if more than that is to be lost."""
@@ -83,3 +85,9 @@ def warn(message: str) -> None:
     while frame.f_back and str(frame.f_globals.get("__name__")).partition(".")[0] in _PASSED_OVER:
         frame, level = frame.f_back, level + 1
     warnings.warn(message, UserWarning, stacklevel=level)
+
+
+def warn_once(message: str) -> None:
+    if message not in _warned:
+        _warned.add(message)
+        warn(message)

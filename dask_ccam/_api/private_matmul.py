@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from distributed import Client
 
-from dask_ccam._api.cluster import require_client
+from dask_ccam._api.clients import require_client
 from dask_ccam._api.options import lost_blocks, read_redundancy
 from dask_ccam._codes.fixed_point import FixedPoint
 from dask_ccam._private.client import Exchange

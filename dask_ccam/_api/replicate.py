@@ -10,12 +10,12 @@ from dask.array.core import Array
 from dask.core import flatten
 from distributed import Client
 
+from dask_ccam._api.clients import require_client
 from dask_ccam._api.cluster import (
     count_workers,
     fetch_memory,
     persist_plainly,
     prepare_cluster,
-    require_client,
 )
 from dask_ccam._api.options import read_flag, read_redundancy
 from dask_ccam._protocol.marks import Redundancy

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
+from dask_ccam._protocol import blocks
 from dask_ccam._protocol.snapshot import Snapshot, empty, to_json_types
 from dask_ccam._views import as_html, as_text
 from dask_ccam._views.headline import Headline, headline, totals
@@ -41,6 +42,27 @@ class Report:
         return headline(self._snapshot) if self._installed else _NOT_INSTALLED
 
 
+class Job:
+    """The work of one `with protect():` block."""
+
+    def __init__(self, block: str, client: Client | None) -> None:
+        self._block, self._client = block, client
+
+    def end(self, client: Client | None) -> None:
+        blocks.leave(self._block)
+        self._client = self._client or client
+
+    def report(self, client: Client | None = None) -> Any:
+        """Like :func:`report`, for this block's work alone. By default it asks the client of the block."""
+        from dask_ccam._api.clients import require_client
+
+        client = require_client(client or self._client, "job.report()")
+        return client.sync(_fetch, client, self._block)
+
+    def __repr__(self) -> str:
+        return "<dask_ccam job; report() tells what was done for it>"
+
+
 def report(client: Client | None = None) -> Any:
     """Report which workers straggle, what has been done about them, and what is being waited for.
 
@@ -57,13 +79,13 @@ def report(client: Client | None = None) -> Any:
     Report
         Has a text and an HTML form, and ``to_dict()``. Await it on an asynchronous client.
     """
-    from dask_ccam._api.cluster import require_client
+    from dask_ccam._api.clients import require_client
 
     client = require_client(client, "dask_ccam.report()")
     return client.sync(_fetch, client)
 
 
-async def _fetch(client: Client) -> Report:
+async def _fetch(client: Client, block: str = "") -> Report:
     from dask_ccam._api.install import scheduler_mismatch
     from dask_ccam._resident.steps.links import tell_of_steps
 
@@ -77,7 +99,7 @@ async def _fetch(client: Client) -> Report:
     except ValueError:  # `blocked-handlers` forbids running functions
         installed = True
     await tell_of_steps(client)
-    snapshot = await client.scheduler.ccam_report() if installed else None
+    snapshot = await client.scheduler.ccam_report(block=block) if installed else None
     return Report(snapshot or empty(), installed=snapshot is not None)
 
 

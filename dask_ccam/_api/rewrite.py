@@ -14,7 +14,7 @@ from dask.array.core import Array
 
 from dask_ccam._api.containers import arrays_in, map_arrays
 from dask_ccam._api.options import LossError, read_flag, read_patience, read_settings
-from dask_ccam._api.planning import check_promises, install_if_on_cluster, warn
+from dask_ccam._api.planning import check_promises, install_if_on_cluster, warn_once
 from dask_ccam._api.scopes import Scope, Scopes
 from dask_ccam._compat.annotations import kept_annotation
 from dask_ccam._compat.arrays import meta_of
@@ -38,7 +38,6 @@ T = TypeVar("T")
 EXPRESSION_ARRAYS = "it is an expression array, whose graph cannot be rewritten"
 
 _enabled = False
-_warned: set[str] = set()
 
 
 class RewriteRefused(ValueError):
@@ -124,14 +123,21 @@ class enable:
         _layout_is_known()
 
     def _warn_of_expression_arrays(self) -> None:
-        _warn_once("dask_ccam.enable() has no effect on expression arrays (array.query-planning)")
+        warn_once("dask_ccam.enable() has no effect on expression arrays (array.query-planning)")
 
-    def __enter__(self) -> None:
-        prepared, block = _scopes.is_in_force(self._call), _scopes.enter(self._call)
-        self._blocks.append(block if prepared else self._started(block))
+    def __enter__(self) -> Any:
+        self._enter()
 
     def __exit__(self, *exc_info: object) -> None:
-        _scopes.leave(self._blocks)
+        self._leave()
+
+    def _enter(self) -> Scope:
+        prepared, block = _scopes.is_in_force(self._call), _scopes.enter(self._call)
+        self._blocks.append(block if prepared else self._started(block))
+        return block
+
+    def _leave(self) -> Scope:
+        return _scopes.leave(self._blocks)
 
     def __repr__(self) -> str:
         return "<dask_ccam: products are rewritten until disable()>"
@@ -238,13 +244,7 @@ def _or_plain_dask() -> Iterator[None]:
 def _give_up(error: Exception) -> None:
     reason = f"{type(error).__name__}: {error}"
     _refuse_if_strict("A product", reason)
-    _warn_once(f"dask_ccam leaves products to plain Dask {dask.__version__}, as its rewrite failed: {reason}")
-
-
-def _warn_once(message: str) -> None:
-    if message not in _warned:
-        _warned.add(message)
-        warn(message)
+    warn_once(f"dask_ccam leaves products to plain Dask {dask.__version__}, as its rewrite failed: {reason}")
 
 
 def _may_rewrite() -> bool:

@@ -51,12 +51,13 @@ class Scopes:
             self.end(call)
             return block
 
-    def leave(self, blocks: list[Scope]) -> None:
+    def leave(self, blocks: list[Scope]) -> Scope:
         """End one of an object's blocks, and take it off that list: the caller's innermost, if it has one."""
         with self._lock:
             block = ([each for each in self._own_blocks() if each in blocks] or blocks)[-1]
             blocks.remove(block)
             self.end(block)
+            return block
 
     def end(self, scope: Scope) -> None:
         with self._lock:

@@ -8,9 +8,11 @@ from collections.abc import Awaitable, Callable, Collection, Mapping
 from typing import Any
 from weakref import WeakKeyDictionary
 
+import dask.base
 import distributed.client
 from dask.typing import Key
 from distributed import Client
+from distributed.utils import thread_state
 
 from dask_ccam import _tuning as tuning
 from dask_ccam._compat.patches import Patches, ProcessPatches
@@ -98,3 +100,22 @@ def watched_gathers(patches: Patches, question: str) -> None:
             fetch.cancel()
 
     patches.set(distributed.client, "gather_from_workers", watched)
+
+
+@ProcessPatches
+def watched_schedulers(patches: Patches, chosen: Callable[[Any], None]) -> None:
+    """Tell `chosen` of the `get` that each computation is about to use, if that is no `Client`'s.
+
+    Libraries ask for the synchronous scheduler to look at small things, so that request is passed over.
+    """
+    get_scheduler = dask.base.get_scheduler
+
+    @functools.wraps(get_scheduler)
+    def watched(get: Any = None, scheduler: Any = None, *args: Any, **kwargs: Any) -> Any:
+        found = get_scheduler(get, scheduler, *args, **kwargs)
+        is_aside = scheduler in ("sync", "synchronous", "single-threaded") or hasattr(thread_state, "key")
+        if not (found is None or is_aside or isinstance(getattr(found, "__self__", None), Client)):
+            chosen(found)
+        return found
+
+    patches.set(dask.base, "get_scheduler", watched)

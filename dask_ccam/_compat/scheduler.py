@@ -318,6 +318,10 @@ class SchedulerAdapter:
         logger.warning(message)
         self.scheduler.log_event("warn", {"message": dumps(message)})
 
+    def warn_client(self, client: str, message: str) -> None:
+        event = time(), {"message": dumps(message)}
+        self.scheduler.client_send(client, {"op": "event", "topic": "warn", "event": event})
+
     async def fetch(self, who_has: Mapping[Key, list[str]], serializers: list[str] | None) -> dict[Key, Any]:
         """Those of the results that their holders deliver."""
         return (await gather_from_workers(who_has, rpc=self.scheduler.rpc, serializers=serializers))[0]

@@ -22,6 +22,7 @@ class ProductTerms(Terms):
     promotes: bool = False  # an operand that is persisted, and used again and again, may be encoded
     shares: bool = False  # other workers may do some rows of a panel, which changes their last digits
     patience: float = 0.0  # seconds that a promoted operand waits for a worker that is gone or silent
+    title: str = ""  # for the report
 
 
 @dataclass(frozen=True)

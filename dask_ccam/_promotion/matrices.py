@@ -25,6 +25,7 @@ from dask_ccam._resident.scheduler.encoding import Encoding
 from dask_ccam._resident.scheduler.registry import ResidentRegistry
 from dask_ccam._resident.scheme import MatrixScheme, auto_redundancy
 from dask_ccam._resident.spec import PROMOTED, CodedSpec, count_domains
+from dask_ccam._scheduler.accounts import JobAccount
 from dask_ccam._scheduler.extension import Extension
 from dask_ccam._scheduler.part import Part
 from dask_ccam._scheduler.tasks import Note, TaskRecord
@@ -76,7 +77,7 @@ class Promotions(Part, Extension):
         if THIN in record.notes:
             self._thin_seconds += seconds + tuning.LATENCY
 
-    def used(self, matrix: ChunkedMatrix, terms: ProductTerms) -> None:
+    def used(self, matrix: ChunkedMatrix, terms: ProductTerms, job: JobAccount) -> None:
         chunks = [self.scheduler.tasks.get(key) for key in matrix.all_keys()]
         # Dask does not know the type of what was scattered.
         dense = all(ts and ts.who_has and (ts.type or "numpy.ndarray") == "numpy.ndarray" for ts in chunks)
@@ -92,7 +93,7 @@ class Promotions(Part, Extension):
             and monotonic() >= self._paused_until
             and (spec := self._plan(matrix, terms.code))
         ):
-            self._promote(matrix, spec, len(uses), terms.patience)
+            self._promote(matrix, spec, len(uses), terms.patience, job)
 
     def _memory(self) -> list[policy.Memory]:
         workers = self.scheduler.workers.values()
@@ -114,16 +115,18 @@ class Promotions(Part, Extension):
             return None
         return CodedSpec(code, redundancy, scheme.n, view, matrix.grid())
 
-    def _promote(self, matrix: ChunkedMatrix, spec: CodedSpec, uses: int, patience: float) -> None:
+    def _promote(
+        self, matrix: ChunkedMatrix, spec: CodedSpec, uses: int, patience: float, job: JobAccount
+    ) -> None:
         first = matrix.keys[0][0]
         source = first[0] if isinstance(first, tuple) else first
         name = f"{PROMOTED}-{self.side.new_name()[:8]}-{source}"
-        dataset = self.residents.create(name, spec, client="", patience=patience)
+        dataset = self.residents.create(name, spec, client="", patience=patience, job=job)
         assert isinstance(dataset.original, Encoding)
         size = format_bytes(math.prod(matrix.shape) * matrix.dtype.itemsize)
         reason = f"its {size} were multiplied {uses} times, and the workers have room for coded blocks"
         self.by_matrix[matrix] = Promotion(name, dataset.original, reason)
-        self.history.note("", f"{source} is promoted: {reason}")
+        self.history.note("", f"{source} is promoted: {reason}", job)
 
     def last_client_leaves(self, tasks: Sequence[TaskState], client: str) -> None:
         """At once: the keys may come back with other contents, or the cluster may be closing."""

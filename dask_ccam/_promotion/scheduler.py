@@ -136,7 +136,8 @@ class PromotionExtension(Deliveries[WorkerSets, BlockRun]):
             if (promotion := self.promotions.by_matrix.get(matrix)) is None:
                 for ts, _ in (task for block in blocks for task in block.tree):
                     self.tasks.record(ts).notes[THIN] = True
-                self.defer(partial(self.promotions.used, matrix, finals[0][1].terms))
+                first, mark = finals[0]
+                self.defer(partial(self.promotions.used, matrix, mark.terms, self.job_of(first)))
             elif promotion.is_ready:
                 for run in _runs(blocks):
                     self._take_over(promotion, run)

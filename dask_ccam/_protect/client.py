@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dask_ccam._config import read_flag, read_seconds
 from dask_ccam._protect import label
+from dask_ccam._protocol import blocks
 
 _on = False
 
@@ -19,5 +20,5 @@ def is_on() -> bool:
 
 def graph_label() -> str | None:
     if _on and read_flag("enabled") and read_flag("rescue"):
-        return label.make(read_seconds("fence-after"))
+        return label.make(read_seconds("fence-after"), blocks.current())
     return None

@@ -55,6 +55,7 @@ class ProtectExtension(Part, Extension):
     def receive(self, submission: Submission, label: str) -> None:
         if labels.is_ours(label):
             submission.whole, submission.fence_after = True, labels.fence_after(label)
+            submission.blocks = labels.blocks(label)
         elif _protects_all():
             submission.whole, submission.fence_after = True, read_seconds("fence-after")
         else:

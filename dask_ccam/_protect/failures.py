@@ -99,7 +99,7 @@ class Failures(Part, Extension):
         if hazard and hazard.kind == "write":
             if self.errands.prove(ts):
                 self.adapter.redo([ts])
-                self.copies.count(failure.worker, f"{ts.key} failed, and starts over elsewhere")
+                self.copies.count(ts, failure.worker, f"{ts.key} failed, and starts over elsewhere")
             self._make_room(self.errands.trial_of(ts))
             return True
         if not (hazard or ts in self.copies.running) and failure.copies < tuning.MAX_MISHAPS:

@@ -28,6 +28,8 @@ from dask_ccam._scheduler.rescue.copies import Copies
 from dask_ccam._scheduler.rescue.waits import Waits
 from dask_ccam._scheduler.tasks import Submission
 
+_UNDER_WAY = "its worker is ended after", "its worker is being ended", "its host is out of reach"
+
 
 def _allowed() -> bool:
     """By the scheduler's own setting."""
@@ -75,7 +77,7 @@ class Fences(Part, Extension):
     def _explain(self, writes: list[TaskState], obstacle: str) -> None:
         for ts in writes:
             if wait := self.waits.current.get(ts):
-                wait.obstacle = obstacle
+                wait.obstacle, wait.is_ending = obstacle, obstacle.startswith(_UNDER_WAY)
 
     def _hung_writes(self) -> list[TaskState]:
         """The oldest first. Those that wait for its lock look hung too, until a while after each end."""
@@ -202,6 +204,7 @@ class Fences(Part, Extension):
 
     async def _end(self, state: NannyState, signature: str, how: str) -> None:
         ws, since = state.worker, tuple(state.stirred or ()) if how == "is still" else None
+        jobs = list(map(self.job_of, ws.processing))
         with innocent([ts for ts in ws.processing if not self.tasks.side(ts)]):
             if how == "is cut off":  # its nanny has suspended it, and is told to end it when it next asks
                 message = "its lease has run out, so its writes start over elsewhere"
@@ -211,7 +214,7 @@ class Fences(Part, Extension):
                 )
             else:
                 return
-            self.history.totals["fenced_workers"] += 1
-            self.history.note(ws.address, message)
+            self.history.count_for(jobs, "fenced_workers")
+            self.history.note(ws.address, message, lasting=True)
             self.deaths.free_locks(signature)
             await self.adapter.remove_worker(ws)

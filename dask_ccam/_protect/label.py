@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from dask_ccam._clock import time
+from dask_ccam._protocol.blocks import Blocks
 
 PREFIX = "ccam-protect"
 
 
-def make(fence_after: float | None) -> str:
-    return f"{PREFIX} {fence_after} {time()}"
+def make(fence_after: float | None, blocks: Blocks) -> str:
+    return " ".join((PREFIX, str(fence_after), str(time()), *blocks))
 
 
 def is_ours(label: str) -> bool:
@@ -18,3 +19,7 @@ def is_ours(label: str) -> bool:
 def fence_after(label: str) -> float | None:
     seconds = label.split()[1]
     return None if seconds == "None" else float(seconds)
+
+
+def blocks(label: str) -> Blocks:
+    return tuple(label.split()[3:])

@@ -95,7 +95,7 @@ class Receipts(Part, Extension):
         self.side.release(filter(None, [restoration.source]))
         if ts.state == "memory":
             self.tasks.record(ts).receipt = restoration.receipt
-            self.history.totals["restored_results"] += 1
+            self.job_of(ts).count("restored_results")
         self._keys.resume_lineage(ts, restoration.lineage)
 
     def stand_down(self) -> None:

@@ -9,7 +9,24 @@ from typing import Any, Literal, NotRequired, TypedDict, cast, get_type_hints
 from dask_ccam._clock import time
 
 WorkerState = Literal["healthy", "slow", "failing", "paused", "unresponsive"]
+Outcome = Literal["running", "finished", "failed", "cancelled"]
 SpanKind = Literal["plain", "parity", "decode", "cancelled", "rescued", "other"]
+
+
+FEATURES_ROWS = ("products", "residents")
+
+
+class JobRow(TypedDict):
+    """The work of one name that a client has submitted. The rows about it have its id as their `job`."""
+
+    id: int
+    name: str
+    state: Outcome
+    done: int  # of its tasks
+    total: int
+    started: float
+    finished: float | None
+    totals: dict[str, float]  # its part of those of the snapshot, where that is not 0
 
 
 class Latency(TypedDict):
@@ -43,6 +60,7 @@ class Span(TypedDict):
     start: float
     stop: float
     running: bool
+    job: int  # or 0
 
 
 class GroupRow(TypedDict):
@@ -56,6 +74,7 @@ class GroupRow(TypedDict):
     started: float
     reached_k: float | None
     running: bool
+    job: int
 
 
 class ProductRow(TypedDict):
@@ -68,8 +87,10 @@ class ProductRow(TypedDict):
     reason: str
     done: int  # of its tasks, in its latest run
     total: int
+    state: Outcome
     started: float
     finished: float | None
+    job: int
 
 
 class ResidentRow(TypedDict):
@@ -81,6 +102,9 @@ class ResidentRow(TypedDict):
     k: int
     n: int
     nbytes: int  # held by the cluster
+    data_bytes: int  # of those, the data itself, once
+    copied_bytes: int  # and the copies that Dask has made for readers; the rest is redundancy
+    job: int
     spare: int  # workers that it can lose right now
     state: str  # "encoding", "healthy", "repairing", "degraded", "recomputing" or "lost"
     spare_hosts: NotRequired[int]  # whole hosts that it can lose right now
@@ -95,6 +119,7 @@ class WaitRow(TypedDict):
     since: float
     reason: str
     remedy: str  # what the user could change, or ""
+    job: int
     stack: NotRequired[list[str]]  # where it is, the innermost call last, if its worker can say
 
 
@@ -104,6 +129,8 @@ class Event(TypedDict):
     time: float
     worker: str  # address
     message: str
+    job: int
+    lasting: bool  # it stays in view: a worker has left, or an effect is repeated
 
 
 class Snapshot(TypedDict):
@@ -123,11 +150,14 @@ class Snapshot(TypedDict):
     moved_shuffle_shares: int
     parity_blocks: int  # finished
     useful_seconds: float  # of thread time
-    redundant_seconds: float  # on parities, decoding, second copies and cancelled tasks
+    redundant_seconds: float  # on parities, encoding, decoding, second copies and cancelled tasks
+    redundant_bytes: int  # the most memory that their results, and backups, have taken at once
+    avoided_seconds: float  # an estimate of how long plain Dask would have waited
     workers: dict[str, WorkerRow]  # by address
     departed: dict[str, str]  # the names of workers that have lately left, by address
     waiting: list[WaitRow]
-    products: list[ProductRow]  # these lists are bounded, oldest first
+    jobs: list[JobRow]  # these lists are bounded, oldest first
+    products: list[ProductRow]
     groups: list[GroupRow]
     residents: list[ResidentRow]
     timeline: list[Span]

@@ -40,9 +40,9 @@ class Summary:
     def rows(self) -> Iterator[tuple[str, str]]:
         """A cost that is 0 has no row."""
         yield "result", f"{tuple(self.shape)} {self.dtype}".strip()
-        yield "coded", f"{'yes' if self.coded else 'no'}: {self.reason}"
-        yield "rescued", "yes" if self.rescue else "no"
         auto = self.redundancy == "auto"
+        yield "coded", f"{('on demand' if auto else 'yes') if self.coded else 'no'}: {self.reason}"
+        yield "rescued", "yes" if self.rescue else "no"
         when = ", if every group gets a parity" * auto
         if self.code is not None:
             groups = "" if self.groups is None else f", {self.groups} group{'s' * (self.groups != 1)}"

@@ -17,6 +17,7 @@ from dask_ccam._protocol.snapshot import ResidentRow
 
 PLACEHOLDER = "gate"  # the role of a task that never runs, and whose value a race delivers
 PROMOTED = "promoted"  # the kind of a data set that nobody asked for, and the start of its name
+VERBS = {"coded": "encode", "replicated": "replicate", "persisted": "persist"}  # that make each kind
 MOST_CHUNKS = 8  # in a stripe of persisted data; rebuilding one reads as many
 
 

@@ -60,10 +60,14 @@ class Dispatcher(Part):
     def __post_init__(self) -> None:
         self._next_review = 0.0
         # These run for every task, so extensions that do not care are left out.
-        self._receiving, self._admitting, self._placing, self._listening, self._weighing, self._releasing = (
-            [e for e in self.extensions if getattr(type(e), hook) is not getattr(Extension, hook)]
-            for hook in ("receive", "admit", "place", "transition", "made", "last_client_leaves")
+        self._receiving, self._accounting, self._admitting = map(
+            self._with, ("receive", "open_account", "admit")
         )
+        self._placing, self._listening, self._weighing = map(self._with, ("place", "transition", "made"))
+        self._releasing = self._with("last_client_leaves")
+
+    def _with(self, hook: str) -> list[Extension]:
+        return [e for e in self.extensions if getattr(type(e), hook) is not getattr(Extension, hook)]
 
     @property
     def busy(self) -> bool:
@@ -71,11 +75,13 @@ class Dispatcher(Part):
 
     # From inside the scheduler's transitions
 
-    def admit(self, submitted: Sequence[TaskState], label: str) -> None:
-        was_busy, submission = self.busy, Submission()
+    def admit(self, submitted: Sequence[TaskState], label: str, client: str = "") -> None:
+        was_busy, submission = self.busy, Submission(client=client)
         for extension in self._receiving:
             extension.receive(submission, label)
         marked = self.tasks.admit(submitted, submission)
+        for extension in self._accounting if client and (marked or submission.whole) else ():
+            extension.open_account(submission, submitted)
         for extension in self._admitting:
             extension.admit(submitted, marked)
         self.agents.expects_marks |= bool(marked)
@@ -183,6 +189,8 @@ class Dispatcher(Part):
             return
         if attempt:
             record.attempt = None
+        if finish != "processing":
+            self.observer.keep_account(ts, record, finish)
         if finish == "processing" and ts in self.tasks.active:
             self.placer.placed(ts, record)
         elif finish not in UNFINISHED:
@@ -248,8 +256,8 @@ class Dispatcher(Part):
             agent.strangers.discard(ts.key)
 
     def _accept(self, ts: TaskState, record: TaskRecord, findings: Findings) -> None:
-        if counts := findings.get("counts"):
-            self.history.totals.update(counts)
+        for name, amount in findings.get("counts", {}).items():
+            self.job_of(ts).count(name, amount)
         record.receipt = findings.get("receipt", record.receipt)
 
     def last_client_leaves(self, tasks: Sequence[TaskState], client: str) -> None:
@@ -315,7 +323,7 @@ class Dispatcher(Part):
         return spared
 
     def worker_removed(self, address: str) -> None:
-        self.history.note(address, "left the cluster")
+        self.history.note(address, "left the cluster", lasting=True)
         self.agents.remove(address)
         self.adapter.sideline(frozenset(ws for ws in self.adapter.sidelined if ws.address != address))
         self.permits.worker_removed(address)

@@ -33,6 +33,9 @@ class Extension:
     def receive(self, submission: Submission, label: str) -> None:
         """A graph has arrived under this stimulus id. Say in `submission` how much of it is looked after."""
 
+    def open_account(self, submission: Submission, submitted: Sequence[TaskState]) -> None:
+        """Some of the graph's tasks are looked after, so it may need a `job`."""
+
     def admit(self, submitted: Sequence[TaskState], marked: Sequence[tuple[TaskState, Mark]]) -> None:
         """A graph has arrived, and none of its new tasks has started. `marked` are its new marked tasks."""
 

@@ -9,7 +9,9 @@ from typing import Any
 from distributed.scheduler import TaskState
 
 from dask_ccam._clock import monotonic, time
+from dask_ccam._compat.scheduler import UNFINISHED
 from dask_ccam._protocol.snapshot import Span, SpanKind
+from dask_ccam._scheduler.accounts import JobAccount
 from dask_ccam._scheduler.health.frequency import StragglerRate
 from dask_ccam._scheduler.part import Part
 from dask_ccam._scheduler.race.races import RACE
@@ -19,6 +21,13 @@ from dask_ccam._scheduler.tasks import TaskRecord
 _KINDS: dict[str, SpanKind] = {"encode": "parity", "parity": "parity", "decode": "decode", "help": "rescued"}
 
 Interval = tuple[float, float]
+
+
+def ending(ts: TaskState, state: str) -> str:
+    """The state in which a task has ended. Empty if it is only released to be moved, or to adopt a result."""
+    if state == "released" and ts.exception_blame:  # on its way to the error of one of its inputs
+        return "erred"
+    return "" if state in UNFINISHED or (state == "released" and (ts.waiters or ts.who_wants)) else state
 
 
 def computing(startstops: Iterable[Mapping[str, Any]]) -> Interval | None:
@@ -47,9 +56,30 @@ class Observer(Part):
             return "plain"  # the first k blocks that the workers keep are the work that had to be done anyway
         return _KINDS.get(record.mark.role, "parity" if side and not side.home else "plain")
 
+    def _payer(self, ts: TaskState) -> JobAccount:
+        return self.tasks.job_of(ts) or self.history.no_job
+
+    def keep_account(self, ts: TaskState, record: TaskRecord, state: str) -> None:
+        """Of a job's progress and memory. A task that has been done stays so, even if its result is lost."""
+        if side := record.side:
+            nbytes = max(0, ts.nbytes) * (state == "memory")
+            if nbytes != side.nbytes:
+                self._payer(ts).hold(nbytes - side.nbytes)
+                side.nbytes = nbytes
+        elif state == "waiting":
+            job = record.submission.job
+            if job and job is not record.counted_in and not record.owed:
+                record.counted_in, record.owed = job, "result" if ts.who_wants else "step"
+                job.progress.add()
+        elif record.owed and record.counted_in and (end := ending(ts, state)):
+            record.counted_in.progress.settle(end, record.owed == "result")
+            record.owed = ""
+            if state != "memory":
+                record.counted_in = None
+
     def finished(self, ts: TaskState, record: TaskRecord, worker: str, span: Interval, steered: bool) -> None:
         mark, seconds = record.mark, span[1] - span[0]
-        self.history.add_span(worker, ts.key, self._kind(ts, record), *span)
+        self.history.add_span(self._payer(ts), worker, ts.key, self._kind(ts, record), *span)
         # The plugin's own tasks are no user's like, and a confined run takes longer.
         if (
             (mark or not (record.side or record.is_repeating))
@@ -68,7 +98,7 @@ class Observer(Part):
         if agent and (since := agent.running.pop(ts.key, None)) is not None:
             elapsed = monotonic() - since
             agent.clogs.append(max(self.costs.seconds(ts) - elapsed, self.agents.interval))
-            self.history.add_span(worker, ts.key, "cancelled", time() - elapsed, time())
+            self.history.add_span(self._payer(ts), worker, ts.key, "cancelled", time() - elapsed, time())
         if record.hit or self.profiles.state(worker) != "healthy" or worker not in self.scheduler.workers:
             self._learn_rate(record, True)
 
@@ -81,7 +111,7 @@ class Observer(Part):
         return [
             Span(
                 worker=address, task=str(key), kind=self._kind(ts, self.tasks.active[ts]),
-                start=now - (clock - since), stop=now, running=True,
+                start=now - (clock - since), stop=now, running=True, job=self._payer(ts).id,
             )
             for address, agent in self.agents.states.items()
             for key, since in agent.running.items()

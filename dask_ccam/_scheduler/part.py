@@ -6,8 +6,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from distributed import Scheduler
+from distributed.scheduler import TaskState
 
 from dask_ccam._compat.scheduler import SchedulerAdapter
+from dask_ccam._scheduler.accounts import JobAccount
 from dask_ccam._scheduler.boundary import Defer, ErrorBoundary
 from dask_ccam._scheduler.costs import Costs
 from dask_ccam._scheduler.effects.hazards import Hazards
@@ -35,3 +37,7 @@ class Part:
     hazards: Hazards
     history: History
     extensions: Sequence[Extension]
+
+    def job_of(self, ts: TaskState | None) -> JobAccount:
+        """The account in which to enter what is done for the task."""
+        return self.tasks.job_awaiting(ts) or self.history.no_job

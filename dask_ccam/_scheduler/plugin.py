@@ -165,11 +165,12 @@ class StragglerPlugin(SchedulerPlugin):
         for extension in self.extensions:
             self.boundary.call(getattr(extension, event), *args)
 
-    def snapshot(self) -> Snapshot:
+    def snapshot(self, block: str = "") -> Snapshot:
+        """Of the cluster, or of one `with protect():` block."""
         result = self.history.snapshot(worker_rows(self.profiles), self.observer.running())
-        result["waiting"] = self.waits.rows()
+        result["waiting"] = self.waits.rows(self.tasks)
         self._tell("describe", result)
-        return result
+        return self.history.narrow(result, block) if block else result
 
     def leftovers(self) -> list[object]:
         """State that belongs to a job, of which there is none once all jobs are gone."""
@@ -235,10 +236,11 @@ class StragglerPlugin(SchedulerPlugin):
     # Dask's plugin interface
 
     def update_graph(
-        self, scheduler: Scheduler, *, tasks: list[Key], stimulus_id: str, **kwargs: Any
+        self, scheduler: Scheduler, *, client: str, tasks: list[Key], stimulus_id: str, **kwargs: Any
     ) -> None:
         was_busy = self.busy
-        self.boundary.call(self._dispatcher.admit, [scheduler.tasks[key] for key in tasks], stimulus_id)
+        submitted = [scheduler.tasks[key] for key in tasks]
+        self.boundary.call(self._dispatcher.admit, submitted, stimulus_id, client)
         if not was_busy:
             self._wake(tuning.TICK)
 
@@ -250,6 +252,8 @@ class StragglerPlugin(SchedulerPlugin):
 
     def add_worker(self, scheduler: Scheduler, worker: str) -> None:
         if worker in scheduler.workers and worker not in self.agents.states:
+            if self.history.has_departed(str(scheduler.workers[worker].name)):
+                self.history.note(worker, "a new worker has joined under this name")
             self.boundary.call(self.agents.add, scheduler.workers[worker])
             self.defer(partial(self._tell, "worker_added", worker))
 

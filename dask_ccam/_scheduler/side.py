@@ -19,6 +19,7 @@ from distributed.scheduler import TaskState, WorkerState
 from dask_ccam._clock import new_id
 from dask_ccam._compat.scheduler import UNFINISHED, SchedulerAdapter
 from dask_ccam._compat.task_spec import GraphNode, Task, TaskRef
+from dask_ccam._scheduler.accounts import JobAccount
 from dask_ccam._scheduler.boundary import Defer
 from dask_ccam._scheduler.tasks import OnDone, SideTask, TaskRecord, TrackedTasks
 
@@ -59,10 +60,12 @@ class SideTasks:
         for_user: bool = False,
         repeats: Key | None = None,
         prepare: Callable[[TaskState], None] | None = None,
+        job: JobAccount | None = None,
     ) -> None:
         """Run `tasks`, and keep the `wanted` ones until they are released.
 
         They take their priority and restrictions from `like`. `prepare` sees each before it starts.
+        Unless they have a `job`, they count for that of the result which they are for, or which they read.
         """
         wanted = list(wanted)
         known = self.scheduler.tasks
@@ -73,10 +76,17 @@ class SideTasks:
             for key in wanted:
                 self._defer(partial(self._report, key, SideTask(on_done=on_done), False))
             return
+        subjects = (known.get(key) for key in (like, adopt_as, *outside) if key is not None)
+        job = job or next(filter(None, map(self._tasks.job_awaiting, subjects)), None)
         for ts in self._adapter.add_tasks(tasks, known.get(like) if like else None, homes):
             record = self._tasks.follow(ts)
             record.side = SideTask(
-                home=homes.get(ts.key), identical=identical, pin=pin, for_user=for_user, repeats=repeats
+                home=homes.get(ts.key),
+                identical=identical,
+                pin=pin,
+                for_user=for_user,
+                repeats=repeats,
+                job=job,
             )
             if like in known:
                 record.submission = self._tasks.record(known[like]).submission

@@ -12,8 +12,10 @@ from distributed.scheduler import TaskState, WorkerState
 from dask_ccam import _tuning as tuning
 from dask_ccam._compat.scheduler import UNFINISHED
 from dask_ccam._effects.identity import Identity
+from dask_ccam._protocol.blocks import Blocks
 from dask_ccam._protocol.marks import Mark, find_marked
 from dask_ccam._protocol.messages import Findings
+from dask_ccam._scheduler.accounts import JobAccount
 
 T = TypeVar("T")
 OnDone = Callable[[Key, bool], None]
@@ -51,6 +53,9 @@ class Submission:
     whole: bool = False  # every task in it is protected, and not only what marked ones lead to
     fence_after: float | None = None  # the silence after which a worker may be ended for its sake
     unfinished: int = 0  # of its tracked tasks
+    client: str = ""
+    blocks: Blocks = ()
+    job: JobAccount | None = None
 
 
 @dataclass(slots=True)
@@ -68,6 +73,8 @@ class SideTask:
     for_user: bool = False  # it restores lost data, so what it needs runs again as it would for Dask
     repeats: Key | None = None  # the task whose code it runs
     findings: Findings | None = None  # while it awaits adoption
+    job: JobAccount | None = None  # that it works for
+    nbytes: int = 0  # that its job is charged for, while it is in memory
 
 
 @dataclass(slots=True)
@@ -120,6 +127,9 @@ class TaskRecord:
     failed_copies: int = 0
     instead: bytes | None = None  # the outcome of an attempt that a shuffle's restart took from it
     follows_effects: bool = False  # it or an ancestor may have some
+    # Its job's progress
+    counted_in: JobAccount | None = None
+    owed: Literal["", "step", "result"] = ""  # as what it is still pending there
     # Timing
     hit: bool = False  # it has met a straggler
     progress: float | None = None  # the share of it that was done by then
@@ -202,6 +212,18 @@ class TrackedTasks:
 
     def side(self, ts: TaskState | None) -> SideTask | None:
         return self.peek(ts).side
+
+    def job_of(self, ts: TaskState | None) -> JobAccount | None:
+        record = self.peek(ts)
+        return record.side.job if record.side else record.submission.job
+
+    def job_awaiting(self, ts: TaskState | None) -> JobAccount | None:
+        """Its own while that runs. A result may be older than the job that is about to read it."""
+        own = self.job_of(ts)
+        if ts is None or (own and own.progress.pending):
+            return own
+        readers = (waiter for waiter in ts.waiters or () if not self.side(waiter))
+        return next(filter(None, map(self.job_of, readers)), own)
 
     def admit(self, submitted: Iterable[TaskState], submission: Submission) -> list[tuple[TaskState, Mark]]:
         """Take in a new graph. Returns its marked tasks that were not known yet."""

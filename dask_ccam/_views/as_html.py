@@ -9,12 +9,13 @@ from collections.abc import Iterable, Mapping, Sequence
 from html import escape
 
 from dask_ccam._views.headline import Headline
-from dask_ccam._views.tables import Cell, ProgressBar, StateBadge, Table, text_of
-from dask_ccam._views.wording import TONES
+from dask_ccam._views.tables import Cell, ProgressBar, StateBadge, Table, TableRow, text_of
+from dask_ccam._views.wording import OUTCOME_TONES, TONES
 
 INK = {"good": "#1b7837", "warning": "#9a5b00", "bad": "#c1121f", "": "#555555"}
 PAPER = {"good": "#e6f4ea", "warning": "#fff0cc", "bad": "#fde3e3", "": "#eeeeee"}
 _CELL = "padding:2px 8px 2px 0;text-align:left;vertical-align:top;"
+_MOST_FOLDED = 50  # rows
 _SHORT = 14  # characters; longer cells may wrap
 
 
@@ -40,8 +41,9 @@ def banner(headline: Headline, totals: Mapping[str, str]) -> str:
     )
 
 
-def tables(parts: Sequence[Table]) -> str:
-    return "".join(map(_table, parts))
+def tables(parts: Sequence[Table], live: bool = False) -> str:
+    """`live` ones are written anew twice a second."""
+    return "".join(_table(table, live) for table in parts)
 
 
 def facts_table(title: str, facts: Iterable[tuple[str, object]]) -> str:
@@ -49,26 +51,43 @@ def facts_table(title: str, facts: Iterable[tuple[str, object]]) -> str:
     return f"<strong>{escape(title)}</strong><table>{''.join(f'<tr>{row}</tr>' for row in rows)}</table>"
 
 
-def _table(table: Table) -> str:
+def _table(table: Table, live: bool) -> str:
+    title = _tag("div", "font-size:13px;font-weight:bold;margin:12px 0 2px", escape(table.title))
+    return title + _rows(table.columns, table.rows) + (_fold(table, live) if table.more else "")
+
+
+def _rows(columns: Sequence[str], shown: Sequence[TableRow]) -> str:
     header = "".join(
-        _tag("th", _CELL + "font-weight:normal;opacity:0.7", escape(column)) for column in table.columns
+        _tag("th", _CELL + "font-weight:normal;opacity:0.7", escape(column)) for column in columns
     )
     rows = [_tag("tr", "", header)]
-    for cells, remarks in table.rows:
-        rows.append(_tag("tr", "border-top:1px solid #8883", "".join(_cell(cells[c]) for c in table.columns)))
-        start = f'<td colspan="{len(table.columns)}" style="{_CELL}padding-left:12px;overflow-wrap:anywhere">'
+    for cells, remarks in shown:
+        rows.append(_tag("tr", "border-top:1px solid #8883", "".join(_cell(cells[c]) for c in columns)))
+        start = f'<td colspan="{len(columns)}" style="{_CELL}padding-left:12px;overflow-wrap:anywhere">'
         rows += [_tag("tr", "", f"{start}{escape(remark)}</td>") for remark in remarks]
-    more = _tag("span", "font-weight:normal;opacity:0.7", f" ({table.omitted:,} more not shown)")
-    title = escape(table.title) + (more if table.omitted else "")
-    return _tag("div", "font-size:13px;font-weight:bold;margin:12px 0 2px", title) + _tag(
-        "table", "border-collapse:collapse;table-layout:auto;width:100%;font-size:12px", "".join(rows)
-    )
+    style = "border-collapse:collapse;table-layout:auto;width:100%;font-size:12px"
+    return _tag("div", "overflow-x:auto", _tag("table", style, "".join(rows)))
+
+
+def _fold(table: Table, live: bool) -> str:
+    label, rows = f"{len(table.more):,} more", _rows(table.columns, table.more[:_MOST_FOLDED])
+    if (left := len(table.more) - _MOST_FOLDED) > 0:
+        rows += _tag("div", "font-size:12px", f"and {left:,} more, in report().to_dict()")
+    if not live:
+        return f'<details><summary style="font-size:12px">{label}</summary>{rows}</details>'
+    # A <details> would close at each update, so whether it is open is kept in a variable of the page's.
+    shown = f"--ccam-{table.title.replace(' ', '-')}"
+    flip = f"s=document.body.style;s.setProperty('{shown}',s.getPropertyValue('{shown}')?'':'block')"
+    keys = "if(event.key=='Enter')this.onpointerdown()"
+    style = "font-size:12px;cursor:pointer;text-decoration:underline"
+    button = f'<a role="button" tabindex="0" style="{style}" onpointerdown="let {flip}" onkeydown="{keys}">'
+    return f"{button}{label}</a>" + _tag("div", f"display:var({shown},none)", rows)
 
 
 def _cell(cell: Cell) -> str:
     text = escape(text_of(cell))
     if isinstance(cell, StateBadge):
-        tone = TONES.get(cell.text, "")
+        tone = TONES.get(cell.text) or OUTCOME_TONES.get(cell.text, "")
         style = f"padding:0 5px;border-radius:3px;color:{INK[tone]};background:{PAPER[tone]};font-weight:bold"
         text = _tag("span", style, text)
     elif isinstance(cell, ProgressBar):

@@ -29,8 +29,8 @@ def _lines(table: Table) -> Iterator[str]:
     for cells, row in zip(rows, table.rows):
         yield aligned(cells)
         yield from (f"    {_printable(remark)}" for remark in row.remarks)
-    if table.omitted:
-        yield f"  and {table.omitted:,} more"
+    if table.more:
+        yield f"  and {len(table.more):,} more"
 
 
 def _printable(text: str) -> str:

@@ -3,12 +3,25 @@
 from __future__ import annotations
 
 from collections import Counter
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+from dask.utils import format_bytes
 
 from dask_ccam._protocol.snapshot import Snapshot
 from dask_ccam._views.wording import TONES, Tone, by_urgency, count, seconds, short_key, short_names, urgency
 
 _MOST_NAMED = 24  # characters, to keep the headline on one line
+DEEDS = (  # the total, what it counts, what was done to that, and how
+    ("decoded_blocks", "block", "decoded", " from parity"),
+    ("rescued_tasks", "task", "rescued", " by another worker ({})"),
+    ("rebuilt_chunks", "chunk", "rebuilt", ""),
+    ("restored_results", "result", "restored", " without running again"),
+    ("moved_shuffle_shares", "shuffle share", "moved", ""),
+    ("fenced_workers", "worker", "fenced", ""),
+    ("restarted_shuffles", "shuffle", "restarted", ""),
+    ("refused_decodes", "decode", "refused", " (plain blocks gave the answer, which is unaffected)"),
+    ("recomputed_blocks", "block", "recomputed", " by the accuracy guard"),
+)
 
 
 class Headline(NamedTuple):
@@ -73,26 +86,13 @@ def _who_is(state: str, names: list[str]) -> str:
 def _response(snapshot: Snapshot) -> str:
     rescued, moved = snapshot["rescued_tasks"], snapshot["moved_tasks"]
     ways = ", ".join(f"{n:,} {way}" for n, way in ((moved, "moved"), (rescued - moved, "copied")) if n > 0)
-    deeds = [
-        f"{count(amount, noun)} {deed}"
-        for amount, noun, deed in (
-            (snapshot["decoded_blocks"], "block", "decoded from parity"),
-            (rescued, "task", f"rescued by another worker ({ways})"),
-            (snapshot["rebuilt_chunks"], "chunk", "rebuilt"),
-            (snapshot["restored_results"], "result", "saved from a worker's end"),
-            (snapshot["moved_shuffle_shares"], "shuffle share", "moved"),
-            (snapshot["fenced_workers"], "worker", "fenced"),
-            (snapshot["restarted_shuffles"], "shuffle", "restarted"),
-            (
-                snapshot["refused_decodes"],
-                "decode",
-                "refused (plain blocks gave the answer, which is unaffected)",
-            ),
-            (snapshot["recomputed_blocks"], "block", "recomputed by the accuracy guard"),
-        )
-        if amount
+    totals: Any = snapshot
+    done = [
+        f"{count(totals[name], noun)} {verb}{how.format(ways)}"
+        for name, noun, verb, how in DEEDS
+        if totals[name]
     ]
-    return f"So far: {', '.join(deeds)}." if deeds else "Nothing has been decoded or rescued."
+    return f"So far: {', '.join(done)}." if done else "Nothing has been decoded or rescued."
 
 
 def _longest_wait(snapshot: Snapshot, names: dict[str, str]) -> str:
@@ -115,4 +115,8 @@ def totals(snapshot: Snapshot) -> dict[str, str]:
     if redundant := snapshot["redundant_seconds"]:
         share = redundant / (snapshot["useful_seconds"] + redundant)
         figures[f"redundant work ({seconds(redundant)})"] = f"{share:.0%}"
+    if nbytes := snapshot["redundant_bytes"]:
+        figures["extra memory, at most"] = format_bytes(nbytes)
+    if avoided := snapshot["avoided_seconds"]:
+        figures["waiting avoided (estimate)"] = seconds(avoided)
     return figures

@@ -4,17 +4,25 @@ from __future__ import annotations
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
-from typing import NamedTuple
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple, TypeVar
 
 from dask.utils import format_bytes
 
-from dask_ccam._protocol.snapshot import Event, ResidentRow, Snapshot
+from dask_ccam._protocol.snapshot import Event, JobRow, ProductRow, ResidentRow, Snapshot
+from dask_ccam._views.headline import DEEDS
 from dask_ccam._views.wording import by_urgency, count, seconds, short_key, short_names, short_tokens, urgency
 
 _MOST_WORKERS = 64
 _MOST_CALLS = 3  # of a stack
 _MOST_ROWS = 5
+_LASTING_SECONDS = 600
+_COSTS: tuple[tuple[str, Callable[[Any], str], str], ...] = (
+    ("redundant_seconds", seconds, "of extra work"),
+    ("redundant_bytes", format_bytes, "of extra memory"),
+    ("avoided_seconds", seconds, "of waiting avoided (estimate)"),
+)
+Run = TypeVar("Run", JobRow, ProductRow)
 _KEY = re.compile(r"\('.*\)|\S+-[0-9a-f]{12,}\S*")
 
 
@@ -44,12 +52,12 @@ class TableRow(NamedTuple):
 
 
 class Table(NamedTuple):
-    """The first rows of a table, and how many more it has."""
+    """The first rows of a table, and those that can be opened."""
 
     title: str
     columns: list[str]
     rows: list[TableRow]
-    omitted: int
+    more: list[TableRow]
 
 
 def text_of(cell: Cell) -> str:
@@ -60,6 +68,7 @@ def tables(snapshot: Snapshot, *, healthy_workers: bool = True) -> list[Table]:
     names = short_names(snapshot)
     made = (
         _table("Waiting for", _waiting(snapshot, names), 2 * _MOST_ROWS),
+        _table("Jobs", _jobs(snapshot)),
         _table("Workers", _workers(snapshot, names), _MOST_WORKERS)
         if healthy_workers
         else _table("Stragglers", _stragglers(snapshot, names), 2 * _MOST_ROWS),
@@ -73,9 +82,8 @@ def tables(snapshot: Snapshot, *, healthy_workers: bool = True) -> list[Table]:
 
 def _table(title: str, every_row: Iterable[TableRow], most: int = _MOST_ROWS) -> Table:
     rows = [TableRow(cells, tuple(filter(None, remarks))) for cells, remarks in every_row]
-    shown = rows[:most]
-    columns = [name for name in rows[0].cells if any(row.cells[name] for row in shown)] if rows else []
-    return Table(title, columns, shown, len(rows) - len(shown))
+    columns = [name for name in rows[0].cells if any(row.cells[name] for row in rows)] if rows else []
+    return Table(title, columns, rows[:most], rows[most:])
 
 
 def _waiting(snapshot: Snapshot, names: dict[str, str]) -> Iterator[TableRow]:
@@ -128,8 +136,18 @@ def _residents(snapshot: Snapshot) -> Iterator[TableRow]:
                 "layout": ", ".join(filter(None, layout)),
                 "can lose": _can_lose(row),
             },
-            (row.get("note", ""),),
+            (_memory(row), row.get("note", "")),
         )
+
+
+def _memory(row: ResidentRow) -> str:
+    data, copies = row["data_bytes"], row["copied_bytes"]
+    parts = {
+        "of data": data,
+        "of redundancy": row["nbytes"] - data - copies,
+        "copied by Dask for readers": copies,
+    }
+    return ", ".join(f"{format_bytes(nbytes)} {what}" for what, nbytes in parts.items() if nbytes)
 
 
 def _can_lose(row: ResidentRow) -> str:
@@ -139,15 +157,39 @@ def _can_lose(row: ResidentRow) -> str:
     return ", ".join(count(amount, noun) for amount, noun in spares if amount) or "nothing"
 
 
+def _latest_first(rows: Sequence[Run]) -> list[Run]:
+    return sorted(reversed(rows), key=lambda row: row["state"] != "running")
+
+
+def _progress(snapshot: Snapshot, row: JobRow | ProductRow) -> dict[str, Cell]:
+    done, total = row["done"], row["total"]
+    return {
+        "tasks": ProgressBar(f"{done:,} of {total:,}", done, total, total) if total else "",
+        "time": _elapsed(snapshot, row["started"], row["finished"]) if total else "",
+        "outcome": StateBadge(row["state"]) if row["state"] in ("failed", "cancelled") else "",
+    }
+
+
+def _jobs(snapshot: Snapshot) -> Iterator[TableRow]:
+    for row in _latest_first(snapshot["jobs"]):
+        totals = row["totals"]
+        deeds = [
+            f"{verb} {count(int(totals[name]), noun)}" for name, noun, verb, _ in DEEDS if name in totals
+        ]
+        costs = [f"{show(totals[name])} {what}" for name, show, what in _COSTS if name in totals]
+        cells = {"job": short_key(row["name"]), **_progress(snapshot, row)}
+        cells["outcome"] = "" if row["state"] == "running" else StateBadge(row["state"])
+        yield TableRow(cells, ("; ".join(map(", ".join, filter(None, (deeds, costs)))),))
+
+
 def _products(snapshot: Snapshot) -> Iterator[TableRow]:
-    for row in sorted(reversed(snapshot["products"]), key=lambda row: row["finished"] is not None):
-        done, total, parities = row["done"], row["total"], row["redundancy"]
+    for row in _latest_first(snapshot["products"]):
+        parities = row["redundancy"]
         asked = "" if row["requested"] == parities else f" (asked: {row['requested']})"
         yield TableRow(
             {
                 "product": short_key(row["name"]),
-                "tasks": ProgressBar(f"{done:,} of {total:,}", done, total, total) if total else "",
-                "time": _elapsed(snapshot, row["started"], row["finished"]) if row["started"] else "",
+                **_progress(snapshot, row),
                 "parity": f"{parities or 'none'}{asked}",
                 "code": row["code"] if parities else "",
             },
@@ -183,7 +225,12 @@ def _events(snapshot: Snapshot, names: dict[str, str]) -> Iterator[TableRow]:
     for index, event in enumerate(reversed(snapshot["events"])):
         gist, keys = _KEY.subn("", event["message"])
         alike[(event["worker"], gist) if keys and event["worker"] else index].append(event)
-    for event, *earlier in alike.values():
+    recent = snapshot["time"] - _LASTING_SECONDS
+    lasting = [group for group in alike.values() if group[0]["lasting"] and group[0]["time"] > recent]
+    pinned = lasting[: _MOST_ROWS - 2]
+    others = [group for group in alike.values() if not any(group is each for each in pinned)]
+    first = sorted(pinned + others[: _MOST_ROWS - len(pinned)], key=lambda group: -group[0]["time"])
+    for event, *earlier in first + others[_MOST_ROWS - len(pinned) :]:
         yield TableRow(
             {
                 "when": f"{max(0, snapshot['time'] - event['time']):,.0f} s ago",

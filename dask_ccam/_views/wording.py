@@ -23,6 +23,7 @@ TONES: dict[str, Tone] = {  # the most urgent first
     "slow": "warning",
     "healthy": "good",
 }
+OUTCOME_TONES: dict[str, Tone] = {"finished": "good", "failed": "bad", "cancelled": "warning"}
 _URGENCY = {state: rank for rank, state in enumerate(TONES)}
 _CONTEXT = 6  # characters shown before the place where two long names first differ
 

@@ -14,6 +14,8 @@ from numbers import Real
 import psutil
 from distributed import Client, Scheduler, Worker
 
+from dask_ccam._api.clients import require_client
+
 SLICE = 0.005  # seconds that a slowed worker runs at a time
 
 _processes: weakref.WeakKeyDictionary[Client, dict[str, psutil.Process]] = weakref.WeakKeyDictionary()
@@ -30,6 +32,7 @@ def _identify(dask_worker: Worker) -> tuple[int, float]:
 
 
 def _process(client: Client, worker: object) -> psutil.Process:
+    client = require_client(client, "dask_ccam.testing")
     if client.asynchronous:
         raise TypeError("worker faults need a synchronous client")
     address = client.run_on_scheduler(_address_of, worker)

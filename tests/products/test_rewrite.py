@@ -27,7 +27,7 @@ cube, other_cube = array((4, 6, 8), (2, 3, 4), seed=3), array((4, 8, 6), (2, 4, 
 
 @pytest.fixture(autouse=True)
 def rewrite_small_products(monkeypatch):
-    monkeypatch.setattr(rewrite, "_warned", set())
+    monkeypatch.setattr("dask_ccam._api.planning._warned", set())
     with dask.config.set({"ccam.redundancy": 1}):
         yield
     disable()

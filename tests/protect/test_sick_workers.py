@@ -215,9 +215,9 @@ def test_a_shuffle_that_cannot_shed_a_paused_worker_says_why():
     with VirtualCluster(4, limit=20, config={"ccam.backups": False}) as cluster, dask_ccam.protect():
         rows_seen = []
         dask_ccam.install(cluster.client)
-        waits = cluster.scheduler.plugins["ccam"].waits
+        plugin = cluster.scheduler.plugins["ccam"]
         cluster.after(0.7, cluster.pause, cluster.workers[0])
-        cluster.after(6, lambda: rows_seen.extend(waits.rows()))
+        cluster.after(6, lambda: rows_seen.extend(plugin.snapshot()["waiting"]))
         with pytest.raises(Hang):
             shuffled_sum(effects=True)
         assert rows_seen and all("the shuffle cannot restart" in row["reason"] for row in rows_seen)

@@ -20,7 +20,7 @@ def snapshot(workers=8, *, frozen=(3,), slow=(), name=str, rounds=8):
     def span(index, kind, start, stop, running=False):
         task = f"('ccam-{kind}-{TOKEN}', {len(timeline)})"
         times = {"start": NOW + start, "stop": NOW + stop, "running": running}
-        timeline.append({"worker": address(index), "task": task, "kind": kind, **times})
+        timeline.append({"worker": address(index), "task": task, "kind": kind, "job": 1, **times})
 
     for index in range(workers):
         state = "unresponsive" if index in frozen else "slow" if index in slow else "healthy"
@@ -58,12 +58,15 @@ def snapshot(workers=8, *, frozen=(3,), slow=(), name=str, rounds=8):
             "started": NOW + start,
             "reached_k": None if start == -2 else NOW + start + 1.72,
             "running": start == -2,
+            "job": 1,
         }
         for number, start in enumerate(range(-2 * rounds, 0, 2))
     ]
     product = {"name": f"matmul-{TOKEN}", "code": "rkrp", "requested": "auto", "redundancy": 2}
-    product |= {"done": 30, "total": 48, "started": NOW - 16, "finished": None}
+    product |= {"done": 30, "total": 48, "started": NOW - 16, "finished": None, "state": "running", "job": 1}
     resident = {"name": f"coded-{TOKEN}", "kind": "coded", "shape": [60000, 800], "k": k, "n": k + 2}
+    resident |= {"data_bytes": 384_000_000, "copied_bytes": 0, "job": 0}
+    job = {"id": 1, "name": "cov", "state": "running", "done": 30, "total": 60, "started": NOW - 16}
     return empty() | {
         "time": NOW,
         "decoded_blocks": 5,
@@ -74,11 +77,16 @@ def snapshot(workers=8, *, frozen=(3,), slow=(), name=str, rounds=8):
         "redundant_seconds": 25.0,
         "workers": rows,
         "products": [product | {"reason": "a worker straggled in 5 of the last 8 groups"}],
+        "jobs": [job | {"finished": None, "totals": {"decoded_blocks": 5, "redundant_seconds": 25.0}}],
         "groups": groups,
         "residents": [resident | {"nbytes": 512_000_000, "spare": 1, "state": "degraded"}],
         "timeline": timeline,
-        "events": [{"time": NOW - 8, "worker": address(i), "message": "stopped answering"} for i in frozen],
+        "events": [event(8, address(i), "stopped answering") for i in frozen],
     }
+
+
+def event(age, worker, message, lasting=False):
+    return {"time": NOW - age, "worker": worker, "message": message, "job": 0, "lasting": lasting}
 
 
 def wait(index=3, task=0, seconds=8, **changes):
@@ -86,6 +94,7 @@ def wait(index=3, task=0, seconds=8, **changes):
         "task": f"('export-{TOKEN}', {task})",
         "worker": address(index),
         "since": NOW - seconds,
+        "job": 1,
         "reason": "it has started and may have effects",
         "remedy": "mark its function with dask_ccam.repeatable if it may run twice at once",
     } | changes
@@ -99,10 +108,12 @@ def eventful(name=long_name):
     """A snapshot with something in every field. Worker 0 has died."""
     result = snapshot(slow=(5,), name=name)
     result["departed"] = {address(0): result["workers"].pop(address(0))["name"]}
-    result["events"].append({"time": NOW - 1, "worker": address(0), "message": "left the cluster"})
+    result["events"].append(event(1, address(0), "left the cluster", lasting=True))
     result["waiting"] = [wait(task=1, seconds=3), wait(), wait(5, reason="it is marked once", remedy="")]
     plain = {"name": f"tensordot-{TOKEN}", "redundancy": 0, "reason": "rescue is cheaper"}
-    result["products"].insert(0, result["products"][0] | plain | {"done": 48, "finished": NOW - 12.5})
+    result["products"].insert(
+        0, result["products"][0] | plain | {"done": 48, "finished": NOW - 12.5, "state": "finished"}
+    )
     persisted = {"name": f"read-parquet-{TOKEN}", "kind": "persisted", "shape": [], "state": "recomputing"}
     promoted = {"kind": "promoted", "state": "healthy", "spare": 2, "spare_hosts": 1}
     promoted["note"] = "multiplied 12 times while a worker straggled"

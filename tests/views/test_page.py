@@ -1,15 +1,19 @@
 """The page in a real browser."""
 
 import json
+import re
+import threading
 from urllib.request import ProxyHandler, build_opener
 
 import dask.array as da
 import numpy as np
+import pytest
 import synthetic
 from browser import chromium_page, plot_boxes, wait_for_row
 from cluster_tools import LOOPBACK, process_cluster, wait_until
-from distributed import LocalCluster
+from distributed import LocalCluster, wait
 from prometheus_client.parser import text_string_to_metric_families
+from proxy import nginx
 
 import dask_ccam
 from dask_ccam._views.dashboard import attach
@@ -89,7 +93,7 @@ def test_the_plots_stack_on_a_phone_and_nothing_scrolls_sideways():
             return [tops.count(top) for top in sorted(set(tops))]
 
         wait_until(lambda: plots_by_row() == [2, 2, 2])  # each plot beside its names
-        boxes = plot_boxes(page) + [table.bounding_box() for table in page.locator("table").all()]
+        boxes = plot_boxes(page) + [table.bounding_box() for table in page.locator("table:visible").all()]
         assert all(box["width"] > 100 and box["x"] + box["width"] <= 390 for box in boxes)
         assert page.evaluate("document.documentElement.scrollWidth") == 390
 
@@ -141,3 +145,70 @@ def test_a_real_cluster_behind_a_prefix_is_shown_before_and_after_a_restart():
             "0",
             "1",
         ]
+
+
+def test_a_job_has_a_row_with_its_name_and_outcome():
+    def write_report(number):
+        return 1 / number
+
+    with chromium_page() as (page, errors), process_cluster(2) as client:
+        page.goto(client.dashboard_link.replace("/status", "/ccam"))
+        for numbers, text in ((range(1, 9), "8 of 8.*finished"), (range(4), "3 of 4.*failed")):
+            with dask_ccam.protect():
+                wait(client.map(write_report, numbers, pure=False))
+            page.locator("tr", has_text=re.compile(f"write_report.*{text}")).wait_for()
+        assert errors == []
+
+
+@pytest.mark.parametrize("how", ["uninstalled", "frozen"])
+def test_a_page_that_gets_no_news_says_so(how):
+    with chromium_page() as (page, _), process_cluster(1) as client:
+        page.goto(client.dashboard_link.replace("/status", "/ccam"))
+        healthy, stale = map(page.get_by_text, ("The only worker is healthy", "This page is out of date"))
+        healthy.wait_for()
+        page.wait_for_function("Bokeh.documents[0].roots()[0].ccam_watch")
+        thaw = threading.Event()
+        try:
+            dask_ccam.uninstall() if how == "uninstalled" else client.cluster.loop.add_callback(thaw.wait)
+            stale.wait_for()
+            assert healthy.count() == 0
+        finally:
+            thaw.set()
+        dask_ccam.install() if how == "uninstalled" else healthy.wait_for()
+
+
+def test_with_many_workers_a_death_stays_in_view_and_other_events_can_be_opened():
+    shown = synthetic.snapshot(40) | {"products": [], "residents": [], "groups": []}
+    shown["events"] = [synthetic.event(60, synthetic.address(1), "left the cluster", lasting=True)]
+    shown["events"] += [synthetic.event(9 - i, "", f"notice {i}") for i in range(9)]
+
+    def ticking():
+        shown["time"] += 1
+        return shown
+
+    with chromium_page(1280, 720) as (page, errors), LocalCluster(n_workers=0, **LOOPBACK) as cluster:
+        detach = on_loop(cluster, attach, cluster.scheduler, ticking)
+        page.goto(cluster.dashboard_link.replace("/status", "/ccam"))
+        wait_for_row(page, "39")
+        wait_until(lambda: 0 < (page.get_by_text("left the cluster").bounding_box() or {"y": 0})["y"] < 700)
+        assert not page.get_by_text("notice 0").is_visible()
+        page.get_by_text("5 more").dispatch_event("pointerdown")
+        opened = shown["time"]
+        wait_until(lambda: shown["time"] > opened + 2)
+        page.get_by_text("notice 0").wait_for()
+        assert errors == []
+        on_loop(cluster, detach)
+
+
+def test_the_page_is_live_behind_nginx(tmp_path):
+    with process_cluster(2, scheduler_kwargs={"http_prefix": "/team/dask"}) as client:
+        port = client.cluster.scheduler.http_server.port
+        with nginx(tmp_path, "/team/dask/", port) as base, chromium_page() as (page, errors):
+            page.goto(f"{base}/team/dask/system")
+            page.get_by_role("link", name="Ccam", exact=True).click()
+            page.get_by_text("All 2 workers are healthy").wait_for()
+            with dask_ccam.protect():
+                wait(client.map(abs, range(5)))
+            page.locator("tr", has_text=re.compile("abs.*5 of 5")).wait_for()
+            assert page.url == f"{base}/team/dask/ccam" and errors == []
+            assert page.request.get(f"{base}/team/dask/ccam/report.json").json()["jobs"][0]["name"] == "abs"

@@ -81,7 +81,7 @@ def test_many_rescues_do_not_hide_a_fence():
     messages = ["unresponsive: silent for 1.0 s", "fenced"]
     for index in range(50):
         messages += [f"moved ('x-{synthetic.TOKEN}', {index}) to another worker", f"copied f-{index:032x}"]
-    events = [{"time": synthetic.NOW, "worker": synthetic.address(3), "message": text} for text in messages]
+    events = [synthetic.event(0, synthetic.address(3), text) for text in messages]
     lines = repr(Report(synthetic.snapshot() | {"events": events})).splitlines()
     assert [line.split("3       ")[1] for line in lines[lines.index("Latest events") + 2 :]] == [
         "copied f-000000 (and 49 like it)",
@@ -151,7 +151,7 @@ def test_a_dead_worker_keeps_its_name():
 
 def test_a_large_cluster_is_cut_down_with_its_stragglers_first():
     lines = repr(Report(synthetic.snapshot(1000, frozen=(999,)))).splitlines()
-    assert len(lines) < 100 and "  and 936 more" in lines
+    assert len(lines) < 110 and "  and 936 more" in lines
     assert lines[lines.index("Workers") + 2].split()[:2] == ["999", "unresponsive"]
 
 
@@ -160,14 +160,14 @@ def test_no_string_becomes_markup():
     snapshot = synthetic.eventful(name=lambda index: markup)
     for rows in (
         snapshot["workers"].values(),
-        *map(snapshot.get, ("groups", "products", "residents", "events", "waiting")),
+        *map(snapshot.get, ("jobs", "groups", "products", "residents", "events", "waiting")),
     ):
         for row in rows:
             row.update({key: markup for key in row if isinstance(row[key], str) and key != "state"})
     report, tags, parser = Report(snapshot), set(), HTMLParser()
     parser.handle_starttag = lambda tag, attributes: tags.add(tag)
     parser.feed(report._repr_html_())
-    assert tags == {"div", "span", "table", "tr", "th", "td"}
+    assert tags == {"div", "span", "table", "tr", "th", "td", "details", "summary"}
     assert "\x1b" not in repr(report) and r"<i>\x1b[2J" in repr(report)
 
 

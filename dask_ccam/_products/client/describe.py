@@ -9,6 +9,8 @@ from dask_ccam._codes import get_code
 from dask_ccam._products.client.plan import Plan
 from dask_ccam._protocol.summary import Summary, json_shape
 
+_ON_DEMAND = "it starts with no parity; the scheduler adds parities where stragglers make them pay"
+
 
 def describe_plan(name: str, plan: Plan) -> Summary:
     product = plan.product
@@ -28,7 +30,7 @@ def describe_plan(name: str, plan: Plan) -> Summary:
     k = math.prod(plan.group_shape)
     return replace(
         _with_parity_costs(summary, plan, parities),
-        reason="the scheduler adds parities where they pay" if auto else f"the redundancy is {parities}",
+        reason=_ON_DEMAND if auto else f"the redundancy is {parities}",
         coded=True,
         code=plan.settings.code,
         redundancy=plan.redundancy,

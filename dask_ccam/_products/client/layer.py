@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 from dask.tokenize import tokenize
 from dask.typing import Key
+from dask.utils import key_split
 
 from dask_ccam._compat.task_spec import GraphNode, List, Task, TaskRef
 from dask_ccam._kernels.sum_tree import sum_tree
@@ -106,6 +107,13 @@ def _is_promotable(product: Product) -> bool:
     return plain and not product.symmetric and product.dtype.char not in "gG"
 
 
+def _title(product: Product) -> str:
+    sides = (product.left, product.transposed_left), (product.right, product.transposed_right)
+    left, right = (key_split(x.name).removeprefix("ccam-") + ".T" * transposed for x, transposed in sides)
+    shape = " x ".join("?" if math.isnan(size) else str(size) for size in map(sum, product.chunks))
+    return f"{left} @ {right}, {shape}"
+
+
 def _terms(plan: Plan, token: str) -> ProductTerms:
     # Under lose_blocks the graph holds the parities, and the plugin is not to add its own.
     redundancy, reason = (0, "its parities are in the graph") if plan.lost else (plan.redundancy, plan.reason)
@@ -121,6 +129,7 @@ def _terms(plan: Plan, token: str) -> ProductTerms:
         settings.promotes and _is_promotable(plan.product),
         shares=settings.redundancy != 0,
         patience=settings.patience,
+        title=_title(plan.product),
         arrival=settings.arrival,
     )
 

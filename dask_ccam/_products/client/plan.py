@@ -34,6 +34,7 @@ class Settings:
     panel_bytes: int = 64 * 2**20
     task_bytes: int | None = None
     lost: tuple[int, ...] = ()  # by testing.lose_blocks
+    rewrites: bool = field(default=True, compare=False, repr=False)  # Dask's own products
     promotes: bool = field(default=False, compare=False, repr=False)  # see `ProductTerms`
     patience: float = field(default=0.0, compare=False, repr=False)  # likewise
     arrival: object = field(default=None, compare=False, repr=False)  # see `Terms`

@@ -34,6 +34,8 @@ class Verdict:
 def judge(found: Found, graph: HighLevelGraph, settings: Settings) -> Verdict:
     if not settings.enabled:
         return Verdict(found, reason="ccam.enabled is false")
+    if not settings.rewrites:
+        return Verdict(found, reason="ccam.rewrite is false")
     if found.contraction is None:
         return Verdict(found, reason=found.reason, refused=True)
     if settings.redundancy == "auto" and (flops := found.contraction.product.flops) < MIN_FLOPS:

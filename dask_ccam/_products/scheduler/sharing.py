@@ -141,7 +141,7 @@ class Sharing(Part, Extension):
             prepare=send_to_helper,
         )
         name = self.profiles.workers[ws.address].name
-        self.history.note(owner.address, f"gave {count}/{STRIPS} of {ts.key} to {name}")
+        self.history.note(owner.address, f"gave {count}/{STRIPS} of {ts.key} to {name}", self.job_of(ts))
 
     def _deliver(self, ts: TaskState, key: Key, ok: bool) -> None:
         helper = self.scheduler.tasks.get(key)

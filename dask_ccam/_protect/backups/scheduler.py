@@ -21,6 +21,7 @@ from dask_ccam._protect.backups.parity import BackupParity
 from dask_ccam._protect.backups.receipts import KeptReceipts
 from dask_ccam._protocol.marks import Mark
 from dask_ccam._resident.scheduler.registry import ResidentRegistry
+from dask_ccam._scheduler.accounts import JobAccount
 from dask_ccam._scheduler.effects.hazards import sends_shards
 from dask_ccam._scheduler.extension import Extension
 from dask_ccam._scheduler.part import Part
@@ -35,6 +36,7 @@ _STAKE = Note[policy.Stake]()
 class Backup:
     """One result that has been chosen."""
 
+    job: JobAccount
     at_stake: policy.Stake
     nbytes: int
     maker: WorkerState
@@ -98,7 +100,9 @@ class Backups(Part, Extension):
             return
         self._free_work += work
         self.tasks.follow(ts).notes.pop(_STAKE, None)
-        self._members[ts] = Backup(at_stake, ts.nbytes, next(iter(ts.who_has)), orphan=not ts.who_wants)
+        job = self.job_of(ts)
+        self._members[ts] = Backup(job, at_stake, ts.nbytes, next(iter(ts.who_has)), orphan=not ts.who_wants)
+        job.hold(ts.nbytes)  # its copy, or itself once its readers are done
         self._fresh[ts] = monotonic()
         self._bytes += ts.nbytes
         if ts.dependents:
@@ -144,7 +148,7 @@ class Backups(Part, Extension):
         # Many results are over by then, or have been fetched by a reader on another host.
         for ts in [ts for ts, chosen in self._fresh.items() if now > chosen + tuning.SLOW_TICK]:
             del self._fresh[ts]
-            self.history.totals["backed_up_results"] += 1
+            self._members[ts].job.count("backed_up_results")
             self._copies.add(ts, redundancy) if ts.nbytes <= tuning.TINY_RESULT else self._parity.add(ts)
         self._copies.advance()
         self._parity.advance(redundancy)
@@ -186,6 +190,7 @@ class Backups(Part, Extension):
         if self._fresh.pop(ts, None):
             self._free_work -= policy.price(backup.nbytes) / tuning.BACKUP_SHARE
         self._bytes -= backup.nbytes
+        backup.job.hold(-backup.nbytes)
         self._copies.remove(ts)
         self._shelf.take([ts])
         self._parity.remove(ts)
@@ -217,7 +222,7 @@ class Backups(Part, Extension):
         self._parity.chunks.transition(ts, record, start, finish)
         awaited = rebuilding and (ts.waiters or ts.who_wants)
         if rebuilding and finish == "memory":
-            self.history.totals["restored_results"] += 1
+            self.job_of(ts).count("restored_results")
         elif finish == "forgotten" or (finish == "released" and not awaited):
             self.defer(partial(self._drop, ts))
 
@@ -259,7 +264,7 @@ class Backups(Part, Extension):
         self._copies.recount(held)
         for ts in saved:
             if ts.who_has != {ws}:
-                self.history.totals["restored_results"] += ts in self._copies.members
+                self.job_of(ts).count("restored_results", int(ts in self._copies.members))
             elif self._parity.is_safe(ts) and ts.key not in self._persisted:
                 self._parity.chunks.last_replica_lost(ts)
             else:

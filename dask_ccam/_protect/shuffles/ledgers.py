@@ -77,8 +77,8 @@ class Ledgers(Part):
         for each in ledgers:
             del self._by_barrier[each]
         if any(ledger.is_needed for ledger in ledgers.values()):
-            self.history.totals["restarted_shuffles"] += 1
-            self.history.note("", f"a shuffle starts again: {why}")
+            self.job_of(barrier).count("restarted_shuffles")
+            self.history.note("", f"a shuffle starts again: {why}", self.job_of(barrier))
             for each in siblings(barrier):
                 self.dask.restart(each, why)
 
@@ -96,8 +96,8 @@ class Ledgers(Part):
 
     def shed(self, worker: str, why: str) -> None:
         """Its share of every run, so that the shuffles of a merge agree."""
-        if any([ledger.shed_share(worker) for _, ledger in self]):
-            self.history.totals["moved_shuffle_shares"] += 1
+        if jobs := [self.job_of(barrier) for barrier, ledger in self if ledger.shed_share(worker)]:
+            self.history.count_for(jobs, "moved_shuffle_shares")
             self.history.note(worker, f"{why}, so its share of a shuffle goes elsewhere")
         self._heirs = {share: heir for share, heir in self._heirs.items() if heir != worker}
         freed = [ts for barrier, _ in self for ts in barrier.dependents if self.dask.untie(ts, worker)]

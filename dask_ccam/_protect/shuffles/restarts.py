@@ -310,8 +310,8 @@ class Restarts(Part, Extension):
 
     def _restart(self, barriers: set[TaskState], why: str) -> None:
         for barrier in barriers:
+            self.job_of(barrier).count("restarted_shuffles")
             self.dask.restart(barrier, why)
-        self.history.totals["restarted_shuffles"] += len(barriers)
 
     def _restart_without(self, ws: WorkerState, barriers: set[TaskState]) -> None:
         peers = {w for shuffle in self._active() if shuffle.barrier in barriers for w in shuffle.participants}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from concurrent.futures import CancelledError
 from contextlib import suppress
 from typing import Any
 
@@ -9,7 +10,7 @@ from distributed import Client, futures_of
 
 from dask_ccam._clock import new_id
 from dask_ccam._resident.client.placing import place
-from dask_ccam._resident.spec import CodedSpec, DataLost, DatasetStatus, ReplicatedSpec
+from dask_ccam._resident.spec import VERBS, CodedSpec, DataLost, DatasetStatus, ReplicatedSpec
 from dask_ccam._resident.steps.source import StepSource
 
 
@@ -38,7 +39,11 @@ class Lease(StepSource):
     async def place(self, spec: CodedSpec | ReplicatedSpec, sources: list[Any], verb: str) -> None:
         """Wait until the data is in place. `sources` hold its inputs, and are dropped as soon as possible."""
 
+        restarts = self.client.generation
+
         async def check_sources(attached: bool) -> None:
+            if self._claim.cancelled() and self.client.generation == restarts:
+                raise CancelledError(f"{VERBS[spec.kind]} was cancelled before {self.name} was in place")
             if attached:
                 sources.clear()
             elif cancelled := [future.key for future in futures_of(sources) if future.cancelled()]:

@@ -10,6 +10,7 @@ from typing import cast
 from distributed import Client
 from distributed.core import clean_exception
 
+from dask_ccam._protocol import blocks
 from dask_ccam._resident.client.progress import Progress
 from dask_ccam._resident.spec import DataLost, DatasetSpec, PlacingProgress
 
@@ -27,7 +28,7 @@ async def place(
 ) -> None:
     """`check_sources` hears whether the scheduler holds the inputs, and raises if one of them is gone."""
     names = await client.scheduler.ccam_resident_create(
-        name=name, spec=pickle.dumps(spec), client=lessee, patience=patience
+        name=name, spec=pickle.dumps(spec), client=lessee, patience=patience, blocks=blocks.current()
     )
     pause = 0.005
     with Progress(verb) as bar:

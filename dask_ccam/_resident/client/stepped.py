@@ -12,6 +12,7 @@ from dask.base import get_scheduler
 from dask.delayed import Delayed
 
 from dask_ccam._compat.arrays import meta_of
+from dask_ccam._protocol import blocks
 from dask_ccam._resident.steps.kinds import DirectStep
 from dask_ccam._resident.steps.source import StepSource
 
@@ -28,6 +29,7 @@ class Shortcut:
         client = self.source.client
         usable = client.status == "running" and not client.asynchronous and options.keys() <= {"scheduler"}
         if usable and get_scheduler(**options) == client.get:
+            self.step.blocks = blocks.current()
             result = client.sync(self.source.take, self.step)
             if result is not None:
                 return self.finish(result)

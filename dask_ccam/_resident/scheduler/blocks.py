@@ -94,6 +94,11 @@ class BlockSet(ABC, Generic[G]):
         """Those that count as its storage."""
         return self.keys()
 
+    def data_keys(self) -> Iterable[Key]:
+        """Those of them that would be needed with no redundancy."""
+        needed = (key for g in self.groups for i, key in g.blocks.items() if g.code and i < g.code.k)
+        return set(self.own_keys()).intersection(needed)
+
     def keepers(self) -> list[str]:
         """The data sets that hold what was asked of this one."""
         return [self.context.name]

@@ -52,13 +52,19 @@ class Dataset:
 
     def row(self, workers: WorkerSets) -> ResidentRow:
         condition, n = self._condition(workers), self.original.width()
+        nbytes, size = self._bytes_by_worker().total(), self.context.store.nbytes
+        keys = (key for blocks in self.block_sets for key in blocks.own_keys())
+        once = sum(size(key) for key in keys if self.context.store.holders(key))
         row = ResidentRow(
             name=self.context.name,
             kind=self._kind,
             shape=list(self._shape),
             k=max(1, n - self.context.redundancy),
             n=n,
-            nbytes=self._bytes_by_worker().total(),
+            nbytes=nbytes,
+            data_bytes=min(once, sum(map(size, self.original.data_keys()))),
+            copied_bytes=nbytes - once,
+            job=self.context.job.id if self.context.job else 0,
             spare=condition.spare,
             spare_hosts=condition.spare_hosts,
             state=condition.state,

@@ -20,6 +20,7 @@ from dask_ccam._resident.scheduler.layout import WorkerSets
 from dask_ccam._resident.scheduler.reservations import Reservations
 from dask_ccam._resident.scheduler.store import KeyStore
 from dask_ccam._resident.worker import export, store_block
+from dask_ccam._scheduler.accounts import JobAccount
 from dask_ccam._scheduler.side import SideTasks
 
 
@@ -34,6 +35,7 @@ class DatasetContext:
     wake: Callable[[], None]  # have the data set looked after soon
     redundancy: int = 0
     patience: float = 0.0  # seconds to wait for a worker that is gone or silent
+    job: JobAccount | None = None  # that pays for it; otherwise that of the results which are read
 
     @property
     def owner(self) -> str:
@@ -131,7 +133,7 @@ class WriteJob:
     def start(self, **options: Any) -> None:
         self._reserve()
         options = {"on_done": self.on_done, "homes": self.homes, "for_user": self.revives, **options}
-        self.context.side.submit(self.tasks, self._wanted, **options)
+        self.context.side.submit(self.tasks, self._wanted, job=self.context.job, **options)
         self.tasks = {}
 
     def on_done(self, key: Key, ok: bool) -> None:

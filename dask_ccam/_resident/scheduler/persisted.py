@@ -103,8 +103,11 @@ class ChunkParity(BlockSet[ChunkStripe]):
         )
 
     def own_keys(self) -> Iterator[Key]:
-        yield from (chunk.key for chunk in self._members)
+        yield from self.data_keys()
         yield from self._sharers
+
+    def data_keys(self) -> Iterator[Key]:
+        return (chunk.key for chunk in self._members)
 
     def keepers(self) -> list[str]:
         return sorted(self._keepers)

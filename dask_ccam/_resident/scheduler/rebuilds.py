@@ -183,7 +183,7 @@ class Rebuilder(Part):
         elif ts and ts.exception_blame and failure_of(ts):
             rebuild.errors += 1
             rebuild.reason = f"rebuilding it raised {ts.exception_blame.exception_text}"
-        self.history.totals["rebuilt_chunks"] += ok
+        self.job_of(ts).count("rebuilt_chunks", int(ok))
         if rebuild.job is job:
             rebuild.job = None
         job.cancel()

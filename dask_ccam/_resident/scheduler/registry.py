@@ -16,6 +16,7 @@ from dask_ccam import _tuning as tuning
 from dask_ccam._clock import monotonic
 from dask_ccam._compat.resident import Move
 from dask_ccam._compat.scheduler import HOLD, UNFINISHED, Placement
+from dask_ccam._protocol.blocks import Blocks
 from dask_ccam._protocol.marks import find_marked
 from dask_ccam._protocol.snapshot import Snapshot
 from dask_ccam._resident.scheduler.blocks import BlockGroup, BlockSet
@@ -29,7 +30,8 @@ from dask_ccam._resident.scheduler.rebuilds import Rebuilder
 from dask_ccam._resident.scheduler.replicas import Replicas
 from dask_ccam._resident.scheduler.reservations import Reservations
 from dask_ccam._resident.scheduler.store import KeyStore
-from dask_ccam._resident.spec import PLACEHOLDER, DatasetSpec, DatasetStatus, PlacingProgress
+from dask_ccam._resident.spec import PLACEHOLDER, VERBS, DatasetSpec, DatasetStatus, PlacingProgress
+from dask_ccam._scheduler.accounts import JobAccount
 from dask_ccam._scheduler.extension import Extension
 from dask_ccam._scheduler.plugin import StragglerPlugin
 from dask_ccam._scheduler.tasks import TaskRecord
@@ -43,6 +45,7 @@ class ResidentRegistry(Extension):
     def __init__(self, plugin: StragglerPlugin) -> None:
         self.store = KeyStore(plugin.scheduler, plugin.profiles)
         self.datasets: dict[str, Dataset] = {}
+        self._placing: dict[str, JobAccount] = {}  # data sets that a client waits for
         self._reservations = Reservations(self.store)
         self._context = DatasetContext("rebuilds", self.store, plugin.side, self._reservations, self.wake)
         self._boundary, self._history = plugin.boundary, plugin.history
@@ -71,17 +74,23 @@ class ResidentRegistry(Extension):
 
     # Requests from clients, other features and Dask
 
-    def _create_pickled(self, name: str, spec: bytes, client: str, patience: float) -> list[str]:
-        return self.create(name, pickle.loads(spec), client, patience).original.keepers()
+    def _create_pickled(
+        self, name: str, spec: bytes, client: str, patience: float, blocks: Blocks
+    ) -> list[str]:
+        wanted = pickle.loads(spec)
+        job = self._history.job(VERBS[wanted.kind], client, tuple(blocks))
+        job.progress.add()
+        self._placing[name] = job
+        return self.create(name, wanted, client, patience, job).original.keepers()
 
-    def create(self, name: str, spec: DatasetSpec, client: str, patience: float) -> Dataset:
+    def create(self, name: str, spec: DatasetSpec, client: str, patience: float, job: JobAccount) -> Dataset:
         """`client` is the one that is to lease the data set, if any."""
         if not self._hooked:
             self.store.hook(
                 self.chunks.last_replica_lost, self._allowed_moves, self.clear, self._boundary.call
             )
             self._hooked = True
-        context = replace(self._context, name=name, redundancy=spec.redundancy, patience=patience)
+        context = replace(self._context, name=name, redundancy=spec.redundancy, patience=patience, job=job)
         dataset = self.datasets[name] = Dataset(self._codes[spec.kind](context, spec), spec, client)
         self.wake()
         return dataset
@@ -91,11 +100,22 @@ class ResidentRegistry(Extension):
 
     def _progress(self, names: Sequence[str]) -> list[PlacingProgress]:
         self.wake()  # its source may have arrived, of which nothing else tells
-        return [self.datasets[name].original.progress() for name in names if name in self.datasets]
+        found = {name: self.datasets[name].original.progress() for name in names if name in self.datasets}
+        for name, each in found.items():
+            if each["error"] or each["loss"]:
+                self._end_placing(name, "erred")
+            elif each["attached"] and each["placed"] == each["total"]:
+                self._end_placing(name, "memory")
+        return list(found.values())
+
+    def _end_placing(self, name: str, state: str) -> None:
+        if job := self._placing.pop(name, None):
+            job.progress.settle(state, essential=True)
 
     def drop(self, name: str) -> None:
         self._groups, self._groups_at = {}, 0.0
         if dataset := self.datasets.pop(name, None):
+            self._end_placing(name, "memory" if dataset.original.is_empty() else "forgotten")
             dataset.close()
 
     def _allowed_moves(self, moves: Sequence[Move]) -> list[Move]:

@@ -12,10 +12,11 @@ from typing import Any
 import numpy as np
 from dask.utils import funcname
 
+from dask_ccam._protocol.blocks import Blocks
 from dask_ccam._resident import worker as resident_tasks
 from dask_ccam._resident.shares import Holding, bases_among, first_shares, whole_teams
 from dask_ccam._resident.spec import EncodingView, ProductRequest, ReduceRequest
-from dask_ccam._resident.steps.messages import Fold, Route
+from dask_ccam._resident.steps.messages import Fold, Route, StepJob
 
 Holdings = tuple[Holding, ...]  # the blocks of one share
 
@@ -34,6 +35,12 @@ class DirectStep(ABC):
     like: str
     view: EncodingView | None  # of a product
     fold: Fold
+    title: str  # for its job
+    blocks: Blocks = ()  # in which it is taken
+
+    @property
+    def job(self) -> StepJob:
+        return StepJob(self.title, self.blocks)
 
     @abstractmethod
     def shares(self, held: Iterable[Holding], route: Route) -> list[Holdings]:
@@ -69,7 +76,7 @@ class ProductStep(DirectStep):
 
     def __post_init__(self) -> None:
         self.view, dtype = self.request.view, self.request.dtype
-        self.like = f"{self.view} {self.x.shape} {dtype}"
+        self.like, self.title = f"{self.view} {self.x.shape} {dtype}", "matmul"
         self.fold = partial(resident_tasks.multiply_one_more, self.x, dtype)
 
     def shares(self, held: Iterable[Holding], route: Route) -> list[Holdings]:
@@ -109,6 +116,7 @@ class ReduceStep(DirectStep):
 
     def __post_init__(self) -> None:
         self.view, self.like = None, funcname(self.request.func)
+        self.title = f"{self.like}, map_reduce"
         self.fold = partial(resident_tasks.map_one_more, self.request, self.args)
 
     def shares(self, held: Iterable[Holding], route: Route) -> list[Holdings]:

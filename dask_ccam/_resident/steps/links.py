@@ -16,7 +16,7 @@ from dask_ccam import _tuning as tuning
 from dask_ccam._clock import monotonic
 from dask_ccam._resident.spec import EncodingView
 from dask_ccam._resident.steps import messages
-from dask_ccam._resident.steps.messages import Diary, Route
+from dask_ccam._resident.steps.messages import Diary, Route, StepJob
 
 _links: WeakKeyDictionary[Client, WorkerLinks] = WeakKeyDictionary()
 
@@ -44,7 +44,8 @@ class WorkerLinks:
         self._may_go_direct = client.direct_to_workers is not False
         self._direct: set[str] = set()
         self._next_knock: dict[str, float] = {}
-        self._diary = Diary()
+        self._client = client.id
+        self._diaries: defaultdict[StepJob, Diary] = defaultdict(Diary)
         self._telling = asyncio.Lock()
         self._due = False
         self._background: set[asyncio.Future[Any]] = set()
@@ -84,13 +85,12 @@ class WorkerLinks:
 
     # To the scheduler
 
-    @property
-    def diary(self) -> Diary:
+    def diary(self, job: StepJob) -> Diary:
         """What is written in it reaches the scheduler soon."""
         if not self._due:
             self._due = True
             asyncio.get_running_loop().call_later(tuning.SLOW_TICK, lambda: self.start(self.tell()))
-        return self._diary
+        return self._diaries[job]
 
     async def tell(self) -> None:
         async with self._telling:
@@ -105,10 +105,10 @@ class WorkerLinks:
         return route
 
     async def _exchange(self, **fields: bytes) -> Route | None:
-        diary, self._diary, self._due = self._diary, Diary(), False
-        diary.sent = monotonic()
+        diaries, self._diaries, self._due = self._diaries, defaultdict(Diary), False
+        told = pickle.dumps((self._client, monotonic(), dict(diaries)))
         try:
-            answer = await getattr(self._scheduler, messages.ROUTE)(diary=pickle.dumps(diary), **fields)
+            answer = await getattr(self._scheduler, messages.ROUTE)(diaries=told, **fields)
         except Exception:  # the client, the scheduler or the plugin has gone, of which a graph will tell
             return None
         return answer and pickle.loads(answer)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import pickle
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import cloudpickle
 import numpy as np
@@ -13,6 +13,7 @@ from distributed.protocol import to_serialize
 
 from dask_ccam._codes.storage_code import StripeCode
 from dask_ccam._compat.task_spec import Task, TaskRef
+from dask_ccam._protocol.blocks import Blocks
 from dask_ccam._protocol.snapshot import GroupRow, SpanKind
 from dask_ccam._resident.shares import Holding
 
@@ -91,9 +92,15 @@ class ShareRow:
 
 @dataclass
 class Diary:
-    """A client's steps since it last told of them. Times are by its own clock, which read `sent` then."""
+    """A client's steps of one job since it last told of them. Times are by its own clock."""
 
     steps: list[GroupRow] = field(default_factory=list)
     shares: list[ShareRow] = field(default_factory=list)
     refusals: list[tuple[str, Any]] = field(default_factory=list)  # a data set, and the view of it
-    sent: float = 0.0
+
+
+class StepJob(NamedTuple):
+    """What some steps are known as, and the blocks that they were taken in."""
+
+    name: str
+    blocks: Blocks

@@ -109,7 +109,7 @@ class StepRace:
             like, now = f"{self._dataset} {step.like}", monotonic()
             if request.needed and now > sent:
                 self._habit.record(now, worker, answer.blocks, now - sent)
-            links.diary.shares.append(
+            links.diary(step.job).shares.append(
                 ShareRow(
                     worker, step.name, kind, like, answer.blocks, bool(step.view), now - answer.seconds, now
                 )
@@ -177,7 +177,7 @@ class StepRace:
             else:
                 result = await asyncio.to_thread(step.result, answers, route)
         except InaccurateDecode:
-            self._links.diary.refusals.append((self._dataset, step.view))
+            self._links.diary(step.job).refusals.append((self._dataset, step.view))
             self._route, asked = replace(route, plain=True), {h for r in self._requests for h in r.share}
             self._spares = [h for h in self._held if h not in asked and h.piece is not None]
             return None
@@ -185,9 +185,9 @@ class StepRace:
             name=step.name, k=len(answers), n=len(self._requests),
             arrived=sum(each.value is not None for each in self._requests),
             decoded=int(step.decodes(answers, route)),
-            started=self._started, reached_k=reached_k, running=False,
+            started=self._started, reached_k=reached_k, running=False, job=0,
         )  # fmt: skip
-        self._links.diary.steps.append(row)
+        self._links.diary(step.job).steps.append(row)
         return result
 
     def _abandon(self) -> None:

@@ -14,6 +14,7 @@ from dask_ccam._resident.scheduler.rows import RowBlocks
 from dask_ccam._resident.spec import EncodingView
 from dask_ccam._resident.steps import messages
 from dask_ccam._resident.steps.messages import Diary, Route
+from dask_ccam._scheduler.accounts import JobAccount
 from dask_ccam._scheduler.extension import Extension
 from dask_ccam._scheduler.health.durations import Work
 from dask_ccam._scheduler.part import Part
@@ -41,8 +42,11 @@ class StepRoutes(Part, Extension):
         except OSError:
             return None
 
-    def _answer(self, diary: bytes, wanted: bytes | None = None) -> bytes:
-        self._record(pickle.loads(diary))
+    def _answer(self, diaries: bytes, wanted: bytes | None = None) -> bytes:
+        client, sent, by_job = pickle.loads(diaries)
+        self.scheduler.idle_since = None  # or `idle-timeout` would close the cluster under a solver
+        for (name, blocks), diary in by_job.items():
+            self._record(self.history.job(name, client, blocks), diary, time() - sent)
         stored = self._stored(*pickle.loads(wanted)) if wanted else None
         return pickle.dumps(self._route(stored) if stored else None)
 
@@ -66,25 +70,25 @@ class StepRoutes(Part, Extension):
         plain = isinstance(stored, Encoding) and stored.refusals.is_paused(monotonic())
         return Route(codes, {h: stored.ref(h.stripe, h.block) for h in held}, ids, speeds, plain)
 
-    def _record(self, diary: Diary) -> None:
-        self.scheduler.idle_since = None  # or `idle-timeout` would close the cluster under a solver
-        shift, totals = time() - diary.sent, self.history.totals
+    def _record(self, job: JobAccount, diary: Diary, shift: float) -> None:
         for row in diary.steps:
-            row["started"] += shift
+            row["started"], row["job"] = row["started"] + shift, job.id
             row["reached_k"] = row["reached_k"] and row["reached_k"] + shift
             self.history.groups.append(row)
-            totals["decoded_blocks"] += row["decoded"]
+            job.count("decoded_blocks", row["decoded"])
+            job.progress.started = min(job.progress.started, row["started"])
+            job.progress.add()
+            job.progress.settle("memory", essential=True)
         for share in diary.shares:
-            self.history.add_span(
-                share.worker, share.name, share.kind, share.start + shift, share.stop + shift
-            )
-            totals["parity_blocks"] += share.kind == "parity"
+            span = share.start + shift, share.stop + shift
+            self.history.add_span(job, share.worker, share.name, share.kind, *span)
+            job.count("parity_blocks", int(share.kind == "parity"))
             if share.blocks and share.worker in self.profiles.workers:
                 seconds = share.stop - share.start
                 self.profiles.record_latency(share.worker, seconds)
                 work = Work(share.like, share.blocks, share.counted)
                 self.profiles.record_work(monotonic(), share.worker, work, seconds)
         for name, view in diary.refusals:
-            totals["refused_decodes"] += 1
+            job.count("refused_decodes")
             if isinstance(encoding := self._stored(name, view), Encoding):
                 encoding.refusals.note(monotonic())

@@ -72,6 +72,11 @@ class Hazards:
         hazard = policy.hazard(self.identity(ts), record.spoiled)
         return None if hazard is policy.SHUFFLE and self.unpacks_again(ts) else hazard
 
+    def function_of(self, ts: TaskState) -> str:
+        """The name of a function of the user's that the task calls, if any."""
+        identity = self._tasks.peek(ts).identity or classify(ts.run_spec)
+        return identity.unknown or identity.name * identity.declared
+
     def unpacks_again(self, ts: TaskState) -> bool:
         """Whether all that the task does with shuffles is to read outputs that healthy workers have."""
         barriers = filter(is_barrier, ts.dependencies)

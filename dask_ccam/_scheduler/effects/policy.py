@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from dataclasses import dataclass
 from typing import Literal
 
@@ -19,6 +20,10 @@ class Hazard:
     remedy: str = ""
 
 
+_WROTE = re.compile(
+    r"\b(writ|wrote|renam|remov|creat|made the folder|changed /|changed a file|SQLite|sent an HTTP)"
+)
+
 EXEMPT = Hazard("fixed", "it is annotated with ccam_rescue=False")
 SECEDED = Hazard("fixed", "it has seceded, and may have submitted tasks of its own")
 SHUFFLE = Hazard("shuffle", "it is part of a peer-to-peer shuffle")
@@ -33,12 +38,10 @@ def hazard(identity: Identity, spoiled: str) -> Hazard | None:
         why = "is marked with once()" if identity.declared else "writes, and cannot start over"
         return Hazard("effects", f"{name} {why}")
     if spoiled and identity.unknown:
-        return Hazard(
-            "effects",
-            f"{identity.unknown} is not known to be harmless: {spoiled}",
-            f"mark {identity.unknown} with dask_ccam.restartable if it can start over, "
-            "or with dask_ccam.repeatable if it may run twice at once",
-        )
+        remedy = f"mark {identity.unknown} with dask_ccam.restartable if it can start over"
+        if not _WROTE.search(spoiled):  # two attempts at one file would mix their bytes
+            remedy += ", or with dask_ccam.repeatable if it may run twice at once"
+        return Hazard("effects", f"{identity.unknown} is not known to be harmless: {spoiled}", remedy)
     if identity.verdict == "restartable":
         return Hazard("write", f"{name} writes")
     if spoiled:

@@ -54,8 +54,9 @@ class Races(Part):
             self.tasks.record(ts).notes[RACE] = running
             prepare(ts)
 
+        job = self.job_of(self.scheduler.tasks.get(race.targets[0]))
         running: RunningRace = RunningRace(
-            self.adapter, self.side, self.agents, self.history, race, label,
+            self.adapter, self.side, self.agents, job, race, label,
             lambda: self.touch(running), on_refused, enrol,
         )  # fmt: skip
         running.members.update(members)

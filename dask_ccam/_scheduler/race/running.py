@@ -15,8 +15,8 @@ from dask_ccam._clock import time
 from dask_ccam._compat.scheduler import UNFINISHED, Failure, SchedulerAdapter, failure_of
 from dask_ccam._protocol.race import Race
 from dask_ccam._protocol.snapshot import GroupRow
+from dask_ccam._scheduler.accounts import JobAccount
 from dask_ccam._scheduler.health.agents import Agents
-from dask_ccam._scheduler.history import History
 from dask_ccam._scheduler.race.policy import parity_covers
 from dask_ccam._scheduler.side import SideTasks
 from dask_ccam._scheduler.tasks import mark_of
@@ -33,7 +33,7 @@ class RunningRace:
     adapter: SchedulerAdapter
     side: SideTasks
     agents: Agents
-    history: History
+    job: JobAccount
     race: Race
     label: str
     _changed: Callable[[], None]
@@ -55,7 +55,7 @@ class RunningRace:
         self.failure: Failure | None = None
         self.row = GroupRow(
             name=self.label, k=race.k, n=len(race.blocks), arrived=0, decoded=0,
-            started=time(), reached_k=None, running=True,
+            started=time(), reached_k=None, running=True, job=self.job.id,
         )  # fmt: skip
         self._lost: set[Key] = set()
         self._decoded: set[Key] = set()
@@ -116,7 +116,7 @@ class RunningRace:
 
     def _block_done(self, key: Key, ok: bool) -> None:
         if ok:
-            self.history.totals["parity_blocks"] += self.blocks.index(key) >= self.race.k
+            self.job.count("parity_blocks", int(self.blocks.index(key) >= self.race.k))
         else:
             self._note_failure(key)
             self._lost.add(key)
@@ -198,7 +198,7 @@ class RunningRace:
             owed = self.targets[:1]  # which stands for all
         for key in self._rejected.difference(owed, self._decoded):
             self._rejected.discard(key)
-            self.history.totals["recomputed_blocks"] += 1
+            self.job.count("recomputed_blocks")
         live = self._live_blocks()
         arrived = [ts.key for ts in live if self.adapter.available(ts)]
         stranded = [ts.key for ts in live if ts.who_has and ts.key not in arrived and ts.key not in owed]
@@ -260,7 +260,7 @@ class RunningRace:
         mark = mark_of(source)
         if mark is None or mark.solves:
             self.row["decoded"] += 1
-            self.history.totals["decoded_blocks"] += 1
+            self.job.count("decoded_blocks")
         return True
 
     def _decode_done(self, target: Key, basis: frozenset[Key], key: Key, ok: bool) -> None:
@@ -268,7 +268,7 @@ class RunningRace:
             self._failed_with.setdefault(target, []).append(basis)
             self._note_failure(key)
             if self.side.was_refused(key):
-                self.history.totals["refused_decodes"] += 1
+                self.job.count("refused_decodes")
                 self._rejected.add(target)
                 self._on_refused()
         self._attempts.pop(target, None)

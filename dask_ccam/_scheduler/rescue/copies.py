@@ -141,7 +141,7 @@ class Copies(Part):
         if ok and copy.trial and record.is_preparing and not self.hazards.is_unproven(ts):
             self._win(ts, copy)
             self.adapter.redo([ts])
-            self.count(copy.straggler, f"{ts.key} starts over elsewhere, ahead of its write")
+            self.count(ts, copy.straggler, f"{ts.key} starts over elsewhere, ahead of its write")
         self.cancel(ts)
 
     def reconsider(self, ts: TaskState) -> None:
@@ -229,11 +229,21 @@ class Copies(Part):
         return self.is_being_replaced(ts) or (copy is not None and copy.state == "memory")
 
     def credit(self, source: TaskState, target: TaskState) -> None:
-        if copy := self._find(target, source.key):
-            self.count(copy.straggler, f"a second copy of {target.key} finished first")
+        if (copy := self._find(target, source.key)) is None:
+            return
+        if (side := self.tasks.side(source)) and side.identical:
+            self.job_of(target).count("restored_results")
+            message = f"the result of {target.key} was restored from its receipt; the task did not run again"
+            self.history.note(copy.straggler, message, self.job_of(target))
+        else:
+            self.count(target, copy.straggler, f"a second copy of {target.key} finished first")
 
-    def count(self, straggler: str, message: str) -> None:
-        self.history.totals["rescued_tasks"] += 1
-        self.history.note(straggler, message)
+    def count(self, ts: TaskState, straggler: str, message: str) -> None:
+        job = self.job_of(ts)
+        job.count("rescued_tasks")
+        self.history.note(straggler, message, job)
         if profile := self.profiles.workers.get(straggler):
             profile.rescued_tasks += 1
+            if profile.state == "slow" and not self.agents.states[straggler].lost:  # the others are timed
+                threads = self.scheduler.workers[straggler].nthreads
+                job.count("avoided_seconds", self.costs.seconds(ts) * (1 / profile.speed - 1) / threads)

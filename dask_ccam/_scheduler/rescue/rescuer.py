@@ -188,8 +188,8 @@ class Rescuer(Part):
         self.copies.tried(ts).moves += 1
         self.adapter.redo([ts])
         if not record.side or RACE in record.notes:
-            self.history.totals["moved_tasks"] += 1
-            self.copies.count(ws.address, f"moved {ts.key} to another worker")
+            self.job_of(ts).count("moved_tasks")
+            self.copies.count(ts, ws.address, f"moved {ts.key} to another worker")
         return True
 
     def _copy_withdrawn(self) -> None:

@@ -211,7 +211,7 @@ class Versions(Part):
             return
         known = None not in (digest, old.digest)
         if known:
-            self.history.note(worker, f"{ts.key} came out differently")
+            self.history.note(worker, f"{ts.key} came out differently", self.job_of(ts))
         if not known and (not ours or self.costs.is_reproducible(ts)):
             old.digest = digest
         elif not ours:
@@ -241,7 +241,7 @@ class Versions(Part):
         if (digest == old) if old is not None else reproducible:
             return True
         if None not in (digest, old):
-            self.history.note("", f"{ts.key} came out differently")
+            self.history.note("", f"{ts.key} came out differently", self.job_of(ts))
         if (tainted := self._to_take_back(ts)) is None:
             return False
         # Releasing it is the one sure way to cancel the transfers of the old version.

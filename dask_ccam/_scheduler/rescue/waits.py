@@ -10,6 +10,7 @@ from distributed.scheduler import TaskState, WorkerState
 from dask_ccam._clock import time
 from dask_ccam._protocol.snapshot import WaitRow
 from dask_ccam._scheduler.effects.policy import SHUFFLE, Hazard
+from dask_ccam._scheduler.tasks import TrackedTasks
 
 MAX_ROWS = 100
 
@@ -23,7 +24,12 @@ class Wait:
     since: float
     obstacle: str = ""  # what keeps a feature from ending the wait
     overdue: bool = False  # it is running, and has taken far longer than its like
+    is_ending: bool = False  # that feature is only biding its time
     stack: Sequence[str] = ()
+
+    @property
+    def reason(self) -> str:
+        return "; ".join(filter(None, (self.hazard.reason, self.obstacle)))
 
 
 class Waits:
@@ -55,15 +61,19 @@ class Waits:
     def clear(self) -> None:
         self._before, self.current, self._shuffles = {}, {}, {}
 
-    def rows(self) -> list[WaitRow]:
-        oldest = sorted((self._shuffles | self.current).items(), key=lambda item: item[1].since)[:MAX_ROWS]
+    def items(self) -> Iterable[tuple[TaskState, Wait]]:
+        return (self._shuffles | self.current).items()
+
+    def rows(self, tasks: TrackedTasks) -> list[WaitRow]:
+        oldest = sorted(self.items(), key=lambda item: item[1].since)[:MAX_ROWS]
         return [
             WaitRow(
                 task=str(ts.key),
                 worker=wait.worker.address,
                 since=wait.since,
-                reason="; ".join(filter(None, (wait.hazard.reason, wait.obstacle))),
+                reason=wait.reason,
                 remedy=wait.hazard.remedy,
+                job=job.id if (job := tasks.job_awaiting(ts)) else 0,
                 stack=list(wait.stack),
             )
             for ts, wait in oldest

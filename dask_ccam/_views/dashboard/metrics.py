@@ -15,7 +15,7 @@ from prometheus_client import Metric, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.registry import Collector
 
-from dask_ccam._protocol.snapshot import Snapshot, WorkerState
+from dask_ccam._protocol.snapshot import Outcome, Snapshot, WorkerState
 from dask_ccam._views.wording import full_names
 
 _TOTALS = {
@@ -33,7 +33,8 @@ _TOTALS = {
     "moved_shuffle_shares": "Workers' shares of a shuffle that were taken from them without a restart",
     "parity_blocks": "Parity blocks finished",
     "useful_seconds": "Thread time spent on work that was needed",
-    "redundant_seconds": "Thread time spent on parities, decoding, second copies and cancelled tasks",
+    "redundant_seconds": "Thread time spent on redundancy, decoding, second copies and cancelled tasks",
+    "avoided_seconds": "An estimate of how long plain Dask would have waited",
 }
 _PER_WORKER: dict[str, tuple[str, Callable[[Any], Any]]] = {
     "straggling": ("1 unless it is healthy", lambda row: int(row["state"] != "healthy")),
@@ -76,6 +77,9 @@ def _totals(snapshot: Snapshot) -> Iterator[Metric]:
     totals: dict[str, Any] = {**snapshot, "copied_tasks": snapshot["rescued_tasks"] - snapshot["moved_tasks"]}
     for name, meaning in _TOTALS.items():
         yield CounterMetricFamily(f"dask_ccam_{name}", meaning, value=totals[name])
+    yield _gauge("redundant_bytes", "The most memory that redundancy has taken", snapshot["redundant_bytes"])
+    states = dict.fromkeys(get_args(Outcome), 0) | Counter(row["state"] for row in snapshot["jobs"])
+    yield _gauges("jobs", "The latest jobs by state", ["state"], states)
 
 
 def _workers(snapshot: Snapshot) -> Iterator[Metric]:

@@ -9,8 +9,10 @@ from typing import TYPE_CHECKING, Any
 from bokeh.core.properties import without_property_validation
 from bokeh.document import Document
 from bokeh.layouts import column, row
+from bokeh.models.callbacks import CustomJS
 from bokeh.models.widgets.markups import Div
 
+from dask_ccam._clock import time
 from dask_ccam._compat import bokeh_app
 from dask_ccam._protocol.snapshot import Snapshot
 from dask_ccam._views import as_html
@@ -23,7 +25,7 @@ from dask_ccam._views.dashboard.plots import (
     WorkerRowsPlot,
     legend,
 )
-from dask_ccam._views.headline import headline, totals
+from dask_ccam._views.headline import Headline, headline, totals
 from dask_ccam._views.tables import tables
 
 if TYPE_CHECKING:
@@ -32,6 +34,24 @@ if TYPE_CHECKING:
 _UPDATE_MILLISECONDS = 500
 _NAMES_WIDTH = 300  # pixels that names with their states may need
 _WIDE: dict[str, Any] = {"sizing_mode": "stretch_width"}
+_STALE = Headline(
+    "This page is out of date",
+    "The scheduler has sent nothing for 3 s. It is busy or gone, or dask_ccam was uninstalled.",
+    tone="",
+)
+# It runs in the browser at each update, since a scheduler that has died cannot say so.
+_WATCH = """
+const watch = (root.ccam_watch ??= {}), quietly = {sync: false}
+clearTimeout(watch.timer)
+if (watch.stale && banner.text == notice) banner.setv({text: watch.text}, quietly)
+if (watch.stale) root.setv({styles: {}}, quietly)
+watch.stale = false
+watch.timer = setTimeout(() => {
+    Object.assign(watch, {stale: true, text: banner.text})
+    banner.setv({text: notice}, quietly)
+    root.setv({styles: {filter: "grayscale(1)", opacity: "0.7"}}, quietly)
+}, 3000)
+"""
 
 
 def serve(scheduler: Scheduler, snapshot: Callable[[], Snapshot]) -> Callable[[], None]:
@@ -54,18 +74,22 @@ def _fill(document: Document, snapshot: Callable[[], Snapshot], kinds: Sequence[
     banner, details = _panel(), _panel()
     chart, plots = _chart(kinds, plot_data(snapshot())) if kinds else (None, [])
     if words and chart:
-        # The tables go below the plots when the window is too narrow for both.
+        # The tables go above the plots when the window is too narrow for both: the plots may fill it.
         chart.styles, details.styles = {"flex": "100 1 860px", "min-width": "0"}, {"flex": "1 1 480px"}
-        root = column(banner, row(chart, details, styles={"flex-wrap": "wrap"}, **_WIDE), **_WIDE)
+        wrapping = {"flex-wrap": "wrap-reverse", "align-items": "flex-end"}
+        root = column(banner, row(chart, details, styles=wrapping, **_WIDE), **_WIDE)
     else:
-        root = chart or column(banner, details, **_WIDE)
+        root = column(banner, chart or details, **_WIDE)
+    arguments = {"banner": banner, "root": root, "notice": as_html.banner(_STALE, {})}
+    root.js_on_change("tags", CustomJS(args=arguments, code=_WATCH))
 
     @without_property_validation
     def update() -> None:
         now = snapshot()
+        root.tags = [time()]
         if words:
             banner.text = as_html.banner(headline(now), totals(now))
-            details.text = as_html.tables(tables(now, healthy_workers=False))
+            details.text = as_html.tables(tables(now, healthy_workers=False), live=True)
         if plots:
             data = plot_data(now)
             for plot in plots:
