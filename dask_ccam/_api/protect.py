@@ -10,7 +10,7 @@ from distributed import Client
 
 from dask_ccam._api.install import ensure_installed, start_installing, take_digests, versions_agree
 from dask_ccam._api.planning import current_client, warn_once
-from dask_ccam._api.report import Job
+from dask_ccam._api.report import ProtectedJob
 from dask_ccam._api.rewrite import enable
 from dask_ccam._api.scopes import Scope
 from dask_ccam._compat.client import labelled_graphs, watched_schedulers
@@ -58,11 +58,11 @@ class protect(enable):
 
     def __init__(self) -> None:
         read_seconds("fence-after")  # a bad setting is reported here, not at some later job
-        self._jobs: dict[Scope, Job] = {}
+        self._jobs: dict[Scope, ProtectedJob] = {}
         super().__init__()
 
-    def __enter__(self) -> Job:
-        job = self._jobs[self._enter()] = Job(blocks.enter(), current_client())
+    def __enter__(self) -> ProtectedJob:
+        job = self._jobs[self._enter()] = ProtectedJob(blocks.enter(), current_client())
         return job
 
     def __exit__(self, *exc_info: object) -> None:

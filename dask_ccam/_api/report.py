@@ -42,7 +42,7 @@ class Report:
         return headline(self._snapshot) if self._installed else _NOT_INSTALLED
 
 
-class Job:
+class ProtectedJob:
     """The work of one `with protect():` block."""
 
     def __init__(self, block: str, client: Client | None) -> None:

@@ -44,13 +44,15 @@ class Jobs(Part, Extension):
         result = next((ts for ts in submitted if ts.who_wants and ts.state != "memory"), None)
         if result is None:
             return
+        name = job_name(result.prefix.name) if len(submitted) == 1 else self._name(result, submitted)
+        submission.job = self.history.job(name, submission.client, submission.blocks)
+
+    def _name(self, result: TaskState, submitted: Sequence[TaskState]) -> str:
         while is_plumbing(result.prefix.name) and result.dependencies:
             result = max(result.dependencies, key=lambda ts: ts.priority or ())
         kinds = {ts.prefix: ts for ts in submitted if ts.state != "memory" and ts.run_spec is not None}
         others = islice(kinds.values(), tuning.SHORTLIST) if len(kinds) > 1 else ()
-        function = next(filter(None, (self.hazards.function_of(ts) for ts in others)), "")
-        name = job_name(result.prefix.name, function)
-        submission.job = self.history.job(name, submission.client, submission.blocks)
+        return job_name(result.prefix.name, next(filter(None, map(self.hazards.function_of, others)), ""))
 
     def tick(self) -> None:
         now = monotonic()
@@ -92,7 +94,7 @@ class Jobs(Part, Extension):
         self.adapter.warn_client(
             job.client,
             f"The job {job.name} has waited for {tuning.LONGEST_WAIT:g} s on {short_key(str(ts.key))}, "
-            f"on worker {wait.worker.name}. dask_ccam will not rescue it: {wait.reason}. "
+            f"on worker {wait.worker.name}. It is not rescued: {wait.reason}. "
             f"Remedy: {wait.hazard.remedy or _NO_REMEDY}.",
         )
 

@@ -9,8 +9,8 @@ from dask_ccam._clock import time
 from dask_ccam._protocol.snapshot import Outcome
 
 
-class Progress:
-    """Of a set of tasks. Some may turn out not to be needed, and only an essential one can cancel it."""
+class TaskCount:
+    """The progress of some tasks. Not all may be needed, and only an essential one can cancel them."""
 
     def __init__(self) -> None:
         self.done = self.pending = self._unfinished = 0
@@ -81,5 +81,5 @@ class JobAccount(Account):
     def __init__(self, above: Iterable[Account], id: int = 0, name: str = "", client: str = "") -> None:
         super().__init__(above)
         self.id, self.name, self.client = id, name, client
-        self.progress = Progress()
+        self.progress = TaskCount()
         self.blocks: tuple[str, ...] = ()

@@ -189,7 +189,7 @@ class Dispatcher(Part):
             return
         if attempt:
             record.attempt = None
-        if finish != "processing":
+        if finish == "waiting" or (record.owed and finish != "processing") or record.side:
             self.observer.keep_account(ts, record, finish)
         if finish == "processing" and ts in self.tasks.active:
             self.placer.placed(ts, record)

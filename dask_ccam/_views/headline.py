@@ -116,7 +116,7 @@ def totals(snapshot: Snapshot) -> dict[str, str]:
         share = redundant / (snapshot["useful_seconds"] + redundant)
         figures[f"redundant work ({seconds(redundant)})"] = f"{share:.0%}"
     if nbytes := snapshot["redundant_bytes"]:
-        figures["extra memory, at most"] = format_bytes(nbytes)
+        figures["peak extra memory"] = format_bytes(nbytes)
     if avoided := snapshot["avoided_seconds"]:
         figures["waiting avoided (estimate)"] = seconds(avoided)
     return figures

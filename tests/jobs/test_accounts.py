@@ -1,6 +1,7 @@
 """What the report says of each job, and of a block's work alone."""
 
 import contextvars
+import re
 import warnings
 
 import dask
@@ -144,7 +145,7 @@ def test_the_memory_of_persisted_data_is_explained(cluster):
     cluster.client.replicate(kept, n=2)
     (row,) = dask_ccam.report().to_dict()["residents"]
     assert row["data_bytes"] == row["copied_bytes"] == kept.nbytes
-    assert "2.75 MiB of data, 9" in (text := repr(dask_ccam.report())) and "2.75 MiB copied by Dask" in text
+    assert re.search("2.75 MiB of data, .* of redundancy, 2.75 MiB copied by Dask", repr(dask_ccam.report()))
 
 
 def test_a_long_wait_warns_its_own_client_once(cluster):

@@ -57,6 +57,6 @@ def test_any_layer_may_describe_itself():
 
     graph = HighLevelGraph({"x": Described({("x", 0): np.ones(1)})}, {"x": set()})
     explanation = explain(da.Array(graph, "x", ((1,),), float) + matmul(a, b))
-    assert repr(explanation).startswith("1 map, 1 product, 2 coded, 1 rescued")
+    assert repr(explanation).startswith("1 map, 1 product, 1 coded, 1 on demand, 1 rescued")
     assert "<label>           text" in repr(explanation)
     assert "<label>" not in explanation._repr_html_()

@@ -11,7 +11,7 @@ from dask_ccam._compat.scheduler import UNFINISHED
 from dask_ccam._products.marks import ProductMark, ProductTerms
 from dask_ccam._protocol.marks import Mark
 from dask_ccam._protocol.snapshot import ProductRow, Snapshot
-from dask_ccam._scheduler.accounts import Progress
+from dask_ccam._scheduler.accounts import TaskCount
 from dask_ccam._scheduler.extension import Extension
 from dask_ccam._scheduler.observer import ending
 from dask_ccam._scheduler.tasks import Note, TaskRecord, TrackedTasks
@@ -27,10 +27,10 @@ class _Run:
     reason: str
     parities: int = 0
     job: int = 0
-    progress: Progress = field(default_factory=Progress)
+    progress: TaskCount = field(default_factory=TaskCount)
 
 
-_COUNTED = Note[Progress]()  # in which the task is pending
+_COUNTED = Note[TaskCount]()  # in which the task is pending
 
 
 def label(terms: ProductTerms) -> str:
@@ -65,7 +65,7 @@ class ProductRows(Extension):
         if _COUNTED not in record.notes:
             run = self._run(mark.terms)
             if not run.progress.pending:
-                run.progress, run.job = Progress(), record.submission.job.id if record.submission.job else 0
+                run.progress, run.job = TaskCount(), record.submission.job.id if record.submission.job else 0
             run.progress.add()
             record.notes[_COUNTED] = run.progress
 

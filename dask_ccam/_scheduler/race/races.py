@@ -122,10 +122,16 @@ class Races(Part):
 
     def _seconds_left(self, ts: TaskState) -> float:
         record = self.tasks.record(ts)
-        if not (record.mark and ts.processing_on) or (record.side and record.side.home):
+        if (
+            not (record.mark and ts.processing_on)
+            or (record.side and record.side.home)
+            or RACE not in record.notes
+        ):
             return 0.0
         # A parity is cancelled when all is well, so only the plain blocks have been timed.
-        seconds = self.costs.mark_seconds(replace(record.mark, role="panel"))
+        marks = (self.tasks.peek(other).mark for other in record.notes[RACE].members)
+        plain = next((mark for mark in marks if mark and mark.primary), record.mark)
+        seconds = self.costs.mark_seconds(replace(record.mark, role=plain.role))
         seconds *= tuning.PARITY_LENGTH if record.side else 1.0
         speed = self.profiles.workers[ts.processing_on.address].speed
         return seconds_left(seconds / speed, monotonic() - self.agents.running(ts)[ts.key])
