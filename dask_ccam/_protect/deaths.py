@@ -14,6 +14,7 @@ from dask_ccam import _tuning as tuning
 from dask_ccam._compat.leases import free_leases, has_leases
 from dask_ccam._protect import nanny, policy
 from dask_ccam._protect.nannies import Nannies
+from dask_ccam._protect.peers import unless_gone
 from dask_ccam._protect.stewards import Stewards
 from dask_ccam._protect.worker import CLOSING
 from dask_ccam._scheduler.extension import Extension
@@ -102,8 +103,7 @@ class Deaths(Part, Extension):
         ws, fate = death.worker, None
         with contextlib.suppress(Exception):  # its nanny may have gone with it
             if death.nanny:
-                asking = self.adapter.ask(death.nanny, nanny.FATE, worker=ws.address, pid=ws.pid)
-                fate = await self._unless_gone(death.nanny, asyncio.ensure_future(asking))
+                fate = await self._ask_nanny(death.nanny, ws)
         with contextlib.suppress(ValueError):  # its address has no port
             if not fate and death.abrupt and await self._has_no_process(ws.address):
                 fate = "killed"
@@ -114,16 +114,12 @@ class Deaths(Part, Extension):
         for ts in death.charged:
             ts.suspicious = self._blame(ts) // tuning.UNEXPLAINED_DEATHS
 
-    @staticmethod
-    async def _unless_gone(address: str, asking: asyncio.Future[policy.Fate | None]) -> policy.Fate | None:
-        """Dask would go on knocking at a closed port for 30 s."""
-        try:
-            while not (await asyncio.wait([asking], timeout=tuning.SLOW_TICK))[0]:
-                if await nanny.probe(address) != "open":
-                    return None
-            return asking.result()
-        finally:
-            asking.cancel()
+    async def _ask_nanny(self, address: str, ws: WorkerState) -> policy.Fate | None:
+        async def is_gone() -> bool:
+            return await nanny.probe(address) != "open"
+
+        asking = self.adapter.ask(address, nanny.FATE, worker=ws.address, pid=ws.pid)
+        return await unless_gone(asking, is_gone)
 
     async def _has_no_process(self, address: str) -> bool:
         """A worker that closes its port while a task runs says so first."""

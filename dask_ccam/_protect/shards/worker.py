@@ -16,6 +16,7 @@ from distributed.protocol import to_serialize
 
 from dask_ccam import _tuning as tuning
 from dask_ccam._compat.shuffle_run import RunAdapter, hooks_of, is_undeliverable
+from dask_ccam._protect.peers import Gone, unless_gone
 from dask_ccam._protect.shards.store import Places, ShardStore
 from dask_ccam._worker.fingerprint import fingerprint
 
@@ -26,10 +27,6 @@ MAX_KEYS = 256  # in one request
 
 T = TypeVar("T")
 Batch = Sequence[tuple[Key, Mapping[str, memoryview]]]
-
-
-class _Gone(Exception):
-    """The scheduler has given up on the other end of a transfer."""
 
 
 class _Busy:
@@ -78,17 +75,12 @@ class KeepingRun:
         run = {"shuffle": self._dask.id, "run_id": self._dask.run_id, "worker": self._address}
         return await getattr(self._dask.worker.scheduler, ASK)(question=question, **run, **fields)
 
-    async def _unless_gone(self, work: Awaitable[T], peer: str, verdict: str) -> T:
-        """Dask would go on knocking at a dead or frozen peer for minutes."""
-        task = asyncio.ensure_future(work)
-        try:
-            while not (await asyncio.wait([task], timeout=tuning.SLOW_TICK))[0]:
-                self._dask.raise_if_closed()
-                if await self._ask(verdict, peer=peer):
-                    raise _Gone
-            return task.result()
-        finally:
-            task.cancel()
+    async def _unless_given_up(self, work: Awaitable[T], peer: str, verdict: str) -> T:
+        async def is_gone() -> bool:
+            self._dask.raise_if_closed()
+            return bool(await self._ask(verdict, peer=peer))
+
+        return await unless_gone(work, is_gone)
 
     # Sending
 
@@ -123,8 +115,8 @@ class KeepingRun:
         if share in self._shed:
             return
         try:
-            await self._unless_gone(send(), share, "is_shed")
-        except _Gone:
+            await self._unless_given_up(send(), share, "is_shed")
+        except Gone:
             self._shed.add(share)
         except Exception as error:
             self._dask.raise_if_closed()  # then it is not the receiver's doing
@@ -160,7 +152,7 @@ class KeepingRun:
     async def _fetch(self, keeper: str, keys: Sequence[Key], share: str | None) -> Batch:
         run = {"shuffle": self._dask.id, "run_id": self._dask.run_id}
         request = getattr(self._dask.worker.rpc(keeper), SHARDS)(keys=keys[:MAX_KEYS], share=share, **run)
-        contents, buffer = await self._unless_gone(request, keeper, "is_silent")
+        contents, buffer = await self._unless_given_up(request, keeper, "is_silent")
         return [
             (key, {name: buffer[start : start + length] for name, (start, length) in places.items()})
             for key, places in contents
@@ -191,7 +183,7 @@ class KeepingRun:
             raise Reschedule
         try:
             return await self._inherit(share, answer)
-        except _Gone:
+        except Gone:
             raise Reschedule from None
         except Exception:
             self._dask.raise_if_closed()
@@ -207,7 +199,7 @@ class KeepingRun:
         mine = self._inherited[share]
         async with mine.fetching:
             if self._inherited.get(share) is not mine:
-                raise _Gone
+                raise Gone
             for keeper, keys in keepers.items():
                 keys = [key for key in keys if key not in mine.has]
                 while keys:
@@ -236,5 +228,5 @@ async def serve(worker: Worker, shuffle: str, run_id: int, keys: Sequence[Key], 
 
 async def take_over(worker: Worker, shuffle: str, run_id: int, keeper: str, keys: Sequence[Key]) -> None:
     run: KeepingRun = await hooks_of(worker, shuffle, run_id)
-    with contextlib.suppress(_Gone, Reschedule):
+    with contextlib.suppress(Gone, Reschedule):
         await run.take_over(keeper, keys)
