@@ -28,7 +28,9 @@ from dask_ccam._scheduler.rescue.copies import Copies
 from dask_ccam._scheduler.rescue.waits import Waits
 from dask_ccam._scheduler.tasks import Submission
 
-_UNDER_WAY = "its worker is ended after", "its worker is being ended", "its host is out of reach"
+
+class _UnderWay(str):
+    """An obstacle that passes by itself: the worker's end is only a matter of time."""
 
 
 def _allowed() -> bool:
@@ -77,7 +79,7 @@ class Fences(Part, Extension):
     def _explain(self, writes: list[TaskState], obstacle: str) -> None:
         for ts in writes:
             if wait := self.waits.current.get(ts):
-                wait.obstacle, wait.is_ending = obstacle, obstacle.startswith(_UNDER_WAY)
+                wait.obstacle, wait.is_ending = obstacle, isinstance(obstacle, _UnderWay)
 
     def _hung_writes(self) -> list[TaskState]:
         """The oldest first. Those that wait for its lock look hung too, until a while after each end."""
@@ -124,7 +126,7 @@ class Fences(Part, Extension):
         if any(ts in ws.processing and not (ts in writes or self.tasks.side(ts)) for ts in running):
             return "its worker's other tasks have to finish first"
         self.nannies.start(self.nannies.states[ws.address], self._fence, "answers")
-        return "its worker is being ended"
+        return _UnderWay("its worker is being ended")
 
     def _can_go_elsewhere(self, ts: TaskState, ws: WorkerState) -> bool:
         identity = self.tasks.record(ts).identity
@@ -148,17 +150,17 @@ class Fences(Part, Extension):
             return obstacle
         if state.out_of_reach is not None:
             if not self.nannies.lease_is_over(state):
-                return "its host is out of reach, and its lease is running out"
+                return _UnderWay("its host is out of reach, and its lease is running out")
             self.nannies.start(state, self._fence, "is cut off")
         elif self.profiles.workers[ws.address].silence < min(limits):
-            return f"its worker is ended after {min(limits):g} s of silence"
+            return _UnderWay(f"its worker is ended after {min(limits):g} s of silence")
         elif state.stirred is None:
             return "its worker's nanny does not answer"
         elif state.still_for < tuning.MIN_STILL:
             return "its worker is busy, perhaps under the GIL"
         else:
             self.nannies.start(state, self._fence, "is still")
-        return "its worker is being ended"
+        return _UnderWay("its worker is being ended")
 
     def _prepare(self, ws: WorkerState, silent: set[WorkerState]) -> str:
         """Set going what would make the worker's end harmless. Empty once it is."""
