@@ -144,6 +144,7 @@ KEPT_SHUFFLES = 8  # that stay once they have been read; each costs every heartb
 SHARD_BATCH = 16 * 2**20  # that is fetched at a time
 
 # Parity
+SMALL_RECIPE = 16_000  # a larger task carries its data, so a parity saves no transfer by running it
 MAX_PARITIES = 3  # under "auto"; so many stragglers in one group are rare
 PARITY_GAIN = 0.01  # share of a block's time that a parity must save, to be worth the cluster's CPU
 PARITY_OVERHEAD = 0.03  # that its tasks cost the scheduler and the workers, however small

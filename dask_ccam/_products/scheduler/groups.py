@@ -150,7 +150,7 @@ class Groups(CodedGroups):
             return False
         if (estimate := self.costs.estimate(chunk)) is None or estimate.usual > fetching:
             return False
-        return sizeof(chunk.run_spec) <= tuning.RECEIPT and self.costs.is_reproducible(chunk)
+        return sizeof(chunk.run_spec) <= tuning.SMALL_RECIPE and self.costs.is_reproducible(chunk)
 
     def _situation(
         self, rows: int, columns: int, panels: list[tuple[TaskState, ProductMark]], inputs: set[TaskState]
