@@ -93,3 +93,25 @@ def test_evidence_expires_once_and_lasts_longer_after_a_relapse():
         profiles.review(now, 0.1)
         states.append(profiles.state("a")[0])
     assert "".join(states) == "fffhhhffffffhh"
+
+
+def share_found_slow(speed, spread, attempts):
+    rng, quick = random.Random(0), math.exp(-0.675 * spread)
+    workers = ([quick * speed / rng.lognormvariate(0, spread) for _ in range(attempts)] for _ in range(1000))
+    return sum(progress.steady_pace(paces) < 1 for paces in workers) / 1000
+
+
+def test_three_attempts_that_agree_show_a_steady_pace():
+    assert progress.steady_pace([0.5] * 2) == progress.steady_pace([0.7] * 3) == 1
+    assert progress.steady_pace([0.5] * 3) == progress.steady_pace([1] * 7 + [0.5] * 3) == pytest.approx(0.5)
+    assert progress.steady_pace([0.5] * 7 + [1] * 3) == 1
+
+
+def test_half_speed_shows_in_tasks_that_differ_by_nature():
+    assert share_found_slow(0.5, spread=0.3, attempts=tuning.PACES) > 0.9
+
+
+@pytest.mark.parametrize("spread", [0.1, 0.3, 1, 2])
+@pytest.mark.parametrize("attempts", [3, 5, tuning.PACES])
+def test_tasks_that_differ_by_nature_seldom_make_a_worker_look_slow(spread, attempts):
+    assert share_found_slow(1, spread, attempts) < 0.025

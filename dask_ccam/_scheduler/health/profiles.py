@@ -41,7 +41,7 @@ class Profile:
     accused: float = 0.0  # its last word before it was found unresponsive
     efforts: deque[Effort] = field(default_factory=lambda: deque(maxlen=12))
     timings: list[Timing] = field(default_factory=list)
-    paces: deque[float] = field(default_factory=lambda: deque(maxlen=progress.KEPT))  # of attempts in time
+    paces: deque[float] = field(default_factory=lambda: deque(maxlen=tuning.PACES))  # of attempts in time
     paces_until: float = 0.0
     steady_pace: float = 1.0  # it is no part of its speed: to place by it unbalances short rounds
     evidence_until: float = 0.0  # then its timings no longer keep it out
@@ -241,6 +241,7 @@ class Profiles:
         profile.vigour = 1.0 if cpu is None else min(1.0, cpu)
         profile.speed = min(profile.vigour, progress.likely_pace(timings)) if timings else profile.vigour
         if now > profile.paces_until:
+            profile.paces.clear()
             profile.steady_pace = 1.0
         threshold = tuning.SLOW_BELOW if profile.state == "healthy" else tuning.RECOVERED_ABOVE
         if profile.vigour < threshold:

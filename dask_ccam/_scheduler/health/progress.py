@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Hashable, Iterable, Sequence
 from typing import NamedTuple
 
@@ -48,10 +49,16 @@ def likely_pace(timings: Sequence[Timing]) -> float:
 
 
 def steady_pace(paces: Sequence[float]) -> float:
-    """Of a worker whose last attempts were all slower than the quick among their like, and by as much.
+    """Of a worker whose attempts are slower than the quick among their like, by more than chance explains.
 
-    Where many workers are so, none of those attempts is late. Tasks that differ by nature do not agree.
+    Where many workers are so, none of those attempts is late. Three that agree are enough, and tasks that
+    differ by nature need more.
     """
-    if len(paces) < KEPT or max(paces) > tuning.STEADY_BELOW:
-        return 1.0
-    return max(paces) if min(paces) > tuning.LIKE_PEERS_ABOVE * max(paces) else 1.0
+    logs = [math.log(pace) for pace in paces]
+    for recent in (logs[-KEPT:], logs) if len(logs) >= KEPT else ():
+        count, mean = len(recent), sum(recent) / len(recent)
+        spread = math.sqrt(sum((each - mean) ** 2 for each in recent) / (count - 1))
+        # So many spreads behind the lower quartile is a usual worker once in a hundred, by the noncentral t.
+        if math.exp(mean) <= tuning.STEADY_BELOW and -mean > spread * (1.1 + 7.5 / (count - 2)):
+            return math.exp(mean)
+    return 1.0
