@@ -62,6 +62,8 @@ PRIVATE_NAMES = (
     *(f"distributed.scheduler:TaskState.{name}" for name in ("_queueable", "run_id", "suspicious")),
     *(f"distributed.scheduler:WorkerState.{name}" for name in ("_network_occ", "needs_what")),
     "distributed.stealing:WorkStealing._get_thief(scheduler, ts, potential_thieves, occupancies=, ...)",
+    "distributed.stealing:WorkStealing.in_flight",
+    "distributed.stealing:WorkStealing.in_flight_tasks",
     "distributed.stealing:WorkStealing.move_task_request(ts, victim, thief, ...)",
     "distributed.stealing:WorkStealing.remove_key_from_stealable(ts, ...)",
     "distributed.spans:SpansSchedulerExtension.observe_tasks(tss, code, span_metadata, ...)",
@@ -426,6 +428,14 @@ class SchedulerAdapter:
             return False
         self._stealing.move_task_request(ts, ts.processing_on, thief)
         return True
+
+    def moving(self) -> Collection[TaskState]:
+        """The tasks whose workers have been asked to give them up, and have not answered yet."""
+        return self._stealing.in_flight if self._stealing else ()
+
+    def leaving_tasks(self, ws: WorkerState) -> int:
+        """How many more tasks a worker is to lose by such moves than to gain."""
+        return max(0, -self._stealing.in_flight_tasks.get(ws, 0)) if self._stealing else 0
 
     def reorder(self, tasks: list[TaskState]) -> None:
         """Deal these tasks' own ranks out again, in the order given. None may have started."""

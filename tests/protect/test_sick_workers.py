@@ -9,6 +9,7 @@ import pandas as pd
 import pytest
 from distributed import get_worker, wait
 from distributed.shuffle._disk import DiskShardsBuffer
+from distributed.stealing import WorkStealing
 
 import dask_ccam
 from dask_ccam import _tuning as tuning
@@ -230,6 +231,20 @@ def test_the_last_tasks_are_taken_from_workers_at_half_speed():
         wait(cluster.client.map(use_device, [2.0] * 20, pure=False))
         assert report(cluster)["rescued_tasks"] and out(cluster) == {}
         assert cluster.now < 15  # the slow ones would finish a fourth task at 16
+
+
+def test_idle_workers_ask_for_different_tasks(monkeypatch):
+    asked, request = [], WorkStealing.move_task_request
+
+    def noted(self, ts, victim, thief):
+        asked.append(request(self, ts, victim, thief))
+
+    monkeypatch.setattr(WorkStealing, "move_task_request", noted)
+    with VirtualCluster(24, 2, limit=60) as cluster, dask_ccam.protect():
+        for worker in cluster.workers[::2]:
+            worker.process.device.change(0.5)
+        wait(cluster.client.map(use_device, [1 + number % 7 / 10 for number in range(300)], pure=False))
+    assert asked and "in-flight" not in asked
 
 
 def test_a_frozen_worker_is_found_as_soon_where_pulses_are_seldom(monkeypatch):

@@ -226,7 +226,7 @@ class Placer(Part):
             for address in self.load
             if (ws := self.scheduler.workers.get(address)) and self._is_crowded(ws)
         ]
-        for thief in self.idle_workers()[: tuning.MAX_THIEVES] if crowded else ():
+        for thief in heapq.nlargest(tuning.MAX_THIEVES, self.idle_workers() if crowded else (), self._pace):
             victims = heapq.nlargest(
                 3, filter(self._is_crowded, crowded), key=lambda ws: self._backlog(ws, now)
             )
@@ -244,27 +244,25 @@ class Placer(Part):
                 record = self.tasks.active[ts]
                 ordinary = self._is_ordinary(record) and self.profiles.workers[victim.address].steady_pace < 1
                 if ordinary or (record.mark and record.mark.primary):
-                    self._move(ts, victim, thief, self._pace(victim), asks=ordinary)
+                    self._move(ts, victim, thief, asks=ordinary)
 
     def _pace(self, ws: WorkerState) -> float:
         profile = self.profiles.workers[ws.address]
         return min(profile.speed, profile.steady_pace)
 
     def _waiting_on(self, ws: WorkerState) -> list[TaskState]:
-        running = self.agents.states[ws.address].running
-        return [
-            ts for ts in self.load.get(ws.address, ()) if ts.key not in running and ts.processing_on is ws
-        ]
+        running, moving = self.agents.states[ws.address].running, self.adapter.moving()
+        load = self.load.get(ws.address, ())
+        return [ts for ts in load if ts.key not in running and ts.processing_on is ws and ts not in moving]
 
-    def _move(
-        self, ts: TaskState, victim: WorkerState, thief: WorkerState, pace: float, asks: bool
-    ) -> bool | None:
+    def _move(self, ts: TaskState, victim: WorkerState, thief: WorkerState, asks: bool) -> bool | None:
         """Whether a waiting task is on its way, or None if that would not pay. One that `asks` is stolen."""
         record, seconds = self.tasks.active[ts], self.load[victim.address][ts]
         if thief not in self.usable(ts, record):
             return None
         here, there = self._candidates(ts, record, (victim, thief))
-        here.backlog, here.speed = max(0.0, here.backlog - seconds / victim.nthreads), pace
+        here.backlog = max(0.0, here.backlog - seconds / victim.nthreads)
+        here.speed, there.speed = self._pace(victim), self._pace(thief)
         if not placement.worth_moving(here, there, seconds):
             return None
         if asks or not (record.mark or record.rescue) or not self.hazards.is_harmless(ts):
@@ -274,7 +272,8 @@ class Placer(Part):
         return True
 
     def _is_crowded(self, ws: WorkerState) -> bool:
-        waiting = len(ws.processing) + len(self.agents.states[ws.address].clogs) > ws.nthreads
+        staying = len(ws.processing) - self.adapter.leaving_tasks(ws)
+        waiting = staying + len(self.agents.states[ws.address].clogs) > ws.nthreads
         return waiting and ws.address in self.load and ws not in self.adapter.sidelined
 
     def _jammed(self, ws: WorkerState, now: float) -> bool:
@@ -288,7 +287,7 @@ class Placer(Part):
         return late + len(agent.clogs) >= ws.nthreads
 
     def _move_last(self, victim: WorkerState, thief: WorkerState, now: float) -> bool:
-        load, speed = self.load[victim.address], self.profiles.workers[victim.address].speed
+        load = self.load[victim.address]
         # Dask steals short ordinary tasks well enough, except that it sees neither a jam nor a slow worker.
         # Nor does it make up for a copy, which may leave one worker with more inputs than it has threads.
         jammed = self._jammed(victim, now)
@@ -300,8 +299,6 @@ class Placer(Part):
         ]
         for ts in heapq.nlargest(3, waiting, key=lambda ts: ts.priority or ()):
             ordinary = self._is_ordinary(self.tasks.active[ts]) and not jammed
-            if (behind or not ordinary) and (
-                moved := self._move(ts, victim, thief, speed, ordinary)
-            ) is not None:
+            if (behind or not ordinary) and (moved := self._move(ts, victim, thief, ordinary)) is not None:
                 return moved
         return False
