@@ -51,6 +51,7 @@ PACES = 10  # of those attempts: enough to tell half speed where tasks differ by
 IDLE_BELOW = 0.4  # a worker that was late with so little CPU time was not just busy
 MIN_SPEED = 0.02  # estimates are divided by it
 MIN_CPU_RATE = 0.05  # of a core; below it a task waits for I/O or a GPU, and its CPU time says nothing
+HABIT = 30  # pulses that show whether a kind of task mostly waits
 NOISE = 0.05  # shorter times, and differences of times, are lost in the clocks' jitter
 WINDOW = 0.5  # of work that a verdict rests on: five pulses
 MIN_EVIDENCE = 0.25  # of work, so that one or two odd pulses accuse nobody

@@ -78,9 +78,13 @@ def test_copies_that_lose_use_up_the_allowance_and_work_restores_it():
 
 def test_a_burst_of_cpu_time_is_not_taken_for_what_a_kind_of_work_needs():
     peers = PeerRates()
-    for rate, usual in (0.3, 0.0), (0.01, 0.01), (0.01, 0.01), (0.9, 0.01), (0.8, 0.8):
+    for rate, usual in (0.3, 0.0), (0.01, 0.01), (0.01, 0.01), (0.9, 0.01), (0.8, 0.01):
         peers.record(0.0, "read", "a", rate)
         assert peers.usual(0.0, "read") == usual
+    for rate, pulses in (0.8, 6), (0.1, 2):  # a fall counts sooner than a rise
+        for _ in range(pulses):
+            peers.record(0.0, "read", "a", rate)
+        assert peers.usual(0.0, "read") == rate
 
 
 def test_evidence_expires_once_and_lasts_longer_after_a_relapse():

@@ -49,6 +49,14 @@ def test_a_frozen_worker_is_suspected_within_a_second_and_taken_back():
     assert clock.run(0.1) == {}
 
 
+def test_tasks_that_wait_accuse_nobody_when_the_peers_have_a_burst_of_other_work():
+    clock = Clock()
+    for _ in range(3):
+        clock.run(1.7, kinds="rrrr", a=0.01, b=0.01, c=0.01, d=0.01)
+        assert clock.run(0.8, kinds="rrrr", a=0.01, b=0.15, c=0.15, d=0.15) == {}
+        assert clock.profiles.workers["a"].speed == 1
+
+
 def test_a_slow_worker_is_suspected_before_it_finishes_a_task_and_taken_back():
     clock = Clock()
     assert clock.run(0.5, a=0.1) == {"a": "slow"}

@@ -25,7 +25,8 @@ class Effort:
 class PeerRates:
     """The rate that some workers have lately kept up on each kind of work.
 
-    One interval may be a burst, as when a task that waits has short ones beside it.
+    One interval may be a burst. A task that mostly waits may have a whole second of other work beside it,
+    as when short tasks end or a shuffle's shards come in, and that is not its rate either.
     """
 
     def __init__(self) -> None:
@@ -34,8 +35,10 @@ class PeerRates:
     def record(self, now: float, kind: Hashable, worker: str, rate: float) -> None:
         rates = self._rates[kind] = self._rates.pop(kind, {})
         before = rates.pop(worker)[2] if worker in rates else (0.0,) * (rate < tuning.IDLE_BELOW)
-        latest = (*before[-2:], rate)
-        rates[worker] = now, statistics.median_low(latest), latest
+        latest = (*before, rate)[-tuning.HABIT :]
+        habit = statistics.median_low(latest)
+        waits = kind != ANY_WORK and habit < tuning.MIN_CPU_RATE
+        rates[worker] = now, habit if waits else statistics.median_low(latest[-3:]), latest
         if len(rates) > tuning.SHORTLIST:
             del rates[next(iter(rates))]
         if len(self._rates) > tuning.HISTORY:
