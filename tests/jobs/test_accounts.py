@@ -114,8 +114,10 @@ def test_a_product_and_its_job_that_are_cut_short_say_so(cluster, end, outcome):
         return block * (1 // (end != "error" or block_id != (3, 0)))
 
     a = da.ones((8, 4), chunks=(2, 4)).map_blocks(load, meta=np.empty((0, 0)))
+    b = da.from_array(np.eye(4)).persist()
+    wait(b)  # a fifth task on four threads could put the quick load behind a long one
     with dask_ccam.protect() as job:
-        future = cluster.client.compute(dask_ccam.matmul(a, np.eye(4)))
+        future = cluster.client.compute(dask_ccam.matmul(a, b))
     cluster.sleep(1)
     assert rows(job.report(), "products") == [("load @ array, 8 x 4", 1, 4, "running")]
     {"cancel": future.cancel, "error": lambda: wait(future), "restart": cluster.client.restart}[end]()
